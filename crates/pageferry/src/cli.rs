@@ -1,0 +1,72 @@
+//! The command line: which subcommands exist, logging, and how errors are shown.
+
+use std::io;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::exit::{Exit, UsageError};
+
+const LOG_VARIABLE: &str = "PAGEFERRY_LOG";
+
+const AFTER_HELP: &str = "\
+Exit status: 0 done; 1 failed (a guest stayed on its source); 2 wrong usage; 3 in doubt; 130 interrupted.
+Set PAGEFERRY_LOG to error, warn, info, debug or trace to log to standard error.";
+
+/// Move running virtual machines over RDMA, with or without an RDMA NIC.
+#[derive(Debug, Parser)]
+#[command(name = "pageferry", version, after_help = AFTER_HELP)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Measure pageferry on this host
+    #[command(subcommand)]
+    Bench(crate::bench::Benchmark),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<Exit> {
+        match self {
+            Self::Bench(benchmark) => crate::bench::run(benchmark),
+        }
+    }
+}
+
+/// Runs the command given by this process's arguments.
+pub fn main() -> Exit {
+    let command = Cli::parse;
+    start_logging().and_then(|()| command().command.run()).unwrap_or_else(|error| {
+        crate::output::note(format_args!("pageferry: {error:#}"));
+        Exit::for_error(&error)
+    })
+}
+
+fn start_logging() -> anyhow::Result<()> {
+    let setting = std::env::var(LOG_VARIABLE).unwrap_or_default();
+    let level = match setting.trim() {
+        "" => LevelFilter::WARN,
+        name => name.parse().map_err(|_| {
+            UsageError(format!(
+                "{LOG_VARIABLE} is {name:?}; use off, error, warn, info, debug or trace"
+            ))
+        })?,
+    };
+    let to_stderr = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    tracing_subscriber::registry().with(to_stderr).with(Targets::new().with_default(level)).init();
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

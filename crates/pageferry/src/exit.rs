@@ -1,0 +1,36 @@
+//! Exit statuses. Scripts rely on these numbers.
+
+use std::process::ExitCode;
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// It did what was asked.
+    Done = 0,
+    /// It failed. For a migration, the guest stayed on the source.
+    Failed = 1,
+    /// The arguments make no sense.
+    Usage = 2,
+    /// The guest runs on at most one host, and the operator has to find out which.
+    InDoubt = 3,
+    /// A signal stopped it.
+    Interrupted = 130,
+}
+
+impl Exit {
+    /// The status for a command that ended with `error`.
+    pub fn for_error(error: &anyhow::Error) -> Self {
+        if error.is::<UsageError>() { Self::Usage } else { Self::Failed }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+/// Input that makes no sense, with what to type instead. Ends the command with [`Exit::Usage`].
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);

@@ -1,0 +1,9 @@
+//! The parts of the `pageferry` command, as a library for its own tests and fuzzers. Not a stable API.
+//!
+//! Each subcommand is a module with an `Args` type and a `run` function, listed in [`cli`].
+
+pub mod bench;
+pub mod cli;
+pub mod exit;
+pub mod input;
+pub mod output;

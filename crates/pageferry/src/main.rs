@@ -1,0 +1,5 @@
+//! The `pageferry` command.
+
+fn main() -> std::process::ExitCode {
+    pageferry::cli::main().into()
+}
