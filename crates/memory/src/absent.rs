@@ -1,0 +1,134 @@
+//! Proving that absent pages read as zero, without touching them.
+//!
+//! A wrong proof corrupts a guest and a missed one only costs a page, so any doubt means no.
+
+use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
+
+use crate::fault::{WINDOW_PAGES, stretches};
+use crate::holes::SparseFile;
+use crate::procfs::Own;
+use crate::{Backing, HostRange, Mapping, MappingUsage, PageSize, maps};
+
+/// What says that a page of a mapping is zero.
+#[derive(Debug)]
+enum Witness {
+    /// Private anonymous memory: the page table, if it has neither a page nor a swap entry.
+    PageTable,
+    /// Shared memory: its file, if that has a hole.
+    File(SparseFile),
+}
+
+/// The costly facts about a range, found when its first absent page is met.
+#[derive(Debug)]
+pub(crate) struct Absence {
+    range: HostRange,
+    witnesses: OnceLock<Vec<(Mapping, Witness)>>,
+}
+
+impl Absence {
+    /// Below this, reading the pages is cheaper than finding out.
+    const WORTHWHILE_BYTES: usize = 8 << 20;
+
+    pub(crate) fn if_worthwhile(range: HostRange) -> Option<Self> {
+        (range.len() >= Self::WORTHWHILE_BYTES).then(|| Self { range, witnesses: OnceLock::new() })
+    }
+
+    /// Whether there can be a proof. An absent page of a private file mapping is the file's, and
+    /// neither `lseek` nor old kernels' page tables tell the truth about hugetlb.
+    pub(crate) fn applies_to(mapping: &Mapping) -> bool {
+        mapping.page_size == PageSize::base()
+            && (mapping.backing == Backing::Anonymous || mapping.shared)
+    }
+
+    /// Cuts `absent`, at most a window, into stretches, and tells `visit` which are proven zero.
+    pub(crate) fn classify<E>(
+        &self,
+        absent: HostRange,
+        visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let witnesses = self.witnesses.get_or_init(|| find_witnesses(self.range));
+        let mut rest = absent;
+        for (mapping, witness) in witnesses.iter().filter(|(m, _)| m.range.overlaps(absent)) {
+            let part = mapping.clip(rest);
+            let before = HostRange::between(rest.start(), part.range.start());
+            if !before.is_empty() {
+                visit(before, false)?;
+            }
+            match (witness, part.file()) {
+                _ if part.range.is_empty() => {}
+                (Witness::PageTable, _) => ask_page_table(part.range, visit)?,
+                (Witness::File(file), Some((_, at))) => ask_file(file, at, part.range, visit)?,
+                (Witness::File(_), None) => visit(part.range, false)?,
+            }
+            rest = HostRange::between(part.range.end(), rest.end());
+        }
+        if rest.is_empty() { Ok(()) } else { visit(rest, false) }
+    }
+}
+
+fn find_witnesses(range: HostRange) -> Vec<(Mapping, Witness)> {
+    let usage = maps::Reader::open("/proc/self/smaps").and_then(|smaps| smaps.usage_of(range));
+    let witnessed = |usage: &MappingUsage| Some((usage.mapping, witness_for(usage)?));
+    usage.unwrap_or_default().iter().filter_map(witnessed).collect()
+}
+
+fn witness_for(usage: &MappingUsage) -> Option<Witness> {
+    let is_device = usage.flags.iter().any(|flag| matches!(flag.as_str(), "io" | "pf" | "mm"));
+    if usage.flags.is_empty() || is_device || usage.is_under_userfaultfd() {
+        return None;
+    }
+    if !Absence::applies_to(&usage.mapping) {
+        return None;
+    }
+    if usage.mapping.backing != Backing::Anonymous {
+        return SparseFile::behind(usage).map(Witness::File);
+    }
+    // The kernel's own mappings, such as [vdso], have no file either.
+    let name = usage.name.as_os_str().as_bytes();
+    (name.is_empty() || name == b"[heap]" || name.starts_with(b"[anon:"))
+        .then_some(Witness::PageTable)
+}
+
+fn ask_page_table<E>(
+    range: HostRange,
+    visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
+) -> Result<(), E> {
+    /// The one flag that an empty entry can carry. Any other means a page, swap or a marker.
+    const SOFT_DIRTY: u64 = 1 << 55;
+    const ENTRY: usize = size_of::<u64>();
+
+    let base = PageSize::base();
+    let mut entries = [[0; ENTRY]; WINDOW_PAGES];
+    let entries = &mut entries[..range.pages(base)];
+    let position = (range.start().0 / base.bytes() * ENTRY) as u64;
+    let read = (Own::Pagemap.descriptor().ok())
+        .and_then(|pagemap| rustix::io::pread(pagemap, entries.as_flattened_mut(), position).ok());
+    if read != Some(entries.len() * ENTRY) {
+        return visit(range, false);
+    }
+    let mut empty = [false; WINDOW_PAGES];
+    for (empty, entry) in empty.iter_mut().zip(entries.iter()) {
+        *empty = u64::from_ne_bytes(*entry) & !SOFT_DIRTY == 0;
+    }
+    stretches(range, &empty[..entries.len()]).try_for_each(|(stretch, zero)| visit(stretch, zero))
+}
+
+/// Data in a stretch that looked absent is in swap, or has just arrived.
+fn ask_file<E>(
+    file: &SparseFile,
+    position: u64,
+    range: HostRange,
+    visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut done = 0;
+    while done < range.len() {
+        let rest = range.part(done, usize::MAX);
+        let hole = rest.part(0, file.hole_len(position + done as u64));
+        let stretch =
+            rest.split(PageSize::base()).next().filter(|_| hole.is_empty()).unwrap_or(hole);
+        visit(stretch, !hole.is_empty())?;
+        done += stretch.len();
+    }
+    Ok(())
+}

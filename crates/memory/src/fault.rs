@@ -1,0 +1,186 @@
+//! Having the kernel fault pages in, so that a page that cannot be backed is an error, not SIGBUS.
+//!
+//! Nothing here changes a byte, so any address is safe to pass.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MsyncFlags};
+
+use crate::thread::SignalsBlocked;
+use crate::{Backing, HostAddr, HostRange, Layout, Mapping, MemoryError, PageSize};
+
+/// What a page is about to be used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    /// Loads only.
+    Read,
+    /// Stores too.
+    Write,
+}
+
+/// Makes sure that we can touch `range` of `mapping` without a signal.
+#[inline]
+pub(crate) fn guard(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
+    if mapping.backing == Backing::Anonymous { Ok(()) } else { populate(mapping, range, intent) }
+}
+
+/// Faults in every page that holds a byte of `range`.
+pub(crate) fn populate(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
+    let outcome = if mapping.hugetlb {
+        // The kernel would visit each base page of a huge page.
+        range.split(mapping.page_size).try_for_each(|page| advise(page.part(0, 1), intent))
+    } else {
+        advise(range, intent)
+    };
+    match outcome {
+        // Advice that is unknown (before Linux 5.14) is refused even for no bytes.
+        Err(Errno::INVAL) if advise(HostRange::default(), intent).is_err() => {
+            range.split(mapping.page_size).try_for_each(|page| touch(page.start(), intent))
+        }
+        // The rights are known to suffice, so this is device memory, which cannot be populated.
+        Err(Errno::INVAL) if mapping.backing != Backing::Unknown => Ok(()),
+        other => other,
+    }
+    .map_err(|errno| explain(errno, range))
+}
+
+#[cold]
+fn explain(errno: Errno, range: HostRange) -> io::Error {
+    let cause = match errno {
+        Errno::FAULT => "its huge-page pool is empty, or its file is cut short or has no space",
+        Errno::NOMEM => "the host is out of memory, or it is no longer mapped",
+        Errno::INVAL => "its protection forbids the access",
+        _ => return errno.into(),
+    };
+    io::Error::new(errno.kind(), format!("no page can be had for {range}: {cause}"))
+}
+
+fn advise(range: HostRange, intent: Intent) -> Result<(), Errno> {
+    let advice = match intent {
+        Intent::Read => Advice::LinuxPopulateRead,
+        Intent::Write => Advice::LinuxPopulateWrite,
+    };
+    let start = range.start().align_down(PageSize::base());
+    let len = if range.is_empty() { 0 } else { range.end().0 - start.0 };
+    // SAFETY: populating changes no byte, and the kernel checks the addresses.
+    rustix::io::retry_on_intr(|| unsafe { mm::madvise(start.as_ptr().cast(), len, advice) })
+}
+
+/// Has the kernel load, or atomically add zero to, a word of the page. Futex calls do just that.
+fn touch(address: HostAddr, intent: Intent) -> Result<(), Errno> {
+    let word = address.align_down(PageSize::base()).as_ptr();
+    let nobody_waits_here = 0_u32;
+    let idle = (&raw const nobody_waits_here).cast_mut().cast::<u8>();
+    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 1);
+    let (operation, first, second, argument) = match intent {
+        Intent::Read => (libc::FUTEX_CMP_REQUEUE, word, idle, 0),
+        Intent::Write => (libc::FUTEX_WAKE_OP, idle, word, add_zero),
+    };
+    let operation = operation | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: neither operation changes a byte, and the kernel checks the addresses. At worst a
+    // waiter wakes spuriously, which futexes allow.
+    let result =
+        unsafe { libc::syscall(libc::SYS_futex, first, operation, 0, 0_usize, second, argument) };
+    match (result < 0).then(|| Errno::from_io_error(&io::Error::last_os_error())).flatten() {
+        None | Some(Errno::AGAIN) => Ok(()),
+        Some(errno) => Err(errno),
+    }
+}
+
+/// The first address of `range` that is not mapped, found without `/proc`.
+pub(crate) fn first_hole(range: HostRange) -> Option<HostAddr> {
+    let start = range.start().align_down(PageSize::base());
+    let is_mapped_up_to = |end: usize| {
+        // SAFETY: an asynchronous msync does nothing but check the addresses.
+        let synced = unsafe { mm::msync(start.as_ptr().cast(), end - start.0, MsyncFlags::ASYNC) };
+        // The kernel rounds the length up, and takes one that wraps for zero.
+        synced.is_ok() && HostAddr(end).align_up(PageSize::base()).is_some()
+    };
+    let (mut mapped, mut unmapped) = (range.start().0, range.end().0);
+    if range.is_empty() || is_mapped_up_to(unmapped) {
+        return None;
+    }
+    while unmapped - mapped > 1 {
+        let middle = mapped.midpoint(unmapped);
+        *(if is_mapped_up_to(middle) { &mut mapped } else { &mut unmapped }) = middle;
+    }
+    Some(HostAddr(mapped))
+}
+
+/// The most pages that [`residency`] reports at once.
+pub(crate) const WINDOW_ORDER: u32 = 9;
+pub(crate) const WINDOW_PAGES: usize = 1 << WINDOW_ORDER;
+
+/// Which pages of `window` are in memory. Only a hint: swapped pages are reported absent, and
+/// every page is reported resident if the kernel will not tell.
+pub(crate) fn residency(window: HostRange, pages: &mut [u8; WINDOW_PAGES]) -> &[u8] {
+    let base = PageSize::base();
+    let pages = &mut pages[..window.pages(base)];
+    let start = window.start().align_down(base).as_ptr();
+    // SAFETY: the kernel writes one byte for each page, and checks the addresses.
+    if unsafe { libc::mincore(start.cast(), pages.len() * base.bytes(), pages.as_mut_ptr()) } != 0 {
+        pages.fill(1);
+    }
+    pages.iter_mut().for_each(|page| *page &= 1);
+    pages
+}
+
+/// Cuts `window` wherever the state of its pages changes.
+pub(crate) fn stretches<T: Copy + PartialEq>(
+    window: HostRange,
+    pages: &[T],
+) -> impl Iterator<Item = (HostRange, T)> {
+    let base = PageSize::base();
+    let mut start = window.start().align_down(base);
+    pages.chunk_by(T::eq).map(move |alike| {
+        let end = HostAddr(start.0 + alike.len() * base.bytes());
+        (HostRange::between(std::mem::replace(&mut start, end), end).intersection(window), alike[0])
+    })
+}
+
+/// Faults in all of `layout` on several threads, so that pinning it has nothing left to allocate.
+///
+/// Mappings that do not allow `intent` are left alone.
+pub fn prefault(layout: &Layout, intent: Intent) -> Result<(), MemoryError> {
+    /// Enough work to repay starting a thread: 8 MiB of 4 KiB pages.
+    const SHARE_ORDER: u32 = 11;
+    /// Beyond this the kernel's page allocator is the limit.
+    const MOST_THREADS: usize = 16;
+
+    let share = PageSize::of_order(SHARE_ORDER);
+    let allowed = |m: &&Mapping| if intent == Intent::Write { m.writable } else { m.readable };
+    let shares: Vec<_> = (layout.mappings().iter().filter(allowed))
+        .flat_map(|m| m.range.split(share.max(m.page_size)).map(move |range| (m, range)))
+        .collect();
+    let next = AtomicUsize::new(0);
+    let work = || {
+        while let Some(&(mapping, range)) = shares.get(next.fetch_add(1, Ordering::Relaxed)) {
+            populate(mapping, range, intent).map_err(|cause| {
+                next.store(shares.len(), Ordering::Relaxed);
+                MemoryError::Prefault { range, cause }
+            })?;
+        }
+        Ok(())
+    };
+    let bytes: usize = shares.iter().map(|(_, range)| range.len()).sum();
+    let useful = shares.len().min(bytes / share.bytes()).min(MOST_THREADS);
+    if useful < 2 {
+        return work();
+    }
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(useful);
+    thread::scope(|scope| {
+        let inherited = SignalsBlocked::new();
+        // A thread that cannot start leaves its share to the others.
+        let start = |_| thread::Builder::new().name("pf-prefault".into()).spawn_scoped(scope, work);
+        let helpers: Vec<_> = (1..threads).flat_map(start).collect();
+        drop(inherited);
+        work()?;
+        helpers.into_iter().try_for_each(|helper| {
+            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })
+}

@@ -1,0 +1,219 @@
+//! Which mappings, with which pages, lie behind a range.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Mutex;
+
+use crate::{HostAddr, HostRange, MemoryError, PageSize, Process, fault, maps, procfs};
+
+/// The identity of a file, memfd or piece of shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileId {
+    /// The file system's device number, as `stat` encodes it.
+    pub device: u64,
+    /// The inode number.
+    pub inode: u64,
+}
+
+/// What holds a mapping's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// Private memory with no file.
+    Anonymous,
+    /// A file. The kernel keeps shared anonymous memory and all hugetlb memory in files too.
+    File {
+        /// Which file.
+        id: FileId,
+        /// Where in it the mapping's range starts.
+        offset: u64,
+    },
+    /// `/proc` is unreadable. The range is mapped; the other facts are guesses, so every access
+    /// is first tried by the kernel.
+    Unknown,
+}
+
+impl Backing {
+    pub(crate) fn new(major: u32, minor: u32, inode: u64, offset: u64) -> Self {
+        let id = FileId { device: rustix::fs::makedev(major, minor), inode };
+        if id.device == 0 && inode == 0 { Self::Anonymous } else { Self::File { id, offset } }
+    }
+}
+
+/// A stretch of addresses that are all mapped alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    /// The addresses.
+    pub range: HostRange,
+    /// The size that every page is sure to have. Transparent huge pages come and go, so they
+    /// count as base pages, except after [`Layout::with_transparent`].
+    pub page_size: PageSize,
+    /// Whether the pages come from a hugetlb pool.
+    pub hugetlb: bool,
+    /// Whether it may be read.
+    pub readable: bool,
+    /// Whether it may be written.
+    pub writable: bool,
+    /// Whether stores reach the file, and so its other mappings.
+    pub shared: bool,
+    /// What holds the bytes.
+    pub backing: Backing,
+}
+
+impl Mapping {
+    /// The file behind the mapping and the offset of the range in it.
+    pub fn file(&self) -> Option<(FileId, u64)> {
+        match self.backing {
+            Backing::File { id, offset } => Some((id, offset)),
+            Backing::Anonymous | Backing::Unknown => None,
+        }
+    }
+
+    /// The part of the mapping that is in `range`.
+    pub(crate) fn clip(mut self, range: HostRange) -> Self {
+        let range = self.range.intersection(range);
+        if let Backing::File { offset, .. } = &mut self.backing {
+            *offset = offset.wrapping_add((range.start().0 - self.range.start().0) as u64);
+        }
+        Self { range, ..self }
+    }
+
+    /// Records the page size that the kernel reports for the mapping called `name`.
+    pub(crate) fn set_page_size(&mut self, page_size: PageSize, name: &[u8]) {
+        self.page_size = page_size;
+        // Device DAX is the only other memory that reports large pages.
+        self.hugetlb = page_size > PageSize::base() && !name.starts_with(b"/dev/dax");
+    }
+}
+
+/// The mappings behind some memory, in order and cut to it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    pub(crate) mappings: Vec<Mapping>,
+}
+
+impl Layout {
+    /// Asks the kernel what is behind `range` now. The cost does not depend on the range's size
+    /// or on how much memory is resident.
+    pub fn of(range: HostRange) -> Result<Self, MemoryError> {
+        Self::gather(range, procfs::query_mapping)
+            .or_else(|_| Self::from_maps(range))
+            .unwrap_or_else(|_| Self::guess(range))
+    }
+
+    /// Covers `range` with what `next` gives: the first mapping that ends beyond an address.
+    /// The outer error means that this way of asking failed, the inner one that there is a hole.
+    pub(crate) fn gather(
+        range: HostRange,
+        mut next: impl FnMut(HostAddr) -> io::Result<Option<Mapping>>,
+    ) -> io::Result<Result<Self, MemoryError>> {
+        let mut mappings = Vec::with_capacity(1);
+        let mut rest = range;
+        while !rest.is_empty() {
+            let hole = rest.start();
+            let Some(mapping) = next(hole)?.filter(|found| found.range.start() <= hole) else {
+                return Ok(Err(MemoryError::NotMapped { range, hole }));
+            };
+            mappings.push(mapping.clip(rest));
+            rest = HostRange::between(mapping.range.end(), range.end());
+        }
+        Ok(Ok(Self { mappings }))
+    }
+
+    /// Before Linux 6.11: reads the list of mappings, only as far as needed.
+    fn from_maps(range: HostRange) -> io::Result<Result<Self, MemoryError>> {
+        let mut reader = maps::Reader::open("/proc/self/maps")?;
+        Self::gather(range, |address| {
+            reader.first_ending_after(address)?.map(with_real_page_size).transpose()
+        })
+    }
+
+    fn guess(range: HostRange) -> Result<Self, MemoryError> {
+        if let Some(hole) = fault::first_hole(range) {
+            return Err(MemoryError::NotMapped { range, hole });
+        }
+        let mapping = Mapping {
+            range,
+            page_size: PageSize::base(),
+            hugetlb: false,
+            readable: true,
+            writable: true,
+            shared: false,
+            backing: Backing::Unknown,
+        };
+        Ok(Self { mappings: vec![mapping] })
+    }
+
+    /// The mappings. None is empty.
+    pub fn mappings(&self) -> &[Mapping] {
+        &self.mappings
+    }
+
+    /// The smallest page size of any mapping.
+    pub fn page_size(&self) -> PageSize {
+        self.mappings.iter().map(|mapping| mapping.page_size).min().unwrap_or_else(PageSize::base)
+    }
+
+    /// Whether there is memory, and all of it is hugetlb.
+    pub fn is_hugetlb(&self) -> bool {
+        !self.mappings.is_empty() && self.mappings.iter().all(|mapping| mapping.hugetlb)
+    }
+
+    /// Whether all of it may be read.
+    pub fn is_readable(&self) -> bool {
+        self.mappings.iter().all(|mapping| mapping.readable)
+    }
+
+    /// Whether all of it may be written.
+    pub fn is_writable(&self) -> bool {
+        self.mappings.iter().all(|mapping| mapping.writable)
+    }
+
+    /// Whether the kernel described all of it; see [`Backing::Unknown`].
+    pub fn is_known(&self) -> bool {
+        self.mappings.iter().all(|mapping| mapping.backing != Backing::Unknown)
+    }
+
+    /// The same memory of `process`, with the parts that are transparent huge pages right now
+    /// as mappings of that page size. Slow: it walks page tables.
+    pub fn with_transparent(&self, process: Process) -> Result<Self, MemoryError> {
+        let mut mappings = Vec::new();
+        for mapping in &self.mappings {
+            let parts = process.transparent_parts(mapping.range)?;
+            let mut rest = mapping.range;
+            for huge in parts.ranges {
+                mappings.push(mapping.clip(HostRange::between(rest.start(), huge.start())));
+                mappings.push(Mapping { page_size: parts.page_size, ..mapping.clip(huge) });
+                rest = HostRange::between(huge.end(), rest.end());
+            }
+            mappings.push(mapping.clip(rest));
+        }
+        mappings.retain(|mapping| !mapping.range.is_empty());
+        Ok(Self { mappings })
+    }
+}
+
+/// `maps` does not give page sizes and `smaps` is slow, but a file system has only one page size.
+fn with_real_page_size(mapping: Mapping) -> io::Result<Mapping> {
+    static BY_DEVICE: Mutex<BTreeMap<u64, (PageSize, bool)>> = Mutex::new(BTreeMap::new());
+    /// No architecture has a huge page of fewer than four base pages.
+    const SMALLEST_HUGE_ORDER: u32 = 2;
+
+    let Some((FileId { device, .. }, _)) = mapping.file() else { return Ok(mapping) };
+    let on_disk = rustix::fs::major(device) != 0;
+    if on_disk || !mapping.range.is_aligned(PageSize::of_order(SMALLEST_HUGE_ORDER)) {
+        return Ok(mapping);
+    }
+    // Never wait for the lock: a fork may have left it held.
+    let cached = BY_DEVICE.try_lock().ok().and_then(|sizes| sizes.get(&device).copied());
+    // A new mount can reuse a device number, which misalignment gives away.
+    if let Some((page_size, hugetlb)) = cached.filter(|(size, _)| mapping.range.is_aligned(*size)) {
+        return Ok(Mapping { page_size, hugetlb, ..mapping });
+    }
+    let usage = maps::Reader::open("/proc/self/smaps")?.usage_of(mapping.range)?;
+    let found = usage.iter().map(|usage| usage.mapping).find(|m| m.backing == mapping.backing);
+    let Some(Mapping { page_size, hugetlb, .. }) = found else { return Ok(mapping) };
+    if let Ok(mut sizes) = BY_DEVICE.try_lock() {
+        sizes.insert(device, (page_size, hugetlb));
+    }
+    Ok(Mapping { page_size, hugetlb, ..mapping })
+}

@@ -1,0 +1,157 @@
+//! The text of `/proc/PID/maps` and `/proc/PID/smaps`.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::{Backing, HostAddr, HostRange, Mapping, PageSize};
+
+/// A whole mapping and what is in it right now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MappingUsage {
+    /// The mapping.
+    pub mapping: Mapping,
+    /// The file's path, a label such as `[heap]`, or nothing.
+    pub name: PathBuf,
+    /// Bytes that have a page, hugetlb included.
+    pub resident_bytes: usize,
+    /// Bytes in transparent huge pages.
+    pub transparent_bytes: usize,
+    /// Bytes in swap.
+    pub swapped_bytes: usize,
+    /// Whether the kernel may use transparent huge pages here.
+    pub transparent_eligible: bool,
+    /// The two-letter codes of the `VmFlags` line.
+    pub flags: Vec<String>,
+}
+
+impl MappingUsage {
+    /// Whether a userfaultfd handles its faults, in any mode.
+    pub fn is_under_userfaultfd(&self) -> bool {
+        self.flags.iter().any(|flag| flag.starts_with('u'))
+    }
+
+    fn take_field(&mut self, line: &[u8]) -> Option<()> {
+        let (key, value) = str::from_utf8(line).ok()?.split_once(':')?;
+        let add = |total: &mut usize| *total = total.saturating_add(kibibytes(value).unwrap_or(0));
+        match key {
+            "KernelPageSize" => {
+                let size = PageSize::new(kibibytes(value)?)?;
+                self.mapping.set_page_size(size, self.name.as_os_str().as_bytes());
+            }
+            "Rss" | "Shared_Hugetlb" | "Private_Hugetlb" => add(&mut self.resident_bytes),
+            "AnonHugePages" | "ShmemPmdMapped" | "FilePmdMapped" => {
+                add(&mut self.transparent_bytes);
+            }
+            "Swap" => add(&mut self.swapped_bytes),
+            "THPeligible" => self.transparent_eligible = value.trim() == "1",
+            "VmFlags" => self.flags = value.split_whitespace().map(str::to_owned).collect(),
+            _ => {}
+        }
+        Some(())
+    }
+}
+
+/// The bytes in a value such as `  12 kB`.
+pub(crate) fn kibibytes(value: &str) -> Option<usize> {
+    value.trim().strip_suffix("kB")?.trim_end().parse::<usize>().ok()?.checked_mul(1024)
+}
+
+/// Parses a copy of `smaps` or `maps`, skipping lines that it does not understand.
+pub fn parse_smaps(text: &[u8]) -> Vec<MappingUsage> {
+    let everything = HostRange::between(HostAddr(0), HostAddr(usize::MAX));
+    Reader { input: text, line: Vec::new() }.usage_of(everything).unwrap_or_default()
+}
+
+fn parse_range(line: &[u8]) -> Option<HostRange> {
+    let word = line.split(|&byte| byte == b' ').next()?;
+    let (start, end) = str::from_utf8(word).ok()?.split_once('-')?;
+    let address = |hex| usize::from_str_radix(hex, 16).ok().map(HostAddr);
+    Some(HostRange::between(address(start)?, address(end)?))
+}
+
+/// Parses `start-end rwxp offset major:minor inode   name`.
+fn parse_heading(line: &[u8]) -> Option<(Mapping, &[u8])> {
+    let range = parse_range(line)?;
+    let mut words = line.strip_suffix(b"\n").unwrap_or(line).splitn(6, |&byte| byte == b' ');
+    let mut word = || str::from_utf8(words.next()?).ok();
+    let (_, rights, offset, device, inode) = (word()?, word()?, word()?, word()?, word()?);
+    let (major, minor) = device.split_once(':')?;
+    let mapping = Mapping {
+        range,
+        page_size: PageSize::base(),
+        hugetlb: false,
+        readable: rights.contains('r'),
+        writable: rights.contains('w'),
+        shared: rights.contains('s'),
+        backing: Backing::new(
+            u32::from_str_radix(major, 16).ok()?,
+            u32::from_str_radix(minor, 16).ok()?,
+            inode.parse().ok()?,
+            u64::from_str_radix(offset, 16).ok()?,
+        ),
+    };
+    Some((mapping, words.next().unwrap_or_default().trim_ascii_start()))
+}
+
+/// Reads no further than it must, because the kernel works for every line that it prints.
+pub(crate) struct Reader<R> {
+    input: R,
+    line: Vec<u8>,
+}
+
+impl Reader<BufReader<File>> {
+    pub(crate) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self { input: BufReader::with_capacity(1024, File::open(path)?), line: Vec::new() })
+    }
+}
+
+impl<R: BufRead> Reader<R> {
+    fn advance(&mut self) -> io::Result<bool> {
+        self.line.clear();
+        Ok(self.input.read_until(b'\n', &mut self.line)? > 0)
+    }
+
+    pub(crate) fn first_ending_after(&mut self, address: HostAddr) -> io::Result<Option<Mapping>> {
+        while self.advance()? {
+            if parse_range(&self.line).is_some_and(|range| range.end() > address) {
+                let (mapping, _) = parse_heading(&self.line).ok_or(io::ErrorKind::InvalidData)?;
+                return Ok(Some(mapping));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The mappings that overlap `range`, uncut.
+    pub(crate) fn usage_of(mut self, range: HostRange) -> io::Result<Vec<MappingUsage>> {
+        let mut found: Vec<MappingUsage> = Vec::new();
+        let mut wanted = false;
+        while self.advance()? {
+            if let Some((mapping, name)) = parse_heading(&self.line) {
+                if mapping.range.start() >= range.end() {
+                    break;
+                }
+                wanted = mapping.range.overlaps(range);
+                found.extend(wanted.then(|| MappingUsage {
+                    mapping,
+                    name: OsStr::from_bytes(name).into(),
+                    resident_bytes: 0,
+                    transparent_bytes: 0,
+                    swapped_bytes: 0,
+                    transparent_eligible: false,
+                    flags: Vec::new(),
+                }));
+            } else if let Some(usage) = found.last_mut().filter(|_| wanted) {
+                usage.take_field(&self.line);
+                // The flags come last, and the next mapping may be costly to print.
+                if !usage.flags.is_empty() && usage.mapping.range.end() >= range.end() {
+                    break;
+                }
+            }
+        }
+        Ok(found)
+    }
+}

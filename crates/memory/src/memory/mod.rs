@@ -1,0 +1,282 @@
+//! What a region stands on, and the ways to make one.
+#![allow(unsafe_code)]
+
+mod access;
+mod zeros;
+
+use std::any::Any;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::absent::Absence;
+use crate::allocation::Mapped;
+use crate::span::Span;
+use crate::{
+    Allocation, FileAccess, FileId, HostAddr, HostRange, Intent, Layout, MemoryError, PageSize,
+    Pages, TranslationTable,
+};
+
+/// Mapped bytes, addressed by offset, that a guest or a peer may change at any time.
+///
+/// Every access is checked against the bounds and the mapping's rights. A page that cannot be
+/// backed (an empty huge-page pool, a full tmpfs, a truncated file) gives an error, not SIGBUS,
+/// unless it is taken away in the instant between the check and the access.
+pub struct Memory {
+    table: TranslationTable,
+    layout: Layout,
+    /// One for each mapping of `layout`.
+    extents: Vec<Extent>,
+    readable: bool,
+    writable: bool,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+/// Shared with the memory that this one was cut from; `None` where every page must be read.
+type SharedAbsence = Option<Arc<Absence>>;
+
+struct Extent {
+    /// The offset at which the mapping ends.
+    end: usize,
+    absence: SharedAbsence,
+}
+
+/// An element of a scatter list.
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// The memory that holds it.
+    pub memory: Arc<Memory>,
+    /// Where it starts in that memory.
+    pub offset: usize,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+impl From<Arc<Memory>> for Part {
+    fn from(memory: Arc<Memory>) -> Self {
+        Self { offset: 0, len: memory.len(), memory }
+    }
+}
+
+/// Where a stretch of a [`Memory`] really lives. Two stretches are the same bytes if they have
+/// the same object and position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Home {
+    /// Where the stretch starts in the memory.
+    pub offset: usize,
+    /// Its length in bytes.
+    pub len: usize,
+    /// The shared file that holds it, or `None` for this process's address space.
+    pub object: Option<FileId>,
+    /// The offset in that file, or the host address.
+    pub position: u64,
+}
+
+impl Memory {
+    /// New memory that reads as zeros.
+    pub fn allocate(len: usize, pages: Pages) -> Result<Self, MemoryError> {
+        Allocation::new(len, pages)?.try_into()
+    }
+
+    /// Maps `len` bytes from any `offset` of a file or memfd, which may be closed afterwards.
+    pub fn map_file(
+        file: impl AsFd,
+        offset: u64,
+        len: usize,
+        access: FileAccess,
+    ) -> Result<Self, MemoryError> {
+        let (mapped, range) = Mapped::file(file.as_fd(), offset, len, access)?;
+        // SAFETY: `mapped` keeps the range mapped, and lends no reference.
+        unsafe { Self::foreign(range, Box::new(mapped)) }
+    }
+
+    /// Memory that somebody else mapped. `owner` is dropped with it.
+    ///
+    /// # Safety
+    /// Whenever the memory is accessed, `range` is mapped as it is now and no Rust reference to
+    /// the bytes exists. A userfaultfd for it is registered before the first access, or never.
+    pub unsafe fn foreign(
+        range: HostRange,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Result<Self, MemoryError> {
+        let layout = Layout::of(range)?;
+        let table = TranslationTable::contiguous(range, layout.page_size());
+        let absence = Absence::if_worthwhile(range).map(Arc::new);
+        Ok(Self::assemble(table, layout, std::iter::repeat(absence), owner))
+    }
+
+    /// `len` bytes of `memory` from `offset` on. Makes no system call.
+    pub fn slice(memory: &Arc<Self>, offset: usize, len: usize) -> Result<Self, MemoryError> {
+        let (layout, absences) = Self::cut([(&**memory, offset, len)])?;
+        // The joints of a scatter list suit only the page size that it was made for.
+        let is_scattered = memory.table.runs().len() > 1;
+        let page_size = if is_scattered { memory.table.page_size() } else { layout.page_size() };
+        let table = memory.table.slice(offset, len, page_size);
+        Ok(Self::assemble(table, layout, absences, Box::new(Arc::clone(memory))))
+    }
+
+    /// Joins `parts` into one memory with a table of `page_size`, which begins `first_offset`
+    /// bytes into the first. [`TranslationTable::scatter`] has the rules.
+    pub fn scatter(
+        parts: &[Part],
+        page_size: PageSize,
+        first_offset: usize,
+    ) -> Result<Self, MemoryError> {
+        let mut elements = Vec::with_capacity(parts.len());
+        for Part { memory, offset, len } in parts {
+            let ranges = memory.table.resolve(*offset, *len);
+            elements.extend(ranges.ok_or_else(|| memory.out_of_bounds(*offset, *len))?);
+            elements.extend((*len == 0).then(HostRange::default));
+        }
+        let table = TranslationTable::scatter(&elements, page_size, first_offset)?;
+        let skips = std::iter::once(first_offset).chain(std::iter::repeat(0));
+        let used =
+            parts.iter().zip(skips).map(|(p, skip)| (&*p.memory, p.offset + skip, p.len - skip));
+        let (layout, absences) = Self::cut(used)?;
+        Ok(Self::assemble(table, layout, absences, Box::new(parts.to_vec())))
+    }
+
+    /// The mappings behind each `(memory, offset, len)`, one after another.
+    fn cut<'a>(
+        parts: impl IntoIterator<Item = (&'a Self, usize, usize)>,
+    ) -> Result<(Layout, Vec<SharedAbsence>), MemoryError> {
+        let (mut layout, mut absences) = (Layout::default(), Vec::new());
+        for (memory, offset, len) in parts {
+            for (at, span) in
+                memory.spans(offset, len).ok_or_else(|| memory.out_of_bounds(offset, len))?
+            {
+                layout.mappings.push(span.mapping().clip(span.range()));
+                absences.push(memory.extents[memory.extent_at(at)].absence.clone());
+            }
+        }
+        Ok((layout, absences))
+    }
+
+    fn assemble(
+        table: TranslationTable,
+        layout: Layout,
+        absences: impl IntoIterator<Item = SharedAbsence>,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        let mut end = 0;
+        let extents = (layout.mappings().iter().zip(absences))
+            .map(|(mapping, absence)| {
+                end += mapping.range.len();
+                Extent { end, absence: absence.filter(|_| Absence::applies_to(mapping)) }
+            })
+            .collect();
+        assert_eq!(end, table.len(), "the table and the layout describe the same bytes");
+        let (readable, writable) = (layout.is_readable(), layout.is_writable());
+        Self { table, layout, extents, readable, writable, _owner: owner }
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    /// The address of offset 0.
+    pub fn start(&self) -> HostAddr {
+        self.table.start()
+    }
+
+    /// The addresses, unless they are scattered.
+    pub fn range(&self) -> Option<HostRange> {
+        self.table.runs().next().filter(|first| first.len() == self.len())
+    }
+
+    /// The mappings behind it, in order of offset.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The table that resolves every access.
+    pub fn table(&self) -> &TranslationTable {
+        &self.table
+    }
+
+    /// Whether all of it may be read.
+    pub fn is_readable(&self) -> bool {
+        self.readable
+    }
+
+    /// Whether all of it may be written.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Faults in every page on several threads, for writing if the memory is writable.
+    pub fn prefault(&self) -> Result<(), MemoryError> {
+        crate::prefault(&self.layout, if self.writable { Intent::Write } else { Intent::Read })
+    }
+
+    /// Where each stretch really lives, in order of offset. Unless [`Layout::is_known`], shared
+    /// files go unnoticed.
+    pub fn homes(&self) -> impl Iterator<Item = Home> {
+        self.layout.mappings().iter().zip(&self.extents).map(|(mapping, extent)| {
+            let (object, position) = match mapping.file().filter(|_| mapping.shared) {
+                Some((id, offset)) => (Some(id), offset),
+                None => (None, mapping.range.start().0 as u64),
+            };
+            let len = mapping.range.len();
+            Home { offset: extent.end - len, len, object, position }
+        })
+    }
+
+    fn extent_at(&self, offset: usize) -> usize {
+        self.extents.partition_point(|extent| extent.end <= offset)
+    }
+
+    /// Resolves an access into spans, each with its offset; `None` if it is out of bounds.
+    fn spans(
+        &self,
+        mut offset: usize,
+        len: usize,
+    ) -> Option<impl Iterator<Item = (usize, Span<'_>)> + Clone> {
+        let end = self.table.contains(offset, len).then(|| offset + len)?;
+        Some(std::iter::from_fn(move || {
+            let index = (offset < end).then(|| self.extent_at(offset))?;
+            let (extent, mapping) = (&self.extents[index], &self.layout.mappings[index]);
+            let range = self.table.at(offset).part(0, end.min(extent.end) - offset);
+            // SAFETY: the table and the layout describe the same bytes in the same order. Every
+            // constructor has them kept mapped and free of references while `self` lives.
+            let span = unsafe { Span::new(range, mapping, extent.absence.as_deref()) };
+            offset += range.len();
+            Some((offset - range.len(), span))
+        }))
+    }
+
+    fn checked_spans(
+        &self,
+        offset: usize,
+        len: usize,
+    ) -> io::Result<impl Iterator<Item = (usize, Span<'_>)> + Clone> {
+        self.spans(offset, len).ok_or_else(|| {
+            io::Error::new(io::ErrorKind::InvalidInput, self.out_of_bounds(offset, len))
+        })
+    }
+
+    fn out_of_bounds(&self, offset: usize, len: usize) -> MemoryError {
+        MemoryError::OutOfBounds { offset, len, size: self.len() }
+    }
+}
+
+impl TryFrom<Allocation> for Memory {
+    type Error = MemoryError;
+
+    fn try_from(allocation: Allocation) -> Result<Self, MemoryError> {
+        // SAFETY: the allocation keeps its range mapped, and can lend no slice once it has moved.
+        unsafe { Self::foreign(allocation.range(), Box::new(allocation)) }
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("table", &self.table).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,82 @@
+//! Finding and making zeros, without touching absent pages that are known to be zero.
+
+use std::io;
+use std::ops::Range;
+
+use super::Memory;
+use crate::fault::{self, WINDOW_ORDER, WINDOW_PAGES};
+use crate::span::Span;
+use crate::{HostRange, PageSize};
+
+impl Memory {
+    /// Appends the offsets of the maximal runs of whole base pages in the range that read as zero.
+    ///
+    /// What cannot be read is not zero: a range out of bounds, and the rest of a mapping from
+    /// where it cannot be backed. Sending those bytes reports the error.
+    pub fn zero_runs(&self, offset: usize, len: usize, runs: &mut Vec<Range<usize>>) {
+        let earlier = runs.len();
+        for (at, span) in self.spans(offset, len).into_iter().flatten() {
+            let pages = span.clip(span.range().align_inward(PageSize::base()));
+            let _unreadable = classify(pages, &mut |stretch, zero| {
+                let start = at + (stretch.start().0 - span.range().start().0);
+                match runs[earlier..].last_mut() {
+                    _ if !zero => {}
+                    Some(run) if run.end == start => run.end += stretch.len(),
+                    _ => runs.push(start..start + stretch.len()),
+                }
+                Ok(())
+            });
+        }
+    }
+
+    /// Whether every byte of the range reads as zero.
+    pub fn is_zero(&self, offset: usize, len: usize) -> io::Result<bool> {
+        let mut all_zero = true;
+        let outcome = self.checked_spans(offset, len)?.try_for_each(|(_, span)| {
+            classify(span, &mut |_, zero| {
+                all_zero = zero;
+                // Not a failure, only the way to stop early.
+                if zero { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
+            })
+        });
+        if all_zero { outcome.map(|()| true) } else { Ok(false) }
+    }
+
+    /// Makes the range read as zeros. Pages that already do are not written, and none is discarded.
+    pub fn clear(&self, offset: usize, len: usize) -> io::Result<()> {
+        self.check_writable()?;
+        self.checked_spans(offset, len)?.try_for_each(|(_, span)| {
+            classify(span, &mut |stretch, zero| {
+                if !zero {
+                    span.clip(stretch).store()?.fill_with_zeros();
+                }
+                Ok(())
+            })
+        })
+    }
+}
+
+/// Cuts `span` at page boundaries into stretches, and tells `visit`, in order, which are zero.
+fn classify(
+    span: Span<'_>,
+    visit: &mut impl FnMut(HostRange, bool) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut pages = [0; WINDOW_PAGES];
+    let mut settle = |stretch, proven_zero| {
+        if proven_zero { visit(stretch, true) } else { span.clip(stretch).load()?.classify(visit) }
+    };
+    for window in span.range().split(PageSize::of_order(WINDOW_ORDER)) {
+        let Some(absence) = span.absence().filter(|_| span.mapping().readable) else {
+            settle(window, false)?;
+            continue;
+        };
+        for (stretch, resident) in fault::stretches(window, fault::residency(window, &mut pages)) {
+            if resident == 1 {
+                settle(stretch, false)
+            } else {
+                absence.classify(stretch, &mut settle)
+            }?;
+        }
+    }
+    Ok(())
+}
