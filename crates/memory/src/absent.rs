@@ -132,3 +132,34 @@ fn ask_file<E>(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+
+    use super::*;
+    use crate::{FileAccess, Memory, Pages};
+
+    /// Swapped data looks absent only once the swap cache has let go of it, which a test cannot
+    /// bring about. So this one claims that every page looks absent.
+    #[test]
+    fn data_that_looks_absent_is_never_proven_zero() {
+        let (size, page) = (Absence::WORTHWHILE_BYTES, PageSize::base().bytes());
+        let file = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
+        ftruncate(&file, size as u64).unwrap();
+        let shared = Memory::map_file(&file, 0, size, FileAccess::Shared).unwrap();
+        for memory in [shared, Memory::allocate(size, Pages::Plain).unwrap()] {
+            memory.write_at(2 * page - 1, &[1, 1]).unwrap();
+            let range = memory.range().unwrap();
+            let mut proven = Vec::new();
+            let mut record = |stretch: HostRange, zero| {
+                proven.extend(std::iter::repeat_n(zero, stretch.len() / page));
+                Ok::<(), ()>(())
+            };
+            let absence = Absence::if_worthwhile(range).unwrap();
+            absence.classify(range.part(0, 4 * page), &mut record).unwrap();
+            assert!(matches!(proven[..], [_, false, false, _]));
+            assert!(memory.layout().mappings()[0].shared || (proven[0] && proven[3]));
+        }
+    }
+}

@@ -212,7 +212,10 @@ fn with_real_page_size(mapping: Mapping) -> io::Result<Mapping> {
     let usage = maps::Reader::open("/proc/self/smaps")?.usage_of(mapping.range)?;
     let found = usage.iter().map(|usage| usage.mapping).find(|m| m.backing == mapping.backing);
     let Some(Mapping { page_size, hugetlb, .. }) = found else { return Ok(mapping) };
-    if let Ok(mut sizes) = BY_DEVICE.try_lock() {
+    // A DAX device shares its file system with devices that have base pages.
+    if (hugetlb || page_size == PageSize::base())
+        && let Ok(mut sizes) = BY_DEVICE.try_lock()
+    {
         sizes.insert(device, (page_size, hugetlb));
     }
     Ok(Mapping { page_size, hugetlb, ..mapping })

@@ -1,0 +1,95 @@
+//! What registration and the zero scan cost: `cargo bench -p pageferry-memory`.
+
+use std::fs::File;
+use std::hint::black_box;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use pageferry_memory::{FileAccess, Layout, Memory, Pages, receive, send};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+const SIZE: usize = 512 << 20;
+/// What one RDMA write of a migration carries.
+const CALL: usize = 256 << 10;
+
+fn calls() -> impl Iterator<Item = usize> {
+    (0..SIZE).step_by(CALL)
+}
+
+fn memfd() -> Memory {
+    let file = File::from(memfd_create("bench", MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(SIZE as u64).unwrap();
+    Memory::map_file(&file, 0, SIZE, FileAccess::Shared).unwrap()
+}
+
+fn time(work: impl FnOnce()) -> Duration {
+    let started = Instant::now();
+    work();
+    started.elapsed()
+}
+
+fn report(what: &str, work: impl FnOnce()) {
+    let per_gib = time(work).as_secs_f64() * 1e3 * f64::from(1 << 30) / SIZE as f64;
+    println!("  {what:<34}{per_gib:8.1} ms/GiB");
+}
+
+fn scan(memory: &Memory) {
+    let mut runs = Vec::new();
+    for offset in calls() {
+        runs.clear();
+        memory.zero_runs(offset, CALL, black_box(&mut runs));
+    }
+}
+
+fn receive_all(memory: &Memory, populate: bool) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (receiver, _) = listener.accept().unwrap();
+    std::thread::spawn(move || {
+        let bytes = vec![1; CALL];
+        while send(sender.as_fd(), &[bytes.as_slice().into()]).is_ok() {}
+    });
+    for offset in calls() {
+        if populate {
+            memory.populate(offset, CALL).unwrap();
+        }
+        let mut done = 0;
+        while done < CALL {
+            let mut targets: Vec<_> = memory.targets(offset + done, CALL - done).unwrap().collect();
+            done += receive(receiver.as_fd(), &mut targets).unwrap();
+        }
+    }
+}
+
+fn measure(name: &str, make: impl Fn() -> Memory) {
+    println!("{name}");
+    let memory = make();
+    report("scan, absent", || scan(&memory));
+    report("prefault", || memory.prefault().unwrap());
+    report("scan, zeros", || scan(&memory));
+    report("populate, resident", || calls().for_each(|at| memory.populate(at, CALL).unwrap()));
+    report("receive, resident", || receive_all(&memory, false));
+    report("scan, data", || scan(&memory));
+    report("clear, data", || calls().for_each(|at| memory.clear(at, CALL).unwrap()));
+    let range = memory.range().unwrap();
+    let layouts = time(|| (0..10_000).for_each(|_| drop(black_box(Layout::of(range)))));
+    println!("  {:<34}{:8.1?}", "layout", layouts / 10_000);
+    drop(memory);
+    for populate in [false, true, false, true] {
+        let memory = make();
+        let what = if populate { "populate and receive, absent" } else { "receive, absent" };
+        report(what, || receive_all(&memory, populate));
+    }
+}
+
+fn main() {
+    measure("plain pages", || Memory::allocate(SIZE, Pages::Plain).unwrap());
+    measure("memfd", memfd);
+    for pages in [Pages::Transparent, Pages::Huge2M] {
+        match Memory::allocate(SIZE, pages).map(drop) {
+            Ok(()) => measure(&format!("{pages} pages"), || Memory::allocate(SIZE, pages).unwrap()),
+            Err(error) => println!("{pages} pages: {error}"),
+        }
+    }
+}
