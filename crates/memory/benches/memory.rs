@@ -1,11 +1,16 @@
 //! What registration and the zero scan cost: `cargo bench -p pageferry-memory`.
 
+#[path = "../tests/memory/kernel.rs"]
+#[allow(unsafe_code, dead_code, reason = "shared with the tests")]
+mod kernel;
+
 use std::fs::File;
 use std::hint::black_box;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use kernel::Kernel;
 use pageferry_memory::{FileAccess, Layout, Memory, Pages, receive, send};
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -32,6 +37,15 @@ fn time(work: impl FnOnce()) -> Duration {
 fn report(what: &str, work: impl FnOnce()) {
     let per_gib = time(work).as_secs_f64() * 1e3 * f64::from(1 << 30) / SIZE as f64;
     println!("  {what:<34}{per_gib:8.1} ms/GiB");
+}
+
+fn report_layout(memory: &Memory) {
+    let range = memory.range().unwrap();
+    for kernel in [Kernel::Running, Kernel::Linux6_1] {
+        let all =
+            kernel.run(|| time(|| (0..1000).for_each(|_| drop(black_box(Layout::of(range))))));
+        println!("  {:<34}{:8.1?}", format!("layout, {kernel:?}"), all / 1000);
+    }
 }
 
 fn scan(memory: &Memory) {
@@ -72,9 +86,7 @@ fn measure(name: &str, make: impl Fn() -> Memory) {
     report("receive, resident", || receive_all(&memory, false));
     report("scan, data", || scan(&memory));
     report("clear, data", || calls().for_each(|at| memory.clear(at, CALL).unwrap()));
-    let range = memory.range().unwrap();
-    let layouts = time(|| (0..10_000).for_each(|_| drop(black_box(Layout::of(range)))));
-    println!("  {:<34}{:8.1?}", "layout", layouts / 10_000);
+    report_layout(&memory);
     drop(memory);
     for populate in [false, true, false, true] {
         let memory = make();
@@ -84,6 +96,15 @@ fn measure(name: &str, make: impl Fn() -> Memory) {
 }
 
 fn main() {
+    println!("behind 2,000 mappings");
+    let (oldest, file) =
+        (Memory::allocate(SIZE, Pages::Plain).unwrap(), tempfile::tempfile().unwrap());
+    file.set_len(1).unwrap();
+    let map = |_| Memory::map_file(&file, 0, 1, FileAccess::Shared).unwrap();
+    let others: Vec<_> = (0..2000).map(map).collect();
+    report_layout(&oldest);
+    drop((oldest, others));
+
     measure("plain pages", || Memory::allocate(SIZE, Pages::Plain).unwrap());
     measure("memfd", memfd);
     for pages in [Pages::Transparent, Pages::Huge2M] {

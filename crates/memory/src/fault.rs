@@ -4,9 +4,11 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
 
@@ -25,7 +27,24 @@ pub enum Intent {
 /// Makes sure that we can touch `range` of `mapping` without a signal.
 #[inline]
 pub(crate) fn guard(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
-    if mapping.backing == Backing::Anonymous { Ok(()) } else { populate(mapping, range, intent) }
+    if mapping.backing == Backing::Anonymous || is_resident_memfd(mapping, range) {
+        return Ok(());
+    }
+    populate(mapping, range, intent)
+}
+
+/// Asking which pages are resident is twenty times cheaper than populating them. But the kernel
+/// answers "all" for a file that we may not open for writing, so trust it only for memfds and
+/// shared anonymous memory, which anybody may.
+fn is_resident_memfd(mapping: &Mapping, range: HostRange) -> bool {
+    /// Up to here, populating costs no more than asking.
+    const FEW_PAGES: usize = 4;
+    static MEMFD_DEVICE: LazyLock<Option<u64>> = LazyLock::new(|| {
+        Some(fstat(memfd_create("pageferry", MemfdFlags::CLOEXEC).ok()?).ok()?.st_dev)
+    });
+    range.pages(PageSize::base()) > FEW_PAGES
+        && mapping.file().is_some_and(|(id, _)| Some(id.device) == *MEMFD_DEVICE)
+        && windows(range).all(is_resident)
 }
 
 /// Faults in every page that holds a byte of `range`.
@@ -111,22 +130,30 @@ pub(crate) fn first_hole(range: HostRange) -> Option<HostAddr> {
     Some(HostAddr(mapped))
 }
 
-/// The most pages that [`residency`] reports at once.
-pub(crate) const WINDOW_ORDER: u32 = 9;
-pub(crate) const WINDOW_PAGES: usize = 1 << WINDOW_ORDER;
+/// The most pages that the kernel is asked about at once.
+pub(crate) const WINDOW_PAGES: usize = 512;
 
-/// Which pages of `window` are in memory. Only a hint: swapped pages are reported absent, and
-/// every page is reported resident if the kernel will not tell.
-pub(crate) fn residency(window: HostRange, pages: &mut [u8; WINDOW_PAGES]) -> &[u8] {
+/// Cuts `range` into pieces that touch at most [`WINDOW_PAGES`] pages.
+pub(crate) fn windows(range: HostRange) -> impl Iterator<Item = HostRange> {
+    range.split(PageSize::of_order(WINDOW_PAGES.ilog2()))
+}
+
+/// 1 for each page of `window` that is in memory, else 0. Swapped pages are not in memory.
+pub(crate) fn residency(window: HostRange, pages: &mut [u8; WINDOW_PAGES]) -> Option<&[u8]> {
     let base = PageSize::base();
     let pages = &mut pages[..window.pages(base)];
     let start = window.start().align_down(base).as_ptr();
     // SAFETY: the kernel writes one byte for each page, and checks the addresses.
     if unsafe { libc::mincore(start.cast(), pages.len() * base.bytes(), pages.as_mut_ptr()) } != 0 {
-        pages.fill(1);
+        return None;
     }
     pages.iter_mut().for_each(|page| *page &= 1);
-    pages
+    Some(pages)
+}
+
+/// Whether the kernel says that all of `window` is in memory.
+pub(crate) fn is_resident(window: HostRange) -> bool {
+    residency(window, &mut [0; WINDOW_PAGES]).is_some_and(|pages| !pages.contains(&0))
 }
 
 /// Cuts `window` wherever the state of its pages changes.

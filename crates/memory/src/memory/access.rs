@@ -4,9 +4,8 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::Memory;
-use crate::fault::{self, WINDOW_ORDER, WINDOW_PAGES};
 use crate::span::{Storable, allow};
-use crate::{Intent, PageSize, Source, Target};
+use crate::{Intent, Source, Target, fault};
 
 /// The bytes at the end of a published write that land last.
 const TAIL: usize = size_of::<u64>();
@@ -83,12 +82,10 @@ impl Memory {
     /// Faults in the absent pages of a range that is about to be received into, all at once.
     pub fn populate(&self, offset: usize, len: usize) -> io::Result<()> {
         self.check_writable()?;
-        let mut pages = [0; WINDOW_PAGES];
         for (_, span) in self.checked_spans(offset, len)? {
-            for window in span.range().split(PageSize::of_order(WINDOW_ORDER)) {
-                if fault::residency(window, &mut pages).contains(&0) {
-                    fault::populate(span.mapping(), window, Intent::Write)?;
-                }
+            for window in fault::windows(span.range()).filter(|&window| !fault::is_resident(window))
+            {
+                fault::populate(span.mapping(), window, Intent::Write)?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use super::Memory;
-use crate::fault::{self, WINDOW_ORDER, WINDOW_PAGES};
+use crate::fault::{self, WINDOW_PAGES};
 use crate::span::Span;
 use crate::{HostRange, PageSize};
 
@@ -61,16 +61,19 @@ fn classify(
     span: Span<'_>,
     visit: &mut impl FnMut(HostRange, bool) -> io::Result<()>,
 ) -> io::Result<()> {
+    let absence = span.absence().filter(|_| span.mapping().readable);
     let mut pages = [0; WINDOW_PAGES];
     let mut settle = |stretch, proven_zero| {
         if proven_zero { visit(stretch, true) } else { span.clip(stretch).load()?.classify(visit) }
     };
-    for window in span.range().split(PageSize::of_order(WINDOW_ORDER)) {
-        let Some(absence) = span.absence().filter(|_| span.mapping().readable) else {
+    for window in fault::windows(span.range()) {
+        let known =
+            absence.and_then(|absence| Some((absence, fault::residency(window, &mut pages)?)));
+        let Some((absence, pages)) = known else {
             settle(window, false)?;
             continue;
         };
-        for (stretch, resident) in fault::stretches(window, fault::residency(window, &mut pages)) {
+        for (stretch, resident) in fault::stretches(window, pages) {
             if resident == 1 {
                 settle(stretch, false)
             } else {

@@ -9,7 +9,7 @@ use pageferry_memory::{
 use proptest::prelude::*;
 use rustix::mm::{MapFlags, ProtFlags};
 
-use crate::host::HugePages;
+use crate::host::{HugePages, file_with_little_room};
 use crate::kernel::ALL;
 use crate::mapped::{Arena, disk_file, huge_memfd, memfd, resident_pages};
 use crate::{MIB, page, seeded};
@@ -124,6 +124,7 @@ fn pages_that_cannot_be_backed_give_errors_not_sigbus() {
             kernel.run(|| {
                 let memory = Memory::map_file(&file, 0, 8 * MIB, FileAccess::Shared).unwrap();
                 let lost = 2 * MIB;
+                memory.prefault().unwrap();
                 file.set_len(lost as u64).unwrap();
                 let error = memory.write_at(lost - 4, &[1; 8]).unwrap_err().to_string();
                 assert!(error.contains("cut short"), "{error}");
@@ -140,6 +141,26 @@ fn pages_that_cannot_be_backed_give_errors_not_sigbus() {
                 let mut runs = Vec::new();
                 memory.zero_runs(0, 8 * MIB, &mut runs);
                 assert!(runs.iter().all(|run| run.end <= lost));
+            });
+        }
+    }
+}
+
+#[test]
+fn a_file_system_that_runs_out_of_pages_gives_errors_not_sigbus() {
+    let Some(_pages) = HugePages::get() else { return };
+    for (kind, options) in [(c"tmpfs", c"size=2M"), (c"hugetlbfs", c"size=2M,pagesize=2M")] {
+        let Some(file) = file_with_little_room(kind, options) else { return };
+        file.set_len(4 << 20).unwrap();
+        let arena = Arena::new(4 * MIB);
+        arena.map_file(0, 4 * MIB, &file, 0);
+        for kernel in ALL {
+            kernel.run(|| {
+                let memory = arena.memory();
+                memory.write_at(0, &vec![1; 2 * MIB]).unwrap();
+                assert!(memory.write_at(2 * MIB, &vec![1; MIB]).is_err());
+                assert!(memory.publish_after_receive(2 * MIB, &[1]).is_err());
+                assert!(memory.clear(2 * MIB, MIB).is_err());
             });
         }
     }

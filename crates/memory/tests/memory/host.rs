@@ -1,6 +1,7 @@
-//! Borrowing huge pages and swap from the host, and giving them back.
+//! Borrowing huge pages, swap and file systems from the host, and giving them back.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -76,4 +77,31 @@ impl Drop for Swap {
         // SAFETY: the path is a C string.
         unsafe { libc::swapoff(self.path().as_ptr()) };
     }
+}
+
+/// An empty file on a new file system of `kind` that has room for 2 MiB, and that nobody else sees.
+pub(crate) fn file_with_little_room(kind: &CStr, options: &CStr) -> Option<File> {
+    let directory = tempfile::tempdir().unwrap();
+    let path = CString::new(directory.path().as_os_str().as_encoded_bytes()).unwrap();
+    let mount = || {
+        let (none, private) = (std::ptr::null(), libc::MS_REC | libc::MS_PRIVATE);
+        // SAFETY: the arguments are C strings, and the mounts belong to this thread alone.
+        let mounted = unsafe {
+            libc::unshare(libc::CLONE_NEWNS) == 0
+                && libc::mount(none, c"/".as_ptr(), none, private, none.cast()) == 0
+                && libc::mount(
+                    kind.as_ptr(),
+                    path.as_ptr(),
+                    kind.as_ptr(),
+                    0,
+                    options.as_ptr().cast(),
+                ) == 0
+        };
+        if mounted {
+            File::create_new(directory.path().join("ram"))
+        } else {
+            Err(io::Error::last_os_error())
+        }
+    };
+    need("root, to mount", std::thread::scope(|scope| scope.spawn(mount).join().unwrap()))
 }

@@ -62,7 +62,10 @@ impl Arena {
     }
 
     pub(crate) fn map_file(&self, offset: usize, len: usize, file: &File, position: usize) {
-        let (at, flags) = (pointer(self.part(offset, len)), MapFlags::SHARED | MapFlags::FIXED);
+        let (at, flags) = (
+            pointer(self.part(offset, len)),
+            MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE,
+        );
         // SAFETY: the addresses are ours, and no reference to them exists.
         unsafe { mm::mmap(at, len, READ_WRITE, flags, file, position as u64) }.unwrap();
     }
