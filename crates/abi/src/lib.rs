@@ -17,9 +17,11 @@ mod constants;
 mod device;
 #[cfg(test)]
 mod headers;
+mod library;
 mod queues;
 
 pub use cm::*;
 pub use constants::*;
 pub use device::*;
+pub use library::{LibCm, LibVerbs, LoadError, find_function};
 pub use queues::*;

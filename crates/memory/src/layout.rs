@@ -173,6 +173,19 @@ impl Layout {
         self.mappings.iter().all(|mapping| mapping.backing != Backing::Unknown)
     }
 
+    /// Whether a good part of it has no pages yet, so that a prefault would pay. A guess from a
+    /// few samples, at a cost that does not depend on the size.
+    pub fn looks_cold(&self) -> bool {
+        const SAMPLES: usize = 32;
+        let total: usize = self.mappings.iter().map(|mapping| mapping.range.len()).sum();
+        let step = total.div_ceil(SAMPLES).max(1);
+        let samples = self.mappings.iter().flat_map(|&Mapping { range, .. }| {
+            (range.len().min(step) / 2..range.len()).step_by(step).map(move |at| range.part(at, 1))
+        });
+        let mut pages = [0; fault::WINDOW_PAGES];
+        samples.filter(|&byte| fault::residency(byte, &mut pages) == [0]).count() > SAMPLES / 8
+    }
+
     /// The same memory of `process`, with the parts that are transparent huge pages right now
     /// as mappings of that page size. Slow: it walks page tables.
     pub fn with_transparent(&self, process: Process) -> Result<Self, MemoryError> {
