@@ -183,7 +183,8 @@ impl Layout {
             (range.len().min(step) / 2..range.len()).step_by(step).map(move |at| range.part(at, 1))
         });
         let mut pages = [0; fault::WINDOW_PAGES];
-        samples.filter(|&byte| fault::residency(byte, &mut pages) == [0]).count() > SAMPLES / 8
+        samples.filter(|&byte| fault::residency(byte, &mut pages) == Some(&[0])).count()
+            > SAMPLES / 8
     }
 
     /// The same memory of `process`, with the parts that are transparent huge pages right now

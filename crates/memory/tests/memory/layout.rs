@@ -185,3 +185,12 @@ proptest! {
         prop_assert!(parse_smaps(&text).len() <= 2);
     }
 }
+
+#[test]
+fn memory_looks_cold_until_it_is_faulted_in() {
+    let memory = Memory::allocate(4 * MIB, Pages::Plain).unwrap();
+    memory.write_at(0, &[1; MIB]).unwrap();
+    assert!(memory.layout().looks_cold());
+    memory.prefault().unwrap();
+    assert!(!memory.layout().looks_cold());
+}
