@@ -24,6 +24,10 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Migrate a running guest between two local QEMUs, beside QEMU's own TCP
+    Demo(crate::demo::Args),
+    /// Move a guest from one QEMU to another, and say where it runs afterwards
+    Migrate(crate::migrate::Args),
     /// Measure pageferry on this host
     #[command(subcommand)]
     Bench(crate::bench::Benchmark),
@@ -32,6 +36,8 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Exit> {
         match self {
+            Self::Demo(args) => crate::demo::run(args),
+            Self::Migrate(args) => crate::migrate::run(&args),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
         }
     }
@@ -39,8 +45,8 @@ impl Command {
 
 /// Runs the command given by this process's arguments.
 pub fn main() -> Exit {
-    let command = Cli::parse;
-    start_logging().and_then(|()| command().command.run()).unwrap_or_else(|error| {
+    let cli = Cli::parse();
+    start_logging().and_then(|()| cli.command.run()).unwrap_or_else(|error| {
         crate::output::note(format_args!("pageferry: {error:#}"));
         Exit::for_error(&error)
     })

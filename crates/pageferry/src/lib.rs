@@ -4,6 +4,11 @@
 
 pub mod bench;
 pub mod cli;
+pub mod demo;
 pub mod exit;
 pub mod input;
+pub mod interrupt;
+pub mod lab;
+pub mod migrate;
 pub mod output;
+pub mod qmp;

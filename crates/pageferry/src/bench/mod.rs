@@ -1,12 +1,19 @@
 //! `pageferry bench`: one module per benchmark.
 
+pub mod migrate;
+
 use crate::exit::Exit;
 
 /// What to measure.
 #[derive(Debug, clap::Subcommand)]
-pub enum Benchmark {}
+pub enum Benchmark {
+    /// Race pageferry against QEMU's own ways of migrating a guest
+    Migrate(migrate::Args),
+}
 
 /// Runs one benchmark and prints its figures.
 pub fn run(benchmark: Benchmark) -> anyhow::Result<Exit> {
-    match benchmark {}
+    match benchmark {
+        Benchmark::Migrate(args) => migrate::run(&args),
+    }
 }

@@ -5,10 +5,11 @@ pub mod plot;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, Table, presets};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 /// The `--json` flag of every command that reports. Add it with `#[command(flatten)]`.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -32,6 +33,16 @@ impl Format {
 /// Prints a line to standard error. Unlike `eprintln!`, survives a terminal that has gone away.
 pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// A duration as JSON reports give it: in milliseconds, to the microsecond.
+pub fn milliseconds(span: Duration) -> f64 {
+    span.as_micros() as f64 / 1e3
+}
+
+/// [`milliseconds`], for `#[serde(serialize_with)]`.
+pub fn as_milliseconds<S: Serializer>(span: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(milliseconds(*span))
 }
 
 /// Lays out rows under a header: the first column to the left, the others to the right.

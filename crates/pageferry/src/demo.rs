@@ -1,0 +1,35 @@
+//! `pageferry demo`: the migration benchmark, with settings that suit any machine.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+
+use crate::bench::migrate;
+use crate::exit::Exit;
+use crate::output::{self, Format};
+
+const LARGEST_GUEST: u64 = 1 << 30;
+const SMALLEST_GUEST: u64 = 64 << 20;
+
+/// The arguments of `pageferry demo`.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The QEMU to run
+    #[arg(long, value_name = "PROGRAM", env = "PAGEFERRY_QEMU", default_value = crate::lab::DEFAULT_QEMU)]
+    qemu: PathBuf,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// Migrates a running guest by QEMU's TCP, by its multifd and by pageferry, and prints the comparison.
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    // Two guests, and as much again for everything else.
+    let room = migrate::available_memory().map_or(LARGEST_GUEST, |bytes| bytes / 4);
+    let size = 1 << room.clamp(SMALLEST_GUEST, LARGEST_GUEST).ilog2();
+    let settings =
+        migrate::Args::parse_from(["demo", "--dirty=16MiB/s", "tcp", "multifd", "rdma-pin-all"]);
+    output::note(
+        "Migrating a running guest between two QEMUs on this host, in three ways, three times each.",
+    );
+    migrate::run(&migrate::Args { qemu: args.qemu, format: args.format, size, ..settings })
+}

@@ -1,0 +1,120 @@
+//! A migration by plain QMP commands, timed in the same way whatever carries it.
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use serde_json::{Value, json};
+
+use super::Qemu;
+use crate::interrupt::Interrupt;
+use crate::qmp::{self, Monitor};
+
+/// A loopback address with a port that was free a moment ago.
+pub fn free_port(host: IpAddr) -> std::io::Result<SocketAddr> {
+    TcpListener::bind((host, 0))?.local_addr()
+}
+
+/// How to migrate.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    /// Where the destination listens.
+    pub uri: String,
+    /// The capabilities to switch on, on both sides.
+    pub capabilities: Vec<&'static str>,
+    /// The argument of `migrate-set-parameters`, for both sides.
+    pub parameters: Value,
+}
+
+/// How long a migration took.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    /// From the `migrate` command until both sides have answered that it has completed.
+    pub total: Duration,
+    /// From the guest's stop until that same moment, which is when a manager could resume it.
+    pub blackout: Duration,
+}
+
+impl Transfer {
+    /// A transfer with QEMU's bandwidth cap lifted, and its other defaults.
+    pub fn new(uri: String, capabilities: &[&'static str]) -> Self {
+        Self {
+            uri,
+            capabilities: capabilities.to_vec(),
+            parameters: json!({"max-bandwidth": 1_u64 << 40}),
+        }
+    }
+
+    /// Makes `destination` listen. It will keep the guest paused, so that the two RAMs can be compared.
+    pub fn listen(&self, destination: &mut Qemu) -> anyhow::Result<()> {
+        self.configure(destination)?;
+        destination.monitor.run("stop")?;
+        let result = destination.monitor.call("migrate-incoming", json!({"uri": self.uri}));
+        result
+            .map(drop)
+            .with_context(|| format!("the destination cannot listen: {}", destination.log()))
+    }
+
+    /// Starts sending, and returns when that was.
+    pub fn start(&self, source: &mut Qemu) -> anyhow::Result<Instant> {
+        self.configure(source)?;
+        let began = Instant::now();
+        let result = source.monitor.call("migrate", json!({"uri": self.uri}));
+        result.with_context(|| format!("the source cannot connect: {}", source.log()))?;
+        Ok(began)
+    }
+
+    /// Migrates the guest, giving up after `limit`.
+    pub fn run(
+        &self,
+        source: &mut Qemu,
+        destination: &mut Qemu,
+        limit: Duration,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Timing> {
+        self.listen(destination)?;
+        let began = self.start(source)?;
+        let (mut stopped, mut completed) = (None, 0);
+        while completed < 2 {
+            ensure!(
+                began.elapsed() < limit,
+                "not finished after {}",
+                crate::output::human::duration(limit)
+            );
+            ensure!(!interrupt.happened(), "interrupted");
+            Monitor::wait_for_any(
+                [&source.monitor, &destination.monitor],
+                Duration::from_millis(200),
+            );
+            let mut failed = false;
+            for monitor in [&mut source.monitor, &mut destination.monitor] {
+                failed |= monitor.collect_events().is_err();
+                for (event, _) in monitor.take_events() {
+                    stopped = stopped.or((event.name == "STOP").then_some(event.timestamp));
+                    completed += usize::from(event.data["status"] == "completed");
+                    failed |= event.data["status"] == "failed";
+                }
+            }
+            if failed {
+                bail!(
+                    "the migration failed\nsource: {}\ndestination: {}",
+                    source.log(),
+                    destination.log()
+                );
+            }
+        }
+        // An event can leave QEMU while its monitor is still blocked, for instance by a slow deregistration.
+        source.run_state()?;
+        destination.run_state()?;
+        let (total, now) = (began.elapsed(), SystemTime::UNIX_EPOCH.elapsed()?);
+        Ok(Timing { total, blackout: stopped.map_or(total, |stopped| now.saturating_sub(stopped)) })
+    }
+
+    fn configure(&self, qemu: &mut Qemu) -> Result<(), qmp::Error> {
+        let states = self.capabilities.iter().chain(&["events"]).map(|&name| (name, true));
+        qemu.monitor.call("migrate-set-capabilities", qmp::capabilities(states))?;
+        qemu.monitor.call("migrate-set-parameters", self.parameters.clone())?;
+        qemu.monitor.take_events();
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! When to give up on a copy: it has stalled, cannot converge, or has taken too long.
+
+use std::time::Duration;
+
+use super::progress::Sample;
+use crate::output::human;
+
+/// Passes over memory that a guest is given once it cannot be slowed down any further.
+const PASSES_OF_GRACE: u64 = 10;
+
+#[derive(Debug)]
+pub(super) struct Limits {
+    pub max_downtime: Duration,
+    pub stall_timeout: Duration,
+    pub timeout: Duration,
+    /// In percent; 0 if the guest is not to be throttled.
+    pub throttle_limit: u64,
+}
+
+impl Limits {
+    /// Why the copy should end now, `elapsed` after it began, judging by all its `samples`.
+    pub(super) fn exceeded(&self, elapsed: Duration, samples: &[Sample]) -> Option<String> {
+        let timed_out =
+            || format!("not finished within --timeout ({})", human::duration(self.timeout));
+        let Some(now) = samples.last() else { return (elapsed >= self.timeout).then(timed_out) };
+        let lasted = |since: &Sample| now.elapsed - since.elapsed >= self.stall_timeout;
+        let position =
+            |sample: &Sample| (sample.transferred_bytes, sample.remaining_bytes, sample.pass);
+
+        let unchanged =
+            samples.iter().rev().take_while(|sample| position(sample) == position(now)).last()?;
+        let exhausted = samples
+            .iter()
+            .find(|sample| sample.pass > 1 && sample.throttle_percent >= self.throttle_limit);
+        if lasted(unchanged) {
+            Some(format!("nothing was sent for {}", human::duration(self.stall_timeout)))
+        } else if exhausted
+            .is_some_and(|since| lasted(since) && now.pass >= since.pass + PASSES_OF_GRACE)
+        {
+            Some(self.not_converging(now))
+        } else if elapsed < self.timeout {
+            None
+        } else if now.pass > 2 {
+            Some(format!("{}: {}", timed_out(), self.not_converging(now)))
+        } else {
+            Some(format!(
+                "{}: {} remained to be sent",
+                timed_out(),
+                human::size(now.remaining_bytes)
+            ))
+        }
+    }
+
+    fn not_converging(&self, now: &Sample) -> String {
+        let throttled = match now.throttle_percent {
+            0 => String::new(),
+            percent => format!(" although slowed by {percent}%"),
+        };
+        format!(
+            "the copy does not converge: after {} passes the guest dirties {}{throttled}, {} are sent, and the rest \
+             never fits into {}; raise --max-downtime or --bandwidth",
+            now.pass,
+            human::rate(now.dirty_bytes_per_second as f64),
+            human::rate(now.transferred_bytes as f64 / now.elapsed.as_secs_f64()),
+            human::duration(self.max_downtime),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMITS: Limits = Limits {
+        max_downtime: Duration::from_millis(30),
+        stall_timeout: Duration::from_secs(10),
+        timeout: Duration::from_secs(600),
+        throttle_limit: 99,
+    };
+
+    /// The second at which a copy is given up, and why, when `at` gives its bytes sent, pass and throttle.
+    fn verdict(at: impl Fn(u64) -> (u64, u64, u64)) -> (u64, String) {
+        let mut samples = Vec::new();
+        let verdict = (1..=600).find_map(|second| {
+            let (elapsed, (transferred_bytes, pass, throttle_percent)) =
+                (Duration::from_secs(second), at(second));
+            samples.push(Sample {
+                elapsed,
+                transferred_bytes,
+                pass,
+                throttle_percent,
+                ..Sample::default()
+            });
+            Some((second, LIMITS.exceeded(elapsed, &samples)?))
+        });
+        verdict.expect("the timeout ends every copy")
+    }
+
+    #[test]
+    fn a_slow_copy_is_no_stall() {
+        let (second, reason) = verdict(|second| (second / 5, 1, 0));
+        assert!(second == 600 && reason.contains("--timeout"), "{second}: {reason}");
+    }
+
+    #[test]
+    fn a_copy_that_stands_still_is_one() {
+        assert_eq!(
+            verdict(|second| (second.min(20), 1, 0)),
+            (30, "nothing was sent for 10.0 s".into())
+        );
+    }
+
+    #[test]
+    fn a_guest_is_given_up_only_after_throttling_has_had_its_chance() {
+        let (second, reason) = verdict(|second| (second, second / 2, second.min(99)));
+        assert!(second == 118 && reason.contains("although slowed by 99%"), "{second}: {reason}");
+    }
+}

@@ -1,0 +1,54 @@
+//! `pageferry migrate`: drives two QEMUs over QMP and says where the guest is afterwards.
+
+mod args;
+mod doubt;
+mod driver;
+mod handover;
+mod limits;
+mod local;
+mod preflight;
+mod progress;
+mod report;
+mod session;
+mod settings;
+mod side;
+
+use std::fs::OpenOptions;
+
+use anyhow::{Context, ensure};
+
+pub use args::Args;
+pub use preflight::{RamBlock, parse_ram_blocks};
+
+use crate::exit::{Exit, UsageError};
+use crate::interrupt::Interrupt;
+use progress::Progress;
+use report::Outcome;
+
+/// Migrates the guest and prints the report.
+pub fn run(args: &Args) -> anyhow::Result<Exit> {
+    ensure!(args.from != args.to, UsageError("--from and --to name the same monitor".into()));
+    if let Some(path) = &args.plot {
+        let writable = OpenOptions::new().append(true).create(true).open(path);
+        writable
+            .with_context(|| UsageError(format!("cannot write the plot to {}", path.display())))?;
+    }
+    let interrupt = Interrupt::catch()?;
+    let mut progress = Progress::new(args.progress);
+    let mut report = session::migrate(args, &interrupt, &mut progress);
+    let samples = progress.finish();
+
+    // From here on the exit status says where the guest is, whatever else goes wrong.
+    if let Some(Err(error)) = args.plot.as_ref().map(|path| progress::save_plot(path, &samples)) {
+        report.warnings.push(format!("{error:#}"));
+    }
+    if let Err(error) = args.format.print(&report) {
+        crate::output::note(format_args!("pageferry: {error:#}\n{report}"));
+    }
+    Ok(match report.outcome {
+        Outcome::Moved => Exit::Done,
+        Outcome::Stayed if interrupt.happened() => Exit::Interrupted,
+        Outcome::Stayed => Exit::Failed,
+        Outcome::InDoubt => Exit::InDoubt,
+    })
+}

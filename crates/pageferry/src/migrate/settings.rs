@@ -1,0 +1,124 @@
+//! The migration capabilities and parameters that we need, and putting the operator's back.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::Args;
+use crate::qmp::{self, Monitor, Version};
+
+/// Capabilities that do not work over `rdma:`, or that would take the handover out of our hands.
+const UNWANTED: [&str; 12] = [
+    "background-snapshot",
+    "compress",
+    "mapped-ram",
+    "multifd",
+    "pause-before-switchover",
+    "postcopy-blocktime",
+    "postcopy-preempt",
+    "postcopy-ram",
+    "release-ram",
+    "x-colo",
+    "xbzrle",
+    "zero-copy-send",
+];
+/// Bytes a second. Beyond any link, and small enough for QEMU's arithmetic.
+const UNLIMITED: u64 = 1 << 40;
+/// Earlier releases fail when asked for a return path over `rdma:`.
+const FIRST_WITH_RETURN_PATH: Version = Version { major: 8, minor: 0 };
+
+/// Some or all of one QEMU's migration settings.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Settings {
+    capabilities: BTreeMap<String, bool>,
+    parameters: Map<String, Value>,
+}
+
+impl Settings {
+    pub(super) fn read(monitor: &mut Monitor) -> Result<Self, qmp::Error> {
+        #[derive(Deserialize)]
+        struct Entry {
+            capability: String,
+            state: bool,
+        }
+        let entries: Vec<Entry> = monitor.query("query-migrate-capabilities")?;
+        let capabilities =
+            entries.into_iter().map(|entry| (entry.capability, entry.state)).collect();
+        Ok(Self { capabilities, parameters: monitor.query("query-migrate-parameters")? })
+    }
+
+    pub(super) fn apply(&self, monitor: &mut Monitor) -> Result<(), qmp::Error> {
+        self.commands()
+            .into_iter()
+            .try_for_each(|(command, arguments)| monitor.call(command, arguments).map(drop))
+    }
+
+    pub(super) fn commands(&self) -> [(&'static str, Value); 2] {
+        let states = self.capabilities.iter().map(|(name, &state)| (name.as_str(), state));
+        [
+            ("migrate-set-capabilities", qmp::capabilities(states)),
+            ("migrate-set-parameters", self.parameters.clone().into()),
+        ]
+    }
+
+    /// Those of these settings that `other` has too, with another value.
+    pub(super) fn unlike(&self, other: &Self) -> Self {
+        let mut unlike = self.clone();
+        unlike.capabilities.retain(|name, state| {
+            other.capabilities.get(name).is_some_and(|theirs| theirs != state)
+        });
+        unlike
+            .parameters
+            .retain(|name, value| other.parameters.get(name).is_some_and(|theirs| theirs != value));
+        unlike
+    }
+
+    /// Whether QEMU has been told to use TLS, which it silently ignores over `rdma:`.
+    pub(super) fn expects_tls(&self) -> bool {
+        self.parameters.get("tls-creds").and_then(Value::as_str).is_some_and(|id| !id.is_empty())
+    }
+
+    /// The most that QEMU will slow the guest down with these settings and `args`, in percent.
+    pub(super) fn throttle_limit(&self, args: &Args) -> u64 {
+        let limit = self.parameters.get("max-cpu-throttle").and_then(Value::as_u64);
+        limit.filter(|_| self.may_throttle(args)).unwrap_or(0)
+    }
+
+    /// QEMU allows one way of throttling at a time, and `dirty-limit` is the operator's choice.
+    fn may_throttle(&self, args: &Args) -> bool {
+        !args.no_throttle && !self.has("dirty-limit")
+    }
+
+    fn has(&self, capability: &str) -> bool {
+        self.capabilities.get(capability) == Some(&true)
+    }
+
+    fn with(mut self, capability: &str, state: bool) -> Self {
+        self.capabilities.insert(capability.to_owned(), state);
+        self
+    }
+}
+
+/// What the source and the destination should be set to, given what they have and the older one's release.
+pub(super) fn wanted(args: &Args, found: &[Settings; 2], oldest: Version) -> [Settings; 2] {
+    let mut both = UNWANTED
+        .iter()
+        .fold(Settings::default(), |all, name| all.with(name, false))
+        .with("events", true);
+    // The handover needs no return path, but devices may. It works only if both sides expect it.
+    if oldest < FIRST_WITH_RETURN_PATH || !found.iter().all(|settings| settings.has("return-path"))
+    {
+        both = both.with("return-path", false).with("switchover-ack", false);
+    }
+    let mut source = both
+        .clone()
+        .with("rdma-pin-all", !args.no_pin_all)
+        .with("auto-converge", found[0].may_throttle(args));
+    source
+        .parameters
+        .insert("max-bandwidth".into(), json!(args.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)));
+    source.parameters.insert("downtime-limit".into(), json!(args.max_downtime.as_millis()));
+    // The source can take its guest back only while the destination has not locked the disks.
+    [source, both.with("late-block-activate", true)]
+}
