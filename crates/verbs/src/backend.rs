@@ -1,0 +1,112 @@
+//! The seam between the API and its devices.
+//!
+//! The public types check what is the same everywhere and call these traits. A device finds its
+//! own objects behind them with [`own`]. Dropping an object destroys it; each keeps alive what it
+//! depends on.
+
+use std::any::Any;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use pageferry_memory::Memory;
+
+use crate::{
+    Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, DeviceAddr,
+    DeviceAttributes, Error, Gid, LocalKey, LocalSlice, QueuePairConfig, QueuePairNumber,
+    QueuePairState, RemoteKey, Request, Result, Traffic, Wake,
+};
+
+/// Called on a device's own thread, so it must not block or call back into the device.
+pub(crate) type Handler<Event> = Arc<dyn Fn(Event) + Send + Sync>;
+
+/// The device's own type behind an object that the program handed in.
+pub(crate) fn own<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
+    object.downcast().map_err(|_| Error::Invalid("the object belongs to another device"))
+}
+
+pub(crate) trait Device: Send + Sync {
+    fn attributes(&self) -> &DeviceAttributes;
+    fn traffic(&self) -> Traffic;
+    fn gids(&self) -> Result<Vec<Gid>>;
+    fn domain(&self) -> Result<Arc<dyn Domain>>;
+    fn completion_channel(&self) -> Result<Arc<dyn CompletionChannel>>;
+    fn completion_queue(
+        &self,
+        entries: u32,
+        channel: Arc<dyn CompletionChannel>,
+        tag: u64,
+    ) -> Result<Arc<dyn CompletionQueue>>;
+    fn bind(&self, addr: SocketAddr) -> Result<Box<dyn Endpoint>>;
+}
+
+pub(crate) trait Domain: Any + Send + Sync {
+    fn register(
+        &self,
+        memory: Arc<Memory>,
+        addr: DeviceAddr,
+        access: Access,
+    ) -> Result<Box<dyn Region>>;
+    fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn QueuePair>>;
+    fn shared_receive_queue(&self, depth: u32, slices: u32) -> Result<Arc<dyn SharedReceiveQueue>>;
+}
+
+/// No peer can reach the memory once this has been dropped.
+pub(crate) trait Region: Send + Sync {
+    fn keys(&self) -> (LocalKey, RemoteKey);
+}
+
+pub(crate) trait CompletionChannel: Any + AsFd + Send + Sync {
+    fn try_next(&self) -> Result<Option<u64>>;
+}
+
+pub(crate) trait CompletionQueue: Any + Send + Sync {
+    fn poll(&self) -> Result<Option<Completion>>;
+    fn arm(&self, wake: Wake) -> Result<()>;
+}
+
+pub(crate) trait QueuePair: Any + Send + Sync {
+    fn number(&self) -> QueuePairNumber;
+    fn state(&self) -> QueuePairState;
+    fn post(&self, request: &Request<'_>) -> Result<()>;
+    fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()>;
+    fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()>;
+    fn fail(&self) -> Result<()>;
+    fn reset(&self) -> Result<()>;
+}
+
+pub(crate) trait SharedReceiveQueue: Any + Send + Sync {
+    fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()>;
+    fn watch(&self, limit: u32, handler: Handler<()>) -> Result<()>;
+}
+
+pub(crate) trait Endpoint: Send + Sync {
+    fn local_addr(&self) -> SocketAddr;
+    /// Listens until the returned guard is dropped.
+    fn listen(self: Box<Self>, handler: Handler<ConnectRequest>) -> Result<Box<dyn Send + Sync>>;
+    fn connect(
+        self: Box<Self>,
+        queue_pair: Arc<dyn QueuePair>,
+        peer: SocketAddr,
+        params: &ConnectParams<'_>,
+        handler: Handler<ConnectionEvent>,
+    ) -> Result<Box<dyn Connection>>;
+}
+
+/// Dropping it unanswered refuses the peer.
+pub(crate) trait Caller: Send + Sync {
+    fn accept(
+        self: Box<Self>,
+        queue_pair: Arc<dyn QueuePair>,
+        params: &ConnectParams<'_>,
+        handler: Handler<ConnectionEvent>,
+    ) -> Result<Box<dyn Connection>>;
+    fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()>;
+}
+
+pub(crate) trait Connection: Send + Sync {
+    fn local_addr(&self) -> SocketAddr;
+    fn traffic(&self) -> Traffic;
+    /// Does nothing the second time, or once the peer has gone.
+    fn disconnect(&self);
+}

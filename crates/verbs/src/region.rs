@@ -1,0 +1,105 @@
+//! Registered memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pageferry_memory::Memory;
+
+use crate::{DeviceAddr, Error, LocalKey, LocalSlice, RemoteAddr, RemoteKey, Result, backend};
+
+bitflags::bitflags! {
+    /// What may be done to a region besides reading it locally. The bits are those of libibverbs.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives, Reads and atomics may store their results in it.
+        const LOCAL_WRITE = 1;
+        /// A peer may write to it. Needs `LOCAL_WRITE`.
+        const REMOTE_WRITE = 2;
+        /// A peer may read it.
+        const REMOTE_READ = 4;
+        /// A peer may apply atomics to it. Needs `LOCAL_WRITE`.
+        const REMOTE_ATOMIC = 8;
+        /// Pages are faulted in when used, instead of pinned.
+        const ON_DEMAND = 64;
+        /// With `ON_DEMAND`: all of it is hugetlb memory.
+        const HUGETLB = 128;
+    }
+}
+
+impl Access {
+    /// Lets a peer write and read.
+    pub const fn all_remote() -> Self {
+        Self::LOCAL_WRITE.union(Self::REMOTE_WRITE).union(Self::REMOTE_READ)
+    }
+
+    pub(crate) fn check(self, memory: &Memory) -> Result<()> {
+        let writes = self.contains(Self::LOCAL_WRITE);
+        if !writes && self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC) {
+            Err(Error::Invalid("remote write or atomic access needs local write access too"))
+        } else if writes && !memory.is_writable() {
+            Err(Error::ReadOnly)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Memory that the device may use. Once it is dropped, no peer and no request touches the memory.
+pub struct Region {
+    /// Declared first, so that access ends before the memory can be freed.
+    backend: Box<dyn backend::Region>,
+    memory: Arc<Memory>,
+    addr: DeviceAddr,
+    access: Access,
+}
+
+impl Region {
+    pub(crate) fn new(
+        backend: Box<dyn backend::Region>,
+        memory: Arc<Memory>,
+        addr: DeviceAddr,
+        access: Access,
+    ) -> Self {
+        Self { backend, memory, addr, access }
+    }
+
+    /// The bytes, to copy in and out of.
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// The address of the first byte in requests.
+    pub fn addr(&self) -> DeviceAddr {
+        self.addr
+    }
+
+    /// The access that the region was registered with.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The key for requests posted on this host.
+    pub fn local_key(&self) -> LocalKey {
+        self.backend.keys().0
+    }
+
+    /// The key to give to a peer.
+    pub fn remote_key(&self) -> RemoteKey {
+        self.backend.keys().1
+    }
+
+    /// Names `range` of the region for a request, which fails if that is out of bounds.
+    pub fn slice(&self, range: Range<usize>) -> LocalSlice {
+        LocalSlice { addr: self.addr.offset(range.start), len: range.len(), key: self.local_key() }
+    }
+
+    /// Names the whole region for a request.
+    pub fn whole(&self) -> LocalSlice {
+        self.slice(0..self.memory.len())
+    }
+
+    /// Names the byte at `offset` for a peer.
+    pub fn remote(&self, offset: usize) -> RemoteAddr {
+        RemoteAddr { addr: self.addr.offset(offset), key: self.remote_key() }
+    }
+}

@@ -1,0 +1,55 @@
+//! How the soft device is set up.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// Whom the soft device talks to, and how.
+#[derive(Clone, Debug, Default)]
+pub enum Security {
+    /// Clear text, on loopback only.
+    #[default]
+    LoopbackOnly,
+    /// Clear text, to anyone.
+    Insecure,
+}
+
+impl Security {
+    pub(super) fn permit(&self, action: &'static str, addr: SocketAddr) -> Result<()> {
+        match self {
+            Self::LoopbackOnly if !addr.ip().to_canonical().is_loopback() => {
+                Err(Error::BeyondLoopback { action, addr })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Settings of the soft device. The defaults suit almost everyone.
+#[derive(Clone, Debug)]
+pub struct SoftConfig {
+    /// Whom it talks to, and how.
+    pub security: Security,
+    /// A connection fails when its peer has been silent or stuck for this long.
+    pub stall_timeout: Duration,
+    /// Extra TCP connections for bulk writes, up to 16. `None` follows the number of cores.
+    /// The smaller wish of the two ends counts.
+    pub lanes: Option<u8>,
+    /// Offers and accepts pageferry's extensions. Without them the wire is plain iWARP.
+    pub extensions: bool,
+    /// Asks for a CRC on every frame, which also turns lanes off. A peer's wish is always followed.
+    pub crc: bool,
+}
+
+impl Default for SoftConfig {
+    fn default() -> Self {
+        Self {
+            security: Security::default(),
+            stall_timeout: Duration::from_secs(10),
+            lanes: None,
+            extensions: true,
+            crc: false,
+        }
+    }
+}
