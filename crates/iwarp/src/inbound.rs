@@ -43,7 +43,14 @@ pub struct Inbound {
 impl Inbound {
     /// A stream on which nothing has arrived. Only an `extended` one takes control messages.
     pub fn new(crc: bool, extended: bool) -> Self {
-        Self { crc, extended, sequences: [1; QUEUES], send_offset: 0, send_immediate: None, ticket: 0 }
+        Self {
+            crc,
+            extended,
+            sequences: [1; QUEUES],
+            send_offset: 0,
+            send_immediate: None,
+            ticket: 0,
+        }
     }
 
     /// Parses the frame at the start of `bytes`. With CRCs on, it needs all of the frame and has

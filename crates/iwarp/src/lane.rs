@@ -180,7 +180,8 @@ impl Batch {
         let Ok((header, rest)) = Header::read_from_prefix(bytes) else {
             return Ok(Parsed::Need(MIN_BATCH_LEN));
         };
-        let (count, compressed_len) = (header.runs.get() as usize, header.compressed_len.get() as usize);
+        let (count, compressed_len) =
+            (header.runs.get() as usize, header.compressed_len.get() as usize);
         if !(1..=MAX_RUNS).contains(&count) {
             return Err(Violation::Malformed("a batch has no runs or too many"));
         }
@@ -188,7 +189,8 @@ impl Batch {
         let Some(runs) = rest.get(..runs_len) else {
             return Ok(Parsed::Need(size_of::<Header>() + runs_len));
         };
-        let runs = runs.chunks_exact(size_of::<WireRun>()).map(Run::decode).collect::<Result<_, _>>()?;
+        let runs =
+            runs.chunks_exact(size_of::<WireRun>()).map(Run::decode).collect::<Result<_, _>>()?;
         let batch = Self { runs, compressed_len: (compressed_len > 0).then_some(compressed_len) };
         if batch.payload_len() > MAX_BATCH || compressed_len > batch.payload_len() {
             return Err(Violation::Malformed("a batch is too long"));

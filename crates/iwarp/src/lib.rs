@@ -83,3 +83,13 @@ pub enum Parsed<T> {
     /// The result, and the number of bytes that it used.
     Done(T, usize),
 }
+
+impl<T> Parsed<T> {
+    /// Converts the result, if there is one.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Parsed<U> {
+        match self {
+            Self::Need(len) => Parsed::Need(len),
+            Self::Done(item, used) => Parsed::Done(convert(item), used),
+        }
+    }
+}

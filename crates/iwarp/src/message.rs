@@ -108,7 +108,10 @@ impl Message {
                 emit(opcode::READ_REQUEST, body.as_bytes());
             }
             Self::Immediate { value, len, solicited } => {
-                emit(opcode::IMMEDIATE + u8::from(solicited), [value, len].map(U32::new).as_bytes());
+                emit(
+                    opcode::IMMEDIATE + u8::from(solicited),
+                    [value, len].map(U32::new).as_bytes(),
+                );
             }
             Self::Atomic { id, at, operation } => {
                 let (operation, operand, operand_mask, compare) = match operation {
@@ -127,9 +130,14 @@ impl Message {
                 emit(opcode::ATOMIC_REQUEST, body.as_bytes());
             }
             Self::AtomicResult { id, old } => {
-                emit(opcode::ATOMIC_RESPONSE, ResultBody { id: id.into(), old: old.into() }.as_bytes());
+                emit(
+                    opcode::ATOMIC_RESPONSE,
+                    ResultBody { id: id.into(), old: old.into() }.as_bytes(),
+                );
             }
-            Self::Terminate(Termination([kind, code])) => emit(opcode::TERMINATE, &[kind, code, 0, 0]),
+            Self::Terminate(Termination([kind, code])) => {
+                emit(opcode::TERMINATE, &[kind, code, 0, 0])
+            }
             Self::Control(control) => emit(opcode::CONTROL, control.body().as_bytes()),
         }
     }
@@ -149,9 +157,10 @@ impl Message {
                 let masks = (body.operand_mask.get(), body.compare_mask.get());
                 let operation = match (body.operation.get(), masks) {
                     (FETCH_ADD, (0, _)) => Atomic::FetchAdd(body.operand.get()),
-                    (COMPARE_SWAP, (u64::MAX, u64::MAX)) => {
-                        Atomic::CompareSwap { expected: body.compare.get(), new: body.operand.get() }
-                    }
+                    (COMPARE_SWAP, (u64::MAX, u64::MAX)) => Atomic::CompareSwap {
+                        expected: body.compare.get(),
+                        new: body.operand.get(),
+                    },
                     _ => return Err(Violation::Opcode),
                 };
                 Self::Atomic { id: body.id.get(), at: body.at.into(), operation }
@@ -160,7 +169,9 @@ impl Message {
                 let ResultBody { id, old } = exactly(body)?;
                 Self::AtomicResult { id: id.get(), old: old.get() }
             }
-            opcode::TERMINATE => Self::Terminate(Termination(*body.first_chunk().ok_or(WRONG_LEN)?)),
+            opcode::TERMINATE => {
+                Self::Terminate(Termination(*body.first_chunk().ok_or(WRONG_LEN)?))
+            }
             opcode::CONTROL => Self::Control(Control::from_body(&exactly(body)?)?),
             _ => return Err(Violation::Opcode),
         })

@@ -67,7 +67,8 @@ impl<Tail> Sequencer<Tail> {
         mut store: impl FnMut(Tail) -> Result<(), E>,
     ) -> Result<Streams, E> {
         let ahead = ticket.checked_sub(self.next).filter(|&ahead| ahead < WINDOW);
-        let index = ahead.and_then(|ahead| usize::try_from(ahead).ok()).ok_or(Violation::Sequence)?;
+        let index =
+            ahead.and_then(|ahead| usize::try_from(ahead).ok()).ok_or(Violation::Sequence)?;
         if self.finished.len() <= index {
             self.finished.resize_with(index + 1, || None);
         }
@@ -100,7 +101,11 @@ impl<Tail> Sequencer<Tail> {
     /// the last completed request, and an error if all streams wait for each other.
     pub fn outcome(&self) -> Option<Result<(), Violation>> {
         let deadlock = Violation::Malformed("its requests wait for each other");
-        (self.waiting | self.ended == self.all).then_some(if self.ended == 0 { Err(deadlock) } else { Ok(()) })
+        (self.waiting | self.ended == self.all).then_some(if self.ended == 0 {
+            Err(deadlock)
+        } else {
+            Ok(())
+        })
     }
 }
 

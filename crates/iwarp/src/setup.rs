@@ -113,7 +113,9 @@ impl Request {
 
     /// Parses the start of `bytes`, and never asks for more than the frame.
     pub fn parse(bytes: &[u8]) -> Result<Parsed<Self>, Violation> {
-        Terms::parse(bytes, REQUEST_KEY, |flags, terms| Ok(Self { terms, offer: flags & OFFER != 0 }))
+        Terms::parse(bytes, REQUEST_KEY, |flags, terms| {
+            Ok(Self { terms, offer: flags & OFFER != 0 })
+        })
     }
 }
 
@@ -132,7 +134,8 @@ impl Reply {
     /// Parses the start of `bytes`, and never asks for more than the frame.
     pub fn parse(bytes: &[u8]) -> Result<Parsed<Self>, Violation> {
         Terms::parse(bytes, REPLY_KEY, |flags, mut terms| {
-            let verdict = match (flags & REJECTED != 0, flags & (OFFER | ACCEPTANCE) == ACCEPTANCE) {
+            let verdict = match (flags & REJECTED != 0, flags & (OFFER | ACCEPTANCE) == ACCEPTANCE)
+            {
                 (false, false) => Verdict::Standard,
                 (false, true) => Verdict::Extended(take_prefix(&mut terms.private_data)?),
                 (true, false) => Verdict::Rejected,
@@ -148,7 +151,11 @@ impl Terms {
     #[must_use]
     pub fn answer(&self, crc: bool, inbound_reads: u8, outbound_reads: u8, data: &[u8]) -> Self {
         let enhanced = self.enhanced.map(|theirs| Enhanced {
-            inbound_reads: if theirs.outbound_reads == DEPTH { DEPTH } else { inbound_reads.into() },
+            inbound_reads: if theirs.outbound_reads == DEPTH {
+                DEPTH
+            } else {
+                inbound_reads.into()
+            },
             outbound_reads: match theirs.inbound_reads {
                 DEPTH => DEPTH,
                 limit => limit.min(outbound_reads.into()),
@@ -204,7 +211,9 @@ impl Terms {
         if header.flags & MARKERS != 0 {
             return Err(Violation::Malformed("it wants MPA markers, which are not supported"));
         }
-        let Some(body) = rest.get(..len) else { return Ok(Parsed::Need(size_of::<Header>() + len)) };
+        let Some(body) = rest.get(..len) else {
+            return Ok(Parsed::Need(size_of::<Header>() + len));
+        };
         let mut private_data = body.to_vec();
         let mut enhanced = None;
         if header.revision == 2 && header.flags & ENHANCED != 0 {
@@ -213,7 +222,11 @@ impl Terms {
             enhanced = Some(Enhanced {
                 inbound_reads: inbound & DEPTH,
                 outbound_reads: outbound & DEPTH,
-                ready: (inbound & HIGH != 0).then_some(if by_read { Ready::Read } else { Ready::Write }),
+                ready: (inbound & HIGH != 0).then_some(if by_read {
+                    Ready::Read
+                } else {
+                    Ready::Write
+                }),
             });
         }
         let terms = Self { crc: header.flags & CRC != 0, enhanced, private_data };

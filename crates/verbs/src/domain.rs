@@ -62,7 +62,10 @@ impl Domain {
     /// Creates a queue of `depth` receives, of up to `slices` slices each, for several queue pairs.
     pub fn shared_receive_queue(&self, depth: u32, slices: u32) -> Result<SharedReceiveQueue> {
         self.check_queue(depth, slices)?;
-        Ok(SharedReceiveQueue { backend: self.backend.shared_receive_queue(depth, slices)?, slices })
+        Ok(SharedReceiveQueue {
+            backend: self.backend.shared_receive_queue(depth, slices)?,
+            slices,
+        })
     }
 
     fn check_queue(&self, depth: u32, slices: u32) -> Result<()> {

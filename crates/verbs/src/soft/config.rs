@@ -3,6 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use pageferry_iwarp::lane::MAX_LANES;
+
+use super::reactor;
 use crate::{Error, Result};
 
 /// Whom the soft device talks to, and how.
@@ -51,5 +54,17 @@ impl Default for SoftConfig {
             extensions: true,
             crc: false,
         }
+    }
+}
+
+impl SoftConfig {
+    pub(super) fn lanes_wanted(&self) -> u8 {
+        let by_cores = || u8::try_from(reactor::width().min(8)).unwrap_or(8);
+        self.lanes.unwrap_or_else(by_cores).min(MAX_LANES)
+    }
+
+    /// The stall timeout, within what a timer and the wire can hold.
+    pub(super) fn patience(&self) -> Duration {
+        self.stall_timeout.clamp(Duration::from_millis(10), Duration::from_millis(u32::MAX.into()))
     }
 }

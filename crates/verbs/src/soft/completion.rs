@@ -1,0 +1,140 @@
+//! Completion queues and their channels.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::{Completion, Mailbox, QueuePairNumber, Result, Status, Wake, backend};
+
+/// Holds the identity and tag of each queue that announced itself.
+pub(super) struct Channel(Mailbox<(u64, u64)>);
+
+impl Channel {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self(Mailbox::new()?))
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl backend::CompletionChannel for Channel {
+    fn try_next(&self) -> Result<Option<u64>> {
+        Ok(self.0.try_pop().map(|(_, tag)| tag))
+    }
+}
+
+/// The places in use in a send or receive queue. A request keeps its place until it is polled,
+/// which bounds every completion queue without its ever overflowing.
+#[derive(Default)]
+pub(super) struct Places(AtomicU32);
+
+impl Places {
+    pub(super) fn used(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Callers hold their queue's lock, so only `free` runs beside this.
+    pub(super) fn take(&self, depth: u32) -> Result<()> {
+        if self.used() >= depth {
+            return Err(crate::Error::QueueFull);
+        }
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn free(&self, count: u32) {
+        self.0.fetch_sub(count, Ordering::Relaxed);
+    }
+}
+
+pub(super) struct Entry {
+    pub(super) completion: Completion,
+    pub(super) places: Arc<Places>,
+    /// Its own, and those of the unsignalled requests before it.
+    pub(super) frees: u32,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.places.free(self.frees);
+    }
+}
+
+#[derive(Default)]
+struct State {
+    entries: VecDeque<Entry>,
+    armed: Option<Wake>,
+}
+
+pub(super) struct Queue {
+    /// Mirrors `state`, so that an empty poll is one load.
+    has_entries: AtomicBool,
+    state: Mutex<State>,
+    channel: Arc<Channel>,
+    identity: u64,
+    tag: u64,
+}
+
+impl Queue {
+    pub(super) fn new(channel: Arc<Channel>, tag: u64) -> Self {
+        static CREATED: AtomicU64 = AtomicU64::new(0);
+        let identity = CREATED.fetch_add(1, Ordering::Relaxed);
+        Self {
+            has_entries: AtomicBool::new(false),
+            state: Mutex::default(),
+            channel,
+            identity,
+            tag,
+        }
+    }
+
+    pub(super) fn push(&self, entry: Entry, solicited: bool) {
+        let urgent = solicited || entry.completion.status != Status::Success;
+        let mut state = self.state.lock();
+        state.entries.push_back(entry);
+        self.has_entries.store(true, Ordering::Release);
+        let announce = state.armed.take_if(|wake| urgent || *wake == Wake::Any).is_some();
+        drop(state);
+        if announce {
+            self.channel.0.push((self.identity, self.tag));
+        }
+    }
+
+    /// Drops the completions of a queue pair that is destroyed or reset.
+    pub(super) fn forget(&self, queue_pair: QueuePairNumber) {
+        let mut state = self.state.lock();
+        state.entries.retain(|entry| entry.completion.queue_pair != queue_pair);
+        self.has_entries.store(!state.entries.is_empty(), Ordering::Release);
+    }
+}
+
+impl backend::CompletionQueue for Queue {
+    fn poll(&self) -> Result<Option<Completion>> {
+        if !self.has_entries.load(Ordering::Acquire) {
+            return Ok(None);
+        }
+        let mut state = self.state.lock();
+        let entry = state.entries.pop_front();
+        self.has_entries.store(!state.entries.is_empty(), Ordering::Release);
+        Ok(entry.map(|entry| entry.completion))
+    }
+
+    fn arm(&self, wake: Wake) -> Result<()> {
+        let mut state = self.state.lock();
+        state.armed = state.armed.max(Some(wake));
+        Ok(())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.channel.0.extract(|&(identity, _)| identity == self.identity);
+    }
+}

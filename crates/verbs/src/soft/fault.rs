@@ -1,0 +1,73 @@
+//! Why a connection fails, and what follows from it.
+
+use std::io;
+
+use pageferry_iwarp::{Termination, Violation};
+
+use crate::{ConnectionError, Status};
+
+pub(super) type Outcome<T = ()> = Result<T, Fault>;
+
+#[derive(Clone, Debug)]
+pub(super) struct Fault {
+    pub(super) error: ConnectionError,
+    /// What to tell the peer. Without it the sockets are simply closed.
+    pub(super) tell: Option<Termination>,
+    /// How the oldest request and the oldest receive complete. All later ones are flushed.
+    pub(super) request: Status,
+    pub(super) receive: Status,
+}
+
+impl Fault {
+    /// This host cannot go on.
+    pub(super) fn local(why: impl ToString) -> Self {
+        Self { tell: Some(Termination::LOCAL), ..ConnectionError::Local(why.to_string()).into() }
+    }
+
+    /// Registered memory could not be read or written.
+    pub(super) fn memory(error: io::Error) -> Self {
+        Self::local(format!(
+            "registered memory is unmapped or cannot be backed ({error}); \
+             is the huge-page pool empty, or the file system full?"
+        ))
+    }
+
+    pub(super) fn socket(error: io::Error) -> Self {
+        match error.raw_os_error().unwrap_or(libc::EIO) {
+            libc::EFAULT => Self::memory(error),
+            libc::ECONNREFUSED => ConnectionError::NobodyListens.into(),
+            errno => ConnectionError::Lost { errno }.into(),
+        }
+    }
+
+    /// The peer closed a socket in the middle of something.
+    pub(super) fn cut_short() -> Self {
+        ConnectionError::Lost { errno: libc::ECONNRESET }.into()
+    }
+
+    pub(super) fn of_request(self, request: Status) -> Self {
+        Self { request, ..self }
+    }
+
+    pub(super) fn of_receive(self, receive: Status) -> Self {
+        Self { receive, ..self }
+    }
+}
+
+impl From<ConnectionError> for Fault {
+    fn from(error: ConnectionError) -> Self {
+        Self { error, tell: None, request: Status::Flushed, receive: Status::Flushed }
+    }
+}
+
+impl From<Violation> for Fault {
+    fn from(violation: Violation) -> Self {
+        let error = match violation {
+            Violation::Write(_) | Violation::Read(_) => {
+                ConnectionError::Access(violation.to_string())
+            }
+            _ => ConnectionError::Protocol(violation.to_string()),
+        };
+        Self { tell: Some(violation.into()), ..error.into() }
+    }
+}

@@ -1,0 +1,293 @@
+//! An established connection: its first stream, which speaks iWARP, and its lanes.
+//!
+//! Each stream has an outbox, a writer and a reader, and a task that drives them (`driver`). This
+//! file is what the queues and the readers call.
+
+mod batch_reader;
+mod batcher;
+mod driver;
+mod exit;
+mod frame_reader;
+mod framer;
+mod input;
+mod outbox;
+mod output;
+mod watchdog;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use pageferry_iwarp::order::{Sequencer, members};
+use pageferry_iwarp::{Control, Inbound, Outbound, Violation};
+use parking_lot::Mutex;
+
+use self::batch_reader::{BatchReader, Tail, Tails};
+use self::batcher::Batcher;
+use self::driver::{Decoder, Ending, Reader};
+use self::frame_reader::FrameReader;
+use self::outbox::Outbox;
+pub(super) use self::outbox::{Cargo, Errand, Job};
+use self::watchdog::Signs;
+use self::writer::{Encoder, Writer};
+use super::MAX_READS;
+use super::fault::{Fault, Outcome};
+use super::queues::{Life, Queues};
+use super::reactor::Task;
+use super::stream::Stream;
+use super::tally::{Meter, Share};
+use crate::backend::Handler;
+use crate::{ConnectionEvent, Traffic};
+
+/// The index of the first stream. The lanes follow it.
+pub(super) const FIRST: usize = 0;
+/// Sends that the posting thread makes itself each time the peer has been heard from. A dialogue
+/// thus needs no hop between threads, and a flood is gathered and left to the lanes' threads.
+const DIRECT_SENDS: u8 = 3;
+
+/// What the two ends have agreed.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub(super) extended: bool,
+    /// Reads and atomics that this end may have in flight.
+    pub(super) max_reads: u8,
+    pub(super) peer_timeout: Duration,
+}
+
+/// What a handshake hands over.
+pub(super) struct Parts {
+    pub(super) terms: Terms,
+    /// The first stream, and then the lanes.
+    pub(super) streams: Vec<Stream>,
+    pub(super) inbound: Inbound,
+    pub(super) outbound: Outbound,
+    pub(super) lanes_share: Option<Share>,
+}
+
+/// Whom a link works for.
+#[derive(Clone)]
+pub(super) struct Owner {
+    pub(super) queues: Arc<Queues>,
+    pub(super) life: Life,
+    pub(super) meter: Arc<Meter>,
+    pub(super) handler: Handler<ConnectionEvent>,
+}
+
+/// How a step of a reader or writer went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flow {
+    Again,
+    /// An event or a wake-up comes when there is more to do.
+    Blocked,
+    Done,
+}
+
+struct Lane {
+    stream: Stream,
+    task: Arc<Task>,
+    outbox: Mutex<Outbox>,
+    writer: Mutex<Writer>,
+    reader: Mutex<Reader>,
+}
+
+pub(super) struct Link {
+    pub(super) terms: Terms,
+    queues: Arc<Queues>,
+    life: Life,
+    meter: Arc<Meter>,
+    lanes: Vec<Lane>,
+    /// They overtake the first stream's jobs.
+    controls: Mutex<Vec<Control>>,
+    /// The streams that have new work and have not been told.
+    unkicked: AtomicU32,
+    direct_sends: AtomicU8,
+    tickets: AtomicU64,
+    sequencer: Mutex<Sequencer<Tails>>,
+    /// Mirrors the sequencer's `next`.
+    effective: AtomicU64,
+    signs: Signs,
+    /// Asks the first stream's task to look at `ending` and the sequencer's outcome.
+    alert: AtomicBool,
+    closing: AtomicBool,
+    aborted: AtomicBool,
+    ending: Mutex<Ending>,
+    _lanes_share: Option<Share>,
+}
+
+impl Link {
+    /// Connects `parts` to their queue pair and sets them going.
+    pub(super) fn start(owner: Owner, parts: Parts) -> Outcome {
+        let lanes = parts.streams.len() - 1;
+        let tasks = Task::spread(1 + lanes).map_err(Fault::socket)?;
+        let first =
+            (Encoder::Frames(parts.outbound), Decoder::Frames(FrameReader::new(parts.inbound)));
+        let others = (1..).map(|index| {
+            (Encoder::Batches(Batcher::new(lanes)), Decoder::Batches(BatchReader::new(index)))
+        });
+        let streams = parts.streams.into_iter().zip(tasks).zip([first].into_iter().chain(others));
+        let streams = streams.map(|((stream, task), (encoder, decoder))| Lane {
+            stream,
+            task,
+            outbox: Mutex::default(),
+            writer: Mutex::new(Writer::new(encoder)),
+            reader: Mutex::new(Reader::new(decoder)),
+        });
+        let link = Arc::new(Self {
+            terms: parts.terms,
+            queues: owner.queues,
+            life: owner.life,
+            meter: owner.meter,
+            lanes: streams.collect(),
+            controls: Mutex::default(),
+            unkicked: AtomicU32::new(0),
+            direct_sends: AtomicU8::new(DIRECT_SENDS),
+            tickets: AtomicU64::new(0),
+            sequencer: Mutex::new(Sequencer::new(lanes)),
+            effective: AtomicU64::new(0),
+            signs: Signs::default(),
+            alert: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+            aborted: AtomicBool::new(false),
+            ending: Mutex::new(Ending::new(owner.handler, 1 + lanes)),
+            _lanes_share: parts.lanes_share,
+        });
+        exit::opened(&link);
+        if !link.queues.attach(link.life, &link) {
+            link.close(None);
+        }
+        driver::start(&link);
+        Ok(())
+    }
+
+    /// The number of lanes besides the first stream.
+    pub(super) fn lanes(&self) -> usize {
+        self.lanes.len() - 1
+    }
+
+    pub(super) fn first_task(&self) -> &Arc<Task> {
+        &self.lanes[FIRST].task
+    }
+
+    /// Queues a job until the next [`kick`](Self::kick). Returns 1 if it is going to report a copy.
+    pub(super) fn enqueue(
+        &self,
+        stream: usize,
+        job: Job,
+        cargo: Cargo<'_>,
+        may_gather: bool,
+    ) -> Outcome<usize> {
+        let mut outbox = self.lanes[stream].outbox.lock();
+        let awaited = outbox.push(job, cargo, may_gather)?;
+        // Whoever queued the job ahead of this one has seen to it that the writer comes.
+        if outbox.jobs.len() == 1 {
+            self.unkicked.fetch_or(1 << stream, AcqRel);
+        }
+        Ok(awaited.into())
+    }
+
+    /// Queues a control message until the next [`kick`](Self::kick).
+    pub(super) fn say(&self, control: Control) {
+        self.controls.lock().push(control);
+        self.unkicked.fetch_or(1 << FIRST, AcqRel);
+    }
+
+    pub(super) fn note_tickets(&self, tickets: u64) {
+        self.tickets.store(tickets, Relaxed);
+    }
+
+    pub(super) fn needs_kick(&self) -> bool {
+        self.unkicked.load(Acquire) != 0
+    }
+
+    /// Gets queued work going. The caller holds no lock.
+    pub(super) fn kick(&self) {
+        let mut streams = self.unkicked.swap(0, AcqRel);
+        let may_send =
+            || self.direct_sends.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+        let direct = members(streams).last().filter(|_| may_send());
+        streams &= !direct.map_or(0, |stream| 1 << stream);
+        self.wake(streams);
+        let Some(lane) = direct.map(|stream| &self.lanes[stream]) else { return };
+        let flow = lane.writer.try_lock().map(|mut writer| writer.step(self, lane));
+        if flow != Some(Flow::Blocked) {
+            lane.task.wake();
+        }
+        // What has just completed may have let other requests start.
+        self.wake(self.unkicked.swap(0, AcqRel));
+    }
+
+    fn wake(&self, streams: u32) {
+        members(streams).for_each(|stream| self.lanes[stream].task.wake());
+    }
+
+    fn count(&self, traffic: Traffic) {
+        self.meter.add(traffic);
+        self.queues.device.meter.add(traffic);
+        if traffic.wire_bytes > 0 {
+            self.signs.wrote();
+        }
+    }
+
+    /// Queues the answer to a Read or an atomic.
+    fn answer(&self, errand: Errand, cargo: Cargo<'_>) -> Outcome {
+        if self.lanes[FIRST].outbox.lock().answers >= MAX_READS.into() {
+            return Err(Violation::TooManyReads.into());
+        }
+        self.enqueue(FIRST, Job::new(None, errand), cargo, false).map(drop)
+    }
+
+    /// Makes a Send complete before the reply to it does. The peer has replied, so the Send and
+    /// all before it have been written; at most a writer has yet to report that and unlock.
+    fn settle_sends(&self) {
+        if self.queues.has_send_under_way() {
+            self.lanes.iter().for_each(|lane| drop(lane.writer.lock()));
+        }
+    }
+
+    /// All incoming tickets below this one have taken effect.
+    fn effective(&self) -> u64 {
+        self.effective.load(Acquire)
+    }
+
+    /// Whether all tickets below `needs` have taken effect. If not, `stream` is woken once they have.
+    fn reach(&self, stream: usize, needs: u64) -> bool {
+        if needs <= self.effective() {
+            return true;
+        }
+        let mut sequencer = self.sequencer.lock();
+        let reached = sequencer.reach(stream, needs);
+        if sequencer.outcome().is_some() {
+            self.sound_alert();
+        }
+        reached
+    }
+
+    fn finish(&self, ticket: u64, tails: Tails) -> Outcome {
+        let mut sequencer = self.sequencer.lock();
+        let woken =
+            sequencer.finish(ticket, tails, |tails| tails.iter().try_for_each(Tail::store))?;
+        self.effective.store(sequencer.next(), Release);
+        drop(sequencer);
+        self.signs.worked();
+        self.wake(woken);
+        Ok(())
+    }
+
+    /// The peer has sent a request or an answer, to which the program may reply.
+    fn expect_reply(&self) {
+        if self.direct_sends.load(Relaxed) != DIRECT_SENDS {
+            self.direct_sends.store(DIRECT_SENDS, Relaxed);
+        }
+    }
+
+    fn sound_alert(&self) {
+        self.alert.store(true, Release);
+        self.first_task().wake();
+    }
+}
+
+fn read_only() -> Fault {
+    Fault::local("a target is not writable")
+}

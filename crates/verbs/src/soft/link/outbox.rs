@@ -1,0 +1,130 @@
+//! Work that waits for a lane's writer.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use pageferry_iwarp::{Message, Place};
+
+use crate::soft::fault::Outcome;
+use crate::soft::keys::{Slice, Slices};
+use crate::soft::queues::Serial;
+
+/// A request up to this long is copied and completes at once. QEMU waits for a chunk's last Write
+/// before it posts the next, and would otherwise move one scattered page for each wake-up.
+const MAX_GATHERED: usize = 32 << 10;
+/// Once an outbox holds this much, requests complete only when they are sent.
+const ROOM: usize = 256 << 10;
+
+/// What a job puts on the wire.
+#[derive(Clone, Copy)]
+pub(in crate::soft) enum Errand {
+    Write(Place),
+    Send {
+        solicited: bool,
+        immediate: Option<u32>,
+    },
+    Response(Place),
+    Message(Message),
+    /// A lane's pieces of a Write: `first`, and each that falls to the same lane after it.
+    Stripes {
+        to: Place,
+        after: u64,
+        first: usize,
+    },
+}
+
+/// The bytes of a job that is being queued.
+#[derive(Clone, Copy)]
+pub(in crate::soft) enum Cargo<'a> {
+    Registered(&'a [Slice], usize),
+    Inline(&'a [u8]),
+}
+
+pub(super) enum Payload {
+    /// In the outbox's `gathered`.
+    Gathered(Range<usize>),
+    Borrowed(Slices),
+}
+
+pub(in crate::soft) struct Job {
+    /// The request and its first ticket, unless this answers one of the peer's.
+    pub(super) request: Option<(Serial, u64)>,
+    pub(super) errand: Errand,
+    pub(super) payload: Payload,
+    pub(super) len: usize,
+    /// Whether the request waits to hear that this job has been copied out.
+    pub(super) awaited: bool,
+    /// Bytes, or on a lane pieces, that have been encoded.
+    pub(super) progress: usize,
+}
+
+impl Job {
+    pub(in crate::soft) fn new(request: Option<(Serial, u64)>, errand: Errand) -> Self {
+        Self {
+            request,
+            errand,
+            payload: Payload::Gathered(0..0),
+            len: 0,
+            awaited: false,
+            progress: 0,
+        }
+    }
+
+    /// The request to report to once the job has been copied out.
+    pub(super) fn reports_to(&self) -> Option<Serial> {
+        self.request.filter(|_| self.awaited).map(|(serial, _)| serial)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    pub(super) jobs: VecDeque<Job>,
+    pub(super) gathered: Vec<u8>,
+    /// Jobs that answer the peer.
+    pub(super) answers: usize,
+}
+
+impl Outbox {
+    /// Returns whether the job's request must wait for it.
+    pub(super) fn push(
+        &mut self,
+        mut job: Job,
+        cargo: Cargo<'_>,
+        may_gather: bool,
+    ) -> Outcome<bool> {
+        let start = self.gathered.len();
+        let has_room = start + self.jobs.len() * size_of::<Job>() < ROOM;
+        job.awaited = !has_room;
+        job.payload = match cargo {
+            Cargo::Registered(slices, len) if !(may_gather && has_room && len <= MAX_GATHERED) => {
+                (job.len, job.awaited) = (len, true);
+                Payload::Borrowed(slices.into())
+            }
+            _ => {
+                match cargo {
+                    Cargo::Registered(slices, _) => {
+                        slices.iter().try_for_each(|slice| slice.append_to(&mut self.gathered))?;
+                    }
+                    Cargo::Inline(bytes) => self.gathered.extend_from_slice(bytes),
+                }
+                job.len = self.gathered.len() - start;
+                Payload::Gathered(start..self.gathered.len())
+            }
+        };
+        let awaited = job.awaited;
+        self.answers += usize::from(job.request.is_none());
+        self.jobs.push_back(job);
+        Ok(awaited)
+    }
+
+    /// Keeps only the jobs of requests that have completed, as the program counts on those.
+    pub(super) fn keep_completed(&mut self, oldest_incomplete: Serial) {
+        self.jobs.retain(|job| job.request.is_some_and(|(serial, _)| serial < oldest_incomplete));
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.jobs.clear();
+        self.gathered.clear();
+        self.answers = 0;
+    }
+}

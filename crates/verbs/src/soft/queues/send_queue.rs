@@ -1,0 +1,188 @@
+//! Requests from posting to completion, both strictly in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use pageferry_iwarp::Refusal;
+use smallvec::SmallVec;
+
+use super::session::Session;
+use crate::backend::own;
+use crate::soft::completion::{self, Entry, Places};
+use crate::soft::fault::Fault;
+use crate::soft::keys::{Keys, Slices};
+use crate::{
+    Access, Completion, Data, Operation, QueuePairConfig, QueuePairNumber, Request, RequestFlags,
+    Result, Status,
+};
+
+/// Counts the requests of a queue pair.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::soft) struct Serial(usize);
+
+/// A request with its local side checked.
+pub(super) struct Work {
+    pub(super) operation: Operation,
+    pub(super) flags: RequestFlags,
+    pub(super) len: usize,
+    /// A refusal fails the request only when its turn comes.
+    pub(super) local: Result<Local, Refusal>,
+}
+
+pub(super) enum Local {
+    Registered(Slices),
+    Inline(SmallVec<[u8; 64]>),
+}
+
+impl Work {
+    pub(super) fn new(request: &Request<'_>, keys: &Keys) -> Self {
+        let Request { operation, flags, data, .. } = *request;
+        let needs = if operation.has_response() { Access::LOCAL_WRITE } else { Access::empty() };
+        let local = match data {
+            Data::Registered(slices) => keys.resolve_local(slices, needs).map(Local::Registered),
+            Data::Inline(bytes) => Ok(Local::Inline(SmallVec::from_slice(bytes))),
+        };
+        Self { operation, flags, len: data.len(), local }
+    }
+
+    /// Whether it uses up a receive at the peer.
+    pub(super) fn needs_receive(&self) -> bool {
+        matches!(
+            self.operation,
+            Operation::Send { .. } | Operation::Write { immediate: Some(_), .. }
+        )
+    }
+}
+
+struct Posted {
+    completion: Completion,
+    signalled: bool,
+    needs_receive: bool,
+    /// Once it has started: the copies and the answer that it still waits for.
+    parts_left: usize,
+}
+
+pub(super) struct SendQueue {
+    completions: Arc<completion::Queue>,
+    number: QueuePairNumber,
+    depth: u32,
+    places: Arc<Places>,
+    /// All that has not completed. The last of them have not started, and are in `waiting` too.
+    posted: VecDeque<Posted>,
+    waiting: VecDeque<Work>,
+    oldest: Serial,
+    sends_under_way: usize,
+    unsignalled: u32,
+    last_was_write: bool,
+    muted: bool,
+}
+
+impl SendQueue {
+    pub(super) fn new(number: QueuePairNumber, config: &QueuePairConfig) -> Result<Self> {
+        Ok(Self {
+            completions: own(config.send_completions.backend.clone())?,
+            number,
+            depth: config.send_depth,
+            places: Arc::default(),
+            posted: VecDeque::new(),
+            waiting: VecDeque::new(),
+            oldest: Serial(0),
+            sends_under_way: 0,
+            unsignalled: 0,
+            last_was_write: false,
+            muted: false,
+        })
+    }
+
+    pub(super) fn oldest(&self) -> Serial {
+        self.oldest
+    }
+
+    pub(super) fn has_send_under_way(&self) -> bool {
+        self.sends_under_way > 0
+    }
+
+    pub(super) fn push(&mut self, request: &Request<'_>, work: Work) -> Result<()> {
+        // QEMU retries a Write on a full queue, but gives up the migration on a Send.
+        let spare = self.last_was_write && matches!(work.operation, Operation::Send { .. });
+        self.places.take(self.depth + u32::from(spare))?;
+        self.last_was_write = matches!(work.operation, Operation::Write { .. });
+        let completion = Completion {
+            id: request.id,
+            status: Status::Success,
+            kind: work.operation.completed(),
+            len: u32::try_from(work.len).unwrap_or(u32::MAX),
+            immediate: None,
+            queue_pair: self.number,
+        };
+        let signalled = work.flags.contains(RequestFlags::SIGNALLED);
+        self.posted.push_back(Posted {
+            completion,
+            signalled,
+            needs_receive: work.needs_receive(),
+            parts_left: 0,
+        });
+        self.waiting.push_back(work);
+        Ok(())
+    }
+
+    pub(super) fn finish_part(&mut self, serial: Serial) {
+        self.posted[serial.0 - self.oldest.0].parts_left -= 1;
+    }
+
+    /// Completes what has finished, and starts what may.
+    pub(super) fn advance(&mut self, session: &mut Session) {
+        loop {
+            while self.started() > 0 && self.posted[0].parts_left == 0 {
+                self.sends_under_way -= usize::from(self.posted[0].needs_receive);
+                self.complete(Status::Success);
+            }
+            let index = self.started();
+            let Some(work) = self.waiting.front() else { return };
+            if let Err(refusal) = work.local {
+                if index == 0 {
+                    let fault = Fault::local(format!("its local memory is refused, as {refusal}"));
+                    session.fail(fault.of_request(Status::LocalProtection));
+                }
+                return;
+            }
+            let Some(parts) = session.start(Serial(self.oldest.0 + index), work) else { return };
+            self.posted[index].parts_left = parts;
+            self.sends_under_way += usize::from(work.needs_receive());
+            self.waiting.pop_front();
+        }
+    }
+
+    pub(super) fn flush(&mut self, mut status: Status) {
+        self.waiting.clear();
+        self.sends_under_way = 0;
+        while !self.posted.is_empty() {
+            self.complete(std::mem::replace(&mut status, Status::Flushed));
+        }
+    }
+
+    /// While muted, requests vanish without completions, as do those not polled yet.
+    pub(super) fn mute(&mut self, muted: bool) {
+        self.muted = muted;
+        self.completions.forget(self.number);
+        self.places.free(std::mem::take(&mut self.unsignalled));
+    }
+
+    fn started(&self) -> usize {
+        self.posted.len() - self.waiting.len()
+    }
+
+    fn complete(&mut self, status: Status) {
+        let Some(Posted { completion, signalled, .. }) = self.posted.pop_front() else { return };
+        self.oldest.0 += 1;
+        self.unsignalled += 1;
+        if !self.muted && (signalled || status != Status::Success) {
+            let entry = Entry {
+                completion: Completion { status, ..completion },
+                places: self.places.clone(),
+                frees: std::mem::take(&mut self.unsignalled),
+            };
+            self.completions.push(entry, false);
+        }
+    }
+}

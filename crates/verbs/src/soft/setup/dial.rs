@@ -1,0 +1,140 @@
+//! The initiator's half of the handshake.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use pageferry_iwarp::lane::{Join, Secret};
+use pageferry_iwarp::setup::{self, Enhanced, Ready, Reply, Request, Verdict};
+use pageferry_iwarp::{
+    Control, Destination, Inbound, Outbound, Place, Segment, VERSION, Violation,
+};
+use socket2::Socket;
+
+use super::talk::{Talk, all};
+use super::{Wishes, claim_lanes, greeting, inet, keep_alive, milliseconds, new_socket};
+use crate::soft::fault::{Fault, Outcome};
+use crate::soft::link::{Parts, Terms};
+use crate::soft::stream::Stream;
+use crate::{ConnectionError, Greeting};
+
+/// The kernel's siw replies before it is ready, and misses a frame that comes too soon.
+const SIW_SETTLES: Duration = Duration::from_millis(50);
+
+pub(super) fn start_connecting(socket: &Socket, peer: SocketAddr) -> Outcome {
+    match socket.connect(&peer.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(Fault::socket(error)),
+        _ => Ok(()),
+    }
+}
+
+/// `socket` has started connecting.
+pub(super) async fn dial(
+    talk: &Talk,
+    socket: Socket,
+    peer: SocketAddr,
+    wishes: &Wishes,
+) -> Outcome<(Parts, Greeting)> {
+    let config = &talk.device.config;
+    let first = open(talk, socket).await?;
+    let enhanced = Enhanced {
+        inbound_reads: wishes.responder_resources.into(),
+        outbound_reads: wishes.initiator_depth.into(),
+        // QEMU's destination speaks first, which only peer-to-peer mode allows.
+        ready: Some(Ready::Write),
+    };
+    let terms = setup::Terms {
+        crc: config.crc,
+        enhanced: Some(enhanced),
+        private_data: wishes.private_data.clone(),
+    };
+    talk.send(&first, &Request { terms, offer: config.extensions }.encode()).await?;
+
+    let Reply { terms: theirs, verdict } = talk.receive(&first, Reply::parse).await?;
+    let invitation = match verdict {
+        Verdict::Standard => None,
+        Verdict::Extended(invitation) if config.extensions && invitation.version > 0 => {
+            Some(invitation)
+        }
+        Verdict::Extended(_) => return Err(Violation::Version.into()),
+        Verdict::Rejected | Verdict::KeyAtOneEnd => {
+            return Err(ConnectionError::Rejected { private_data: theirs.private_data }.into());
+        }
+    };
+    let (crc, greeting) = (config.crc || theirs.crc, greeting(&theirs));
+    let mut parts = Parts {
+        terms: Terms {
+            extended: invitation.is_some(),
+            max_reads: wishes.initiator_depth.min(greeting.initiator_depth),
+            peer_timeout: config.patience(),
+        },
+        streams: Vec::new(),
+        inbound: Inbound::new(crc, invitation.is_some()),
+        outbound: Outbound::new(crc),
+        lanes_share: None,
+    };
+
+    if let Some(invitation) = invitation {
+        let (wanted, share) = claim_lanes(&talk.device, crc);
+        let (lanes, stall_ms) = (wanted.min(invitation.lanes), milliseconds(config.patience()));
+        let hello = Control::Hello { version: VERSION.min(invitation.version), lanes, stall_ms };
+        talk.say(&first, &mut parts.outbound, hello).await?;
+        let local = inet(&first.socket().local_addr().map_err(Fault::socket)?);
+        parts.streams =
+            all((0..lanes).map(|lane| join(talk, local, peer, invitation.secret, lane))).await?;
+        parts.lanes_share = share.filter(|_| lanes > 0);
+        let Control::Welcome { stall_ms } = talk.hear(&first, &mut parts.inbound).await? else {
+            return Err(Violation::Opcode.into());
+        };
+        parts.terms.peer_timeout = Duration::from_millis(stall_ms.into());
+    } else {
+        keep_alive(&first, config.patience())?;
+        talk.pause(&first, SIW_SETTLES).await?;
+        match theirs.enhanced.and_then(|enhanced| enhanced.ready) {
+            Some(Ready::Write) => talk.send(&first, &ready_to_receive(crc)).await?,
+            Some(Ready::Read) => {
+                return Err(
+                    Violation::Malformed("it wants a first message that was not offered").into()
+                );
+            }
+            None => {}
+        }
+    }
+    parts.streams.insert(0, talk.release(first)?);
+    Ok((parts, greeting))
+}
+
+/// Waits until `socket` is connected.
+async fn open(talk: &Talk, socket: Socket) -> Outcome<Stream> {
+    let stream = talk.adopt(socket)?;
+    talk.until(|| match stream.socket().take_error() {
+        Ok(None) => Ok(stream.socket().peer_addr().ok().map(drop)),
+        Ok(Some(error)) | Err(error) => Err(Fault::socket(error)),
+    })
+    .await?;
+    Ok(stream)
+}
+
+async fn join(
+    talk: &Talk,
+    mut local: SocketAddr,
+    peer: SocketAddr,
+    secret: Secret,
+    lane: u8,
+) -> Outcome<Stream> {
+    local.set_port(0);
+    let socket = new_socket(peer).map_err(Fault::socket)?;
+    socket.bind(&local.into()).map_err(Fault::socket)?;
+    start_connecting(&socket, peer)?;
+    let stream = open(talk, socket).await?;
+    talk.send(&stream, &Join::encode(secret, lane)).await?;
+    talk.release(stream)
+}
+
+/// An empty Write. Tickets mean nothing to a standard peer, so it need not be counted.
+fn ready_to_receive(crc: bool) -> Vec<u8> {
+    let (mut frame, destination) = (Vec::new(), Destination::Write(Place { key: 0, addr: 0 }));
+    Outbound::new(crc)
+        .segment(&mut frame, Segment { destination, len: 0, last: true })
+        .close(&mut frame);
+    frame
+}

@@ -1,0 +1,261 @@
+//! A listening socket. It sorts newcomers into callers, lanes and strangers, and only callers
+//! reach the program.
+
+use std::collections::{HashMap, VecDeque};
+use std::future::poll_fn;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use pageferry_iwarp::lane::{Join, Secret};
+use pageferry_iwarp::setup::{Invitation, Request};
+use pageferry_iwarp::{Parsed, Violation};
+use parking_lot::Mutex;
+use socket2::Socket;
+
+use super::answer::Caller;
+use super::talk::Talk;
+use super::{greeting, inet};
+use crate::ConnectRequest;
+use crate::backend::Handler;
+use crate::soft::Shared;
+use crate::soft::fault::{Fault, Outcome};
+use crate::soft::reactor::Task;
+use crate::soft::stream::Stream;
+use crate::soft::tally::Quota;
+
+/// Connections that have not yet said who they are. Further ones wait in the kernel's backlog.
+const MAX_NEWCOMERS: usize = 128;
+/// When there are that many, one gives way once it has been silent, or slow, for this long.
+const SILENT: Duration = Duration::from_millis(50);
+const SLOW: Duration = Duration::from_millis(500);
+/// Callers that the program has not answered.
+const MAX_CALLERS: u32 = 4096;
+const BACKLOG: i32 = 4096;
+
+struct Port {
+    device: Arc<Shared>,
+    task: Arc<Task>,
+    socket: Mutex<Option<Socket>>,
+    /// The handler runs under this lock, so it never runs after listening has stopped.
+    program: Mutex<Option<(Handler<ConnectRequest>, Arc<OpenPort>)>>,
+    invited: Mutex<HashMap<Secret, Party>>,
+    callers: Arc<Quota>,
+}
+
+/// The lanes that have come for one invitation.
+struct Party {
+    lanes: Vec<Option<Stream>>,
+    host: Arc<Task>,
+}
+
+/// Keeps the socket open. When the last is dropped, the address is free at once.
+pub(super) struct OpenPort(Arc<Port>);
+
+pub(super) struct Listening(Arc<Port>);
+
+pub(super) struct Invited(Arc<Port>, Secret);
+
+pub(super) fn listen(
+    device: Arc<Shared>,
+    socket: Socket,
+    handler: Handler<ConnectRequest>,
+) -> io::Result<Listening> {
+    socket.listen(BACKLOG)?;
+    let task = Task::new()?;
+    // The task's first turn accepts whatever has come by then.
+    task.watch(&socket)?;
+    let port = Arc::new(Port {
+        device,
+        task,
+        socket: Mutex::new(Some(socket)),
+        program: Mutex::new(None),
+        invited: Mutex::default(),
+        callers: Quota::new("callers", MAX_CALLERS),
+    });
+    *port.program.lock() = Some((handler, Arc::new(OpenPort(port.clone()))));
+    let mut door = Door { port: port.clone(), newcomers: VecDeque::new() };
+    port.task.start(poll_fn(move |_| door.turn()));
+    Ok(Listening(port))
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _program = self.0.program.lock().take();
+    }
+}
+
+impl OpenPort {
+    pub(super) fn device(&self) -> &Arc<Shared> {
+        &self.0.device
+    }
+
+    /// Lets lanes join, and wakes `host` for each.
+    pub(super) fn invite(&self, invitation: &Invitation, host: &Arc<Task>) -> Invited {
+        let party =
+            Party { lanes: (0..invitation.lanes).map(|_| None).collect(), host: host.clone() };
+        self.0.invited.lock().insert(invitation.secret, party);
+        Invited(self.0.clone(), invitation.secret)
+    }
+}
+
+impl Drop for OpenPort {
+    fn drop(&mut self) {
+        self.0.socket.lock().take();
+        self.0.task.wake();
+    }
+}
+
+impl Invited {
+    /// The first `count` lanes, once they are all there.
+    pub(super) fn take(&self, count: u8) -> Option<Vec<Stream>> {
+        let mut invited = self.0.invited.lock();
+        let lanes = invited.get_mut(&self.1)?.lanes.get_mut(..count.into())?;
+        lanes
+            .iter()
+            .all(Option::is_some)
+            .then(|| lanes.iter_mut().filter_map(Option::take).collect())
+    }
+}
+
+impl Drop for Invited {
+    fn drop(&mut self) {
+        self.0.invited.lock().remove(&self.1);
+    }
+}
+
+struct Newcomer {
+    task: Arc<Task>,
+    came: Instant,
+    spoke: AtomicBool,
+}
+
+struct Door {
+    port: Arc<Port>,
+    /// Oldest first. Each is kept alive by its own task.
+    newcomers: VecDeque<Weak<Newcomer>>,
+}
+
+impl Door {
+    fn turn(&mut self) -> Poll<()> {
+        loop {
+            let has_room = self.make_room();
+            let accepted = match &*self.port.socket.lock() {
+                None => break,
+                Some(_) if !has_room => Err(io::ErrorKind::QuotaExceeded.into()),
+                Some(socket) => socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK),
+            };
+            match accepted.and_then(|(socket, _)| self.admit(socket)) {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
+                // Out of room or descriptors. No new event comes for those in the backlog.
+                Err(_) => {
+                    self.port.task.wake_at(Instant::now() + SILENT / 10);
+                    return Poll::Pending;
+                }
+            }
+        }
+        self.newcomers.iter().filter_map(Weak::upgrade).for_each(|newcomer| newcomer.task.cancel());
+        Poll::Ready(())
+    }
+
+    fn make_room(&mut self) -> bool {
+        self.newcomers.retain(|newcomer| newcomer.strong_count() > 0);
+        if self.newcomers.len() < MAX_NEWCOMERS {
+            return true;
+        }
+        let overdue = |newcomer: &Arc<Newcomer>| {
+            newcomer.came.elapsed()
+                > if newcomer.spoke.load(Ordering::Relaxed) { SLOW } else { SILENT }
+        };
+        let Some((index, newcomer)) = self
+            .newcomers
+            .iter()
+            .enumerate()
+            .find_map(|(index, newcomer)| Some((index, newcomer.upgrade().filter(overdue)?)))
+        else {
+            return false;
+        };
+        newcomer.task.cancel();
+        self.newcomers.remove(index);
+        true
+    }
+
+    fn admit(&mut self, socket: Socket) -> io::Result<()> {
+        let task = Task::new()?;
+        let newcomer = Arc::new(Newcomer {
+            task: task.clone(),
+            came: Instant::now(),
+            spoke: AtomicBool::new(false),
+        });
+        self.newcomers.push_back(Arc::downgrade(&newcomer));
+        let port = self.port.clone();
+        task.start(async move {
+            if let Err(fault) = port.sort(&newcomer, socket).await {
+                tracing::debug!("turned a connection away: {}", fault.error);
+            }
+        });
+        Ok(())
+    }
+}
+
+enum Opening {
+    Caller(Request),
+    Lane(Join),
+}
+
+impl Opening {
+    fn parse(bytes: &[u8]) -> Result<Parsed<Self>, Violation> {
+        Ok(match bytes.first() {
+            None => Parsed::Need(1),
+            Some(&first) if first == Join::KEY[0] => Join::parse(bytes)?.map(Self::Lane),
+            Some(_) => Request::parse(bytes)?.map(Self::Caller),
+        })
+    }
+}
+
+impl Port {
+    async fn sort(&self, newcomer: &Newcomer, socket: Socket) -> Outcome {
+        let talk = Talk::new(&newcomer.task, &self.device);
+        let stream = talk.adopt(socket)?;
+        talk.until(|| stream.peek()).await?;
+        newcomer.spoke.store(true, Ordering::Relaxed);
+        let opening = talk.receive(&stream, Opening::parse).await?;
+        let stream = talk.release(stream)?;
+        match opening {
+            Opening::Caller(request) => self.announce(stream, request),
+            Opening::Lane(Join { secret, lane, .. }) => {
+                let unknown = Violation::Malformed("its lane was not invited");
+                let mut invited = self.invited.lock();
+                let party = invited.get_mut(&secret).ok_or(unknown)?;
+                *party
+                    .lanes
+                    .get_mut(usize::from(lane))
+                    .filter(|seat| seat.is_none())
+                    .ok_or(unknown)? = Some(stream);
+                party.host.wake();
+                Ok(())
+            }
+        }
+    }
+
+    fn announce(&self, stream: Stream, request: Request) -> Outcome {
+        let local_addr = inet(&stream.socket().local_addr().map_err(Fault::socket)?);
+        let peer_addr = inet(&stream.socket().peer_addr().map_err(Fault::socket)?);
+        let (greeting, _share) =
+            (greeting(&request.terms), self.callers.take().map_err(Fault::local)?);
+        if let Some((handler, port)) = &*self.program.lock() {
+            let caller = Box::new(Caller {
+                stream: Some(stream),
+                request,
+                local_addr,
+                port: port.clone(),
+                _share,
+            });
+            handler(ConnectRequest { caller, greeting, local_addr, peer_addr });
+        }
+        Ok(())
+    }
+}

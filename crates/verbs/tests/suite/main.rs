@@ -1,0 +1,7 @@
+//! What every device must do.
+
+mod connections;
+mod fixture;
+mod ordering;
+mod protection;
+mod transfers;
