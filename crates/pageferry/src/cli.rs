@@ -26,6 +26,8 @@ pub struct Cli {
 enum Command {
     /// Migrate a running guest between two local QEMUs, beside QEMU's own TCP
     Demo(crate::demo::Args),
+    /// Run a program, such as QEMU, with an RDMA device that needs no hardware
+    Run(crate::run::Args),
     /// Move a guest from one QEMU to another, and say where it runs afterwards
     Migrate(crate::migrate::Args),
     /// Measure pageferry on this host
@@ -37,6 +39,7 @@ impl Command {
     fn run(self) -> anyhow::Result<Exit> {
         match self {
             Self::Demo(args) => crate::demo::run(args),
+            Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
         }

@@ -12,3 +12,4 @@ pub mod lab;
 pub mod migrate;
 pub mod output;
 pub mod qmp;
+pub mod run;

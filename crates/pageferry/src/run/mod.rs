@@ -1,0 +1,79 @@
+//! `pageferry run`: becomes a program, with our RDMA library loaded into it.
+
+mod library;
+mod program;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use self::library::Library;
+use crate::exit::{Exit, UsageError};
+use crate::input;
+
+/// Replaces libibverbs and librdmacm with the soft device.
+static SOFT_DEVICE: Library = Library::new("soft", pageferry_embed::cdylib!(pageferry_preload));
+
+/// Arguments of `pageferry run`.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Allow clear text beyond loopback: anyone on the network can read and write what is shared
+    #[arg(long)]
+    insecure: bool,
+
+    /// Fail a connection whose peer makes no progress for this long [default: 10s]
+    #[arg(long, value_name = "TIME", env = "PAGEFERRY_STALL_TIMEOUT", value_parser = input::duration)]
+    stall_timeout: Option<Duration>,
+
+    /// Extra TCP connections for bulk writes, up to 16 [default: by the number of cores]
+    #[arg(long, value_name = "N", env = "PAGEFERRY_LANES", value_parser = clap::value_parser!(u8).range(..=16))]
+    lanes: Option<u8>,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+/// Replaces this process with the program, and so returns only an error.
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let (name, arguments) = args.command.split_first().context("no program was named")?;
+    let path = program::find(name)?;
+    program::check_preloadable(&path)?;
+    let mut command = Command::new(&path);
+    command.arg0(name).args(arguments);
+
+    pass_settings(&args, &mut command)?;
+    let library = SOFT_DEVICE.install()?;
+    command.env("LD_PRELOAD", preload_list(library.path.as_os_str()));
+    Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
+}
+
+fn pass_settings(args: &Args, command: &mut Command) -> Result<(), UsageError> {
+    command.env("PAGEFERRY_DEVICE", "soft");
+    // Only the command line decides on security, never an inherited variable.
+    command.env("PAGEFERRY_INSECURE", if args.insecure { "1" } else { "0" });
+    if let Some(timeout) = args.stall_timeout {
+        if timeout.is_zero() {
+            return Err(UsageError("--stall-timeout must be more than zero, such as 10s".into()));
+        }
+        command.env("PAGEFERRY_STALL_TIMEOUT", humantime::format_duration(timeout).to_string());
+    }
+    if let Some(lanes) = args.lanes {
+        command.env("PAGEFERRY_LANES", lanes.to_string());
+    }
+    Ok(())
+}
+
+/// Ours goes last, since sanitizers must come first and tracers want to see the calls before us.
+fn preload_list(library: &OsStr) -> OsString {
+    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !list.is_empty() {
+        list.push(":");
+    }
+    list.push(library);
+    list
+}

@@ -1,0 +1,92 @@
+//! Finding the program, and telling early if a preloaded library cannot get into it.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::Mode;
+use rustix::process::{getgid, getuid};
+
+/// The file that a shell would run for `name`.
+pub(super) fn find(name: &OsStr) -> anyhow::Result<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Ok(name.into());
+    }
+    which::which(name)
+        .ok()
+        .with_context(|| format!("cannot find {name:?} in PATH: install it, or give its full path"))
+}
+
+/// Refuses a program in which the dynamic loader would ignore `LD_PRELOAD`.
+pub(super) fn check_preloadable(path: &Path) -> anyhow::Result<()> {
+    let shown = path.display();
+    let file = path.metadata().with_context(|| format!("cannot run {shown}"))?;
+    ensure!(file.is_file(), "cannot run {shown}: it is not a file");
+    let mode = Mode::from_raw_mode(file.mode());
+    if (mode.contains(Mode::SUID) && file.uid() != getuid().as_raw())
+        || (mode.contains(Mode::SGID) && file.gid() != getgid().as_raw())
+    {
+        bail!(
+            "{shown} is setuid or setgid, so it ignores preloaded libraries: \
+             change the user first, as in `sudo pageferry run -- PROGRAM`"
+        );
+    }
+    let mut head = Vec::with_capacity(4096);
+    // A program may be executable without being readable.
+    let _ = File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
+    ensure!(
+        is_static(&head) != Some(true),
+        "{shown} is linked statically, so no library can be loaded into it: use a dynamically \
+         linked build, or if it only starts the RDMA program, run it through `env`"
+    );
+    Ok(())
+}
+
+/// Whether the 64-bit ELF file that begins with `head` names no dynamic loader, if that shows.
+fn is_static(head: &[u8]) -> Option<bool> {
+    const PT_INTERP: u32 = 3;
+    fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+        bytes.get(at..)?.first_chunk().copied()
+    }
+    head.starts_with(b"\x7fELF\x02").then_some(())?;
+    let table = head.get(usize::from_ne_bytes(field(head, 32)?)..)?;
+    let entry_len = usize::from(u16::from_ne_bytes(field(head, 54)?));
+    for index in 0..usize::from(u16::from_ne_bytes(field(head, 56)?)) {
+        if u32::from_ne_bytes(field(table, index * entry_len)?) == PT_INTERP {
+            return Some(false);
+        }
+    }
+    Some(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::is_static;
+
+    #[test]
+    fn a_dynamic_program_and_a_script_are_not_called_static() {
+        assert_eq!(is_static(&std::fs::read("/bin/sh").unwrap()), Some(false));
+        assert_eq!(is_static(b"#!/bin/sh\n"), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_damaged_header_gives_no_panic_and_a_short_one_no_verdict(
+            mut head in prop::collection::vec(prop_oneof![Just(0), any::<u8>()], 5..200),
+        ) {
+            head[..5].copy_from_slice(b"\x7fELF\x02");
+            prop_assert!(is_static(&head).is_none() || head.len() >= 58);
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The environment variables through which `pageferry run`, or a user, sets the device up.
+
+#![deny(unsafe_code)]
+
+use std::env::{self, VarError};
+use std::io;
+
+use pageferry_verbs::{Security, SoftConfig};
+use tracing::level_filters::LevelFilter;
+
+/// The device's settings, or what is wrong with them.
+pub(crate) fn soft_config() -> Result<SoftConfig, String> {
+    let usual = SoftConfig::default();
+    let insecure = switch("PAGEFERRY_INSECURE")?.unwrap_or(false);
+    let stall_timeout = variable("PAGEFERRY_STALL_TIMEOUT", "a time such as 10s", |text| {
+        humantime::parse_duration(text).ok().filter(|time| !time.is_zero())
+    })?;
+    let lanes = variable("PAGEFERRY_LANES", "a number from 0 to 16", |text| {
+        text.parse().ok().filter(|lanes| *lanes <= 16)
+    })?;
+    let mut config = usual.clone();
+    config.security = if insecure { Security::Insecure } else { Security::LoopbackOnly };
+    config.stall_timeout = stall_timeout.unwrap_or(usual.stall_timeout);
+    config.lanes = lanes.or(usual.lanes);
+    config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(usual.extensions);
+    config.crc = switch("PAGEFERRY_CRC")?.unwrap_or(usual.crc);
+    Ok(config)
+}
+
+/// Logs to standard error if `PAGEFERRY_LOG` asks for it.
+pub(crate) fn start_logging() -> Result<(), String> {
+    let levels = "off, error, warn, info, debug or trace";
+    if let Some(level) = variable("PAGEFERRY_LOG", levels, |text| text.parse::<LevelFilter>().ok())?
+    {
+        // It fails only in a forked child, which has the parent's logger.
+        let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).try_init();
+    }
+    Ok(())
+}
+
+fn switch(name: &str) -> Result<Option<bool>, String> {
+    variable(name, "1 or 0", |text| match &*text.to_ascii_lowercase() {
+        "1" | "on" | "yes" | "true" => Some(true),
+        "0" | "off" | "no" | "false" => Some(false),
+        _ => None,
+    })
+}
+
+fn variable<T>(
+    name: &str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>, String> {
+    match env::var(name) {
+        Err(VarError::NotPresent) => Ok(None),
+        Err(VarError::NotUnicode(text)) => Err(format!("{name} is {text:?}; use {expected}")),
+        Ok(text) if text.trim().is_empty() => Ok(None),
+        Ok(text) => {
+            parse(text.trim()).map(Some).ok_or(format!("{name} is {text:?}; use {expected}"))
+        }
+    }
+}

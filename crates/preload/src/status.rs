@@ -1,0 +1,98 @@
+//! Telling people what happened: a line on standard error for each failure, and one JSON object
+//! in the memfd `pageferry-status`, which `pageferry migrate` reads through `/proc`.
+
+#![deny(unsafe_code)]
+
+use std::fmt::Display;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use pageferry_verbs::{Device, Error, Security};
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::boundary::Errno;
+
+/// Prints one line, with one write so that it stays whole.
+pub(crate) fn complain(message: impl Display) {
+    let _ = io::Write::write_all(&mut io::stderr(), format!("pageferry: {message}\n").as_bytes());
+}
+
+pub(crate) struct Status {
+    device: Device,
+    security: &'static str,
+    /// `None` where a sandbox forbids memfds; the device works without.
+    file: Option<OwnedFd>,
+    facts: Mutex<Facts>,
+}
+
+#[derive(Default)]
+struct Facts {
+    open_connections: usize,
+    last_error: Option<String>,
+    /// The file never shrinks, so that one write replaces all of it.
+    file_len: usize,
+}
+
+impl Status {
+    pub(crate) fn new(device: Device, security: &Security) -> Self {
+        let security = match security {
+            Security::LoopbackOnly | Security::Insecure => "clear",
+        };
+        let file = memfd_create("pageferry-status", MemfdFlags::CLOEXEC).ok();
+        let status = Self { device, security, file, facts: Mutex::default() };
+        status.update(|_| {});
+        status
+    }
+
+    /// A new listener or connection begins, so earlier failures no longer count.
+    pub(crate) fn new_attempt(&self) {
+        self.update(|facts| facts.last_error = None);
+    }
+
+    pub(crate) fn failed(&self, reason: impl Display) {
+        complain(&reason);
+        self.update(|facts| facts.last_error = Some(reason.to_string()));
+    }
+
+    /// Reports `error`, of which an `errno` would say too little.
+    pub(crate) fn refused(&self, error: Error) -> Errno {
+        self.failed(&error);
+        error.into()
+    }
+
+    /// Counts a connection as open until the result is dropped.
+    pub(crate) fn connection_opened(&self) -> OpenConnection<'_> {
+        self.update(|facts| facts.open_connections += 1);
+        OpenConnection(self)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Facts)) {
+        let Some(file) = &self.file else { return };
+        let mut facts = self.facts.lock();
+        change(&mut facts);
+        let traffic = self.device.traffic();
+        let object = serde_json::json!({
+            "device": "soft",
+            "security": self.security,
+            "payload_bytes": traffic.payload_bytes,
+            "wire_bytes": traffic.wire_bytes,
+            "zero_bytes": traffic.zero_bytes,
+            "compression_saved_bytes": traffic.compression_saved_bytes,
+            "open_connections": facts.open_connections,
+            "last_error": facts.last_error,
+        });
+        let mut text = object.to_string().into_bytes();
+        facts.file_len = facts.file_len.max(text.len());
+        text.resize(facts.file_len, b' ');
+        let _ = rustix::io::pwrite(file, &text, 0);
+    }
+}
+
+pub(crate) struct OpenConnection<'a>(&'a Status);
+
+impl Drop for OpenConnection<'_> {
+    fn drop(&mut self) {
+        self.0.update(|facts| facts.open_connections -= 1);
+    }
+}

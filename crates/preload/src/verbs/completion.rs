@@ -1,0 +1,222 @@
+//! Completion queues and their channels.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr;
+use std::sync::Arc;
+
+use pageferry_abi::*;
+use pageferry_verbs::{Completed, Completion, CompletionChannel, CompletionQueue, Status, Wake};
+use parking_lot::Mutex;
+
+use super::context::{Context, ContextArgument};
+use super::cursor::Cursor;
+use crate::boundary::{INVALID, Out, Result, catch, fit, give, or_errno, or_null, require};
+use crate::events::Receipts;
+use crate::object::{Object, Owned};
+use crate::process::Process;
+use crate::wait;
+
+pub(super) const VECTORS: c_int = 1;
+
+pub(crate) type Channel = Object<ibv_comp_channel, ChannelState>;
+
+pub(crate) struct ChannelState {
+    channel: CompletionChannel,
+    /// By the tag under which each announces itself.
+    queues: Mutex<HashMap<u64, Arc<Receipts>>>,
+    _context: Arc<Context>,
+}
+
+impl Channel {
+    pub(crate) fn create(context: &Context) -> Result<Arc<Self>> {
+        let channel = Process::current()?.device.completion_channel()?;
+        let fd = channel.as_fd().as_raw_fd();
+        let state = ChannelState { channel, queues: Mutex::default(), _context: context.share() };
+        Ok(Self::new(ibv_comp_channel { context: context.head(), fd, refcnt: 0 }, state))
+    }
+
+    fn fetch(&self) -> Result<Option<*mut ibv_cq>> {
+        while let Some(tag) = self.channel.try_next()? {
+            if let Some(cq) = self.queues.lock().get(&tag).and_then(|queue| queue.hand_out()) {
+                return Ok(Some(cq));
+            }
+        }
+        Ok(None)
+    }
+}
+
+pub(crate) type Cq = Object<ibv_cq_ex, CqState>;
+
+pub(crate) struct CqState {
+    pub(super) queue: CompletionQueue,
+    pub(super) cursor: Cursor,
+    receipts: Arc<Receipts>,
+    channel: Option<Arc<Channel>>,
+    _context: Arc<Context>,
+}
+
+fn tag(receipts: &Arc<Receipts>) -> u64 {
+    Arc::as_ptr(receipts).addr() as u64
+}
+
+impl Cq {
+    pub(crate) fn create(
+        context: &Context,
+        entries: u32,
+        cq_context: *mut c_void,
+        channel: Option<&Channel>,
+        vector: c_int,
+    ) -> Result<Arc<Self>> {
+        require((0..VECTORS).contains(&vector), INVALID)?;
+        let process = Process::current()?;
+        let announces_on = match channel {
+            Some(channel) => &channel.channel,
+            None => process.unread_channel()?,
+        };
+        let receipts = Arc::default();
+        let queue = process.device.completion_queue_on(entries, announces_on, tag(&receipts))?;
+
+        let mut c = ibv_cq_ex::default();
+        (c.cq.context, c.cq.cq_context, c.cq.cqe) = (context.head(), cq_context, fit(entries)?);
+        c.cq.channel = channel.map_or(ptr::null_mut(), Channel::as_c);
+        let (cursor, channel) = (Cursor::default(), channel.map(Channel::share));
+        let cq =
+            Self::new(c, CqState { queue, cursor, receipts, channel, _context: context.share() });
+        cq.receipts.name(cq.as_c::<ibv_cq>());
+        if let Some(channel) = &cq.channel {
+            channel.queues.lock().insert(tag(&cq.receipts), cq.receipts.clone());
+        }
+        Ok(cq)
+    }
+}
+
+impl Drop for CqState {
+    fn drop(&mut self) {
+        if let Some(channel) = &self.channel {
+            channel.queues.lock().remove(&tag(&self.receipts));
+        }
+        self.receipts.close();
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_comp_channel(context: ContextArgument) -> *mut ibv_comp_channel {
+    or_null(|| Ok(Channel::create(context.get()?)?.publish()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_comp_channel(channel: Owned<Channel>) -> c_int {
+    or_errno(|| channel.take_if_unused().map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_cq(
+    context: ContextArgument,
+    entries: c_int,
+    cq_context: *mut c_void,
+    channel: Option<&Channel>,
+    vector: c_int,
+) -> *mut ibv_cq {
+    or_null(
+        || Ok(Cq::create(context.get()?, fit(entries)?, cq_context, channel, vector)?.publish()),
+    )
+}
+
+/// The soft device's queues grow by themselves and never overflow, so only the number changes.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_resize_cq(cq: Option<&Cq>, entries: c_int) -> c_int {
+    or_errno(|| {
+        let limit = Process::current()?.device.attributes().max_completions;
+        require((1..=limit).contains(&fit(entries)?), INVALID)?;
+        cq.ok_or(INVALID)?.set(|c| c.cq.cqe = entries);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_cq(cq: Owned<Cq>) -> c_int {
+    or_errno(|| {
+        // Another thread may use the queue until it has acknowledged its events.
+        cq.take_if_unused()?.receipts.close();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn ibv_get_cq_event(
+    channel: Option<&Channel>,
+    mut cq_out: Out<'_, *mut ibv_cq>,
+    mut context_out: Out<'_, *mut c_void>,
+) -> c_int {
+    wait::until(channel.map_or(-1, |channel| channel.get(|c| c.fd)), &mut || {
+        let Some(cq) = channel.ok_or(INVALID)?.fetch()? else { return Ok(false) };
+        give(cq_out.take(), cq)?;
+        // SAFETY: the queue lives until the program acknowledges this event.
+        give(context_out.take(), unsafe { (*cq).cq_context })?;
+        Ok(true)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_ack_cq_events(cq: Option<&Cq>, events: c_uint) {
+    // The last acknowledgement may let another thread free the queue.
+    if let Some(receipts) = cq.map(|cq| cq.receipts.clone()) {
+        receipts.acknowledge(events);
+    }
+}
+
+pub(super) extern "C" fn arm(cq: &Cq, solicited_only: c_int) -> c_int {
+    let wake = if solicited_only == 0 { Wake::Any } else { Wake::Solicited };
+    or_errno(|| if cq.channel.is_some() { Ok(cq.queue.arm(wake)?) } else { Ok(()) })
+}
+
+/// QEMU calls this twice for every page, nearly always in vain, so it does nothing but poll.
+pub(super) unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut ibv_wc) -> c_int {
+    let mut count = 0;
+    let outcome = catch(|| {
+        while count < room {
+            let Some(completion) = cq.queue.poll()? else { break };
+            // SAFETY: by the C contract `out` has room for `room` entries.
+            unsafe { out.offset(count as isize).write(translate(&completion)) };
+            count += 1;
+        }
+        Ok(())
+    });
+    match outcome {
+        Err(errno) if count == 0 => -errno.raise(),
+        _ => count,
+    }
+}
+
+pub(super) fn translate(completion: &Completion) -> ibv_wc {
+    ibv_wc {
+        wr_id: completion.id,
+        status: match completion.status {
+            Status::Success => IBV_WC_SUCCESS,
+            Status::LocalLength => IBV_WC_LOC_LEN_ERR,
+            Status::LocalProtection => IBV_WC_LOC_PROT_ERR,
+            Status::Flushed => IBV_WC_WR_FLUSH_ERR,
+            Status::RemoteInvalidRequest => IBV_WC_REM_INV_REQ_ERR,
+            Status::RemoteAccess => IBV_WC_REM_ACCESS_ERR,
+            Status::RemoteOperation => IBV_WC_REM_OP_ERR,
+            Status::RetriesExceeded => IBV_WC_RETRY_EXC_ERR,
+            Status::Other(status) => status,
+        },
+        opcode: match completion.kind {
+            Completed::Send => IBV_WC_SEND,
+            Completed::Write => IBV_WC_RDMA_WRITE,
+            Completed::Read => IBV_WC_RDMA_READ,
+            Completed::FetchAdd => IBV_WC_FETCH_ADD,
+            Completed::CompareSwap => IBV_WC_COMP_SWAP,
+            Completed::Receive => IBV_WC_RECV,
+            Completed::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+        },
+        byte_len: completion.len,
+        imm_data: completion.immediate.unwrap_or(0).to_be(),
+        wc_flags: if completion.immediate.is_some() { IBV_WC_WITH_IMM } else { 0 },
+        qp_num: completion.queue_pair.0,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,154 @@
+//! Protection domains and regions.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
+
+use pageferry_abi::*;
+use pageferry_verbs::memory::{HostAddr, HostRange, Memory};
+use pageferry_verbs::{Access, DeviceAddr, Domain, Error, Region};
+use parking_lot::Mutex;
+
+use super::context::{Context, ContextArgument};
+use crate::boundary::{INVALID, Result, UNSUPPORTED, or_errno, or_null, require};
+use crate::object::{Object, Owned};
+use crate::process::Process;
+
+pub(crate) type Pd = Object<ibv_pd, PdState>;
+
+pub(crate) struct PdState {
+    pub(super) domain: Domain,
+    pub(super) context: Arc<Context>,
+}
+
+impl Pd {
+    pub(crate) fn create(context: &Context) -> Result<Arc<Self>> {
+        let domain = Process::current()?.device.domain()?;
+        let c = ibv_pd { context: context.head(), handle: 0 };
+        Ok(Self::new(c, PdState { domain, context: context.share() }))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_alloc_pd(context: ContextArgument) -> *mut ibv_pd {
+    or_null(|| Ok(Pd::create(context.get()?)?.publish()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dealloc_pd(pd: Owned<Pd>) -> c_int {
+    or_errno(|| pd.take_if_unused().map(drop))
+}
+
+type Mr = Object<ibv_mr, Mutex<Registration>>;
+
+struct Registration {
+    region: Region,
+    pd: Arc<Pd>,
+}
+
+impl Registration {
+    fn new(
+        pd: &Pd,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        flags: c_uint,
+    ) -> Result<(ibv_mr, Self)> {
+        let whole_address_space = addr.is_null() && length == usize::MAX;
+        require(!whole_address_space, UNSUPPORTED)?;
+        let ignored = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED;
+        let access = Access::from_bits(flags & !ignored).ok_or(INVALID)?;
+        let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
+
+        let range = HostRange::new(HostAddr(addr.expose_provenance()), length).ok_or(INVALID)?;
+        // SAFETY: by the C contract the program keeps the range mapped while requests use it.
+        let memory = unsafe { Memory::foreign(range, Box::new(())) }.map_err(Error::from)?;
+        let region = pd.domain.register_at(memory, DeviceAddr(iova), access)?;
+        let (lkey, rkey) = (region.local_key().0, region.remote_key().0);
+        let (context, handle) = (pd.context.head(), lkey);
+        let c = ibv_mr { context, pd: pd.as_c(), addr, length, handle, lkey, rkey };
+        Ok((c, Self { region, pd: pd.share() }))
+    }
+}
+
+fn register(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    or_null(|| {
+        let (c, registration) = Registration::new(pd.ok_or(INVALID)?, addr, length, iova, flags)?;
+        Ok(Mr::new(c, Mutex::new(registration)).publish())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    register(pd, addr, length, addr.addr() as u64, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    register(pd, addr, length, iova, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova2(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    register(pd, addr, length, iova, flags)
+}
+
+/// Registers anew and then drops the old region, which therefore survives any failure.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_rereg_mr(
+    mr: Option<&Mr>,
+    changes: c_int,
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    flags: c_uint,
+) -> c_int {
+    let known =
+        IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+    let keeps = |what| changes & what == 0;
+    let errno = or_errno(|| {
+        require(changes != 0 && changes & !known == 0, INVALID)?;
+        let mr = mr.ok_or(INVALID)?;
+        let mut old = mr.lock();
+        let pd = if keeps(IBV_REREG_MR_CHANGE_PD) { &old.pd } else { pd.ok_or(INVALID)? };
+        let flags =
+            if keeps(IBV_REREG_MR_CHANGE_ACCESS) { old.region.access().bits() } else { flags };
+        let (addr, length, iova) = if keeps(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            mr.get(|c| (c.addr, c.length, old.region.addr().0))
+        } else {
+            (addr, length, addr.addr() as u64)
+        };
+        let (described, new) = Registration::new(pd, addr, length, iova, flags)?;
+        *old = new;
+        mr.set(|c| *c = described);
+        Ok(())
+    });
+    if errno == 0 { 0 } else { IBV_REREG_MR_ERR_INPUT }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dereg_mr(mr: Owned<Mr>) -> c_int {
+    or_errno(|| mr.take().map(drop))
+}
