@@ -44,7 +44,7 @@ mod thread;
 pub use address::{HostAddr, HostRange, PageSize};
 pub use allocation::{Allocation, FileAccess, Pages};
 pub use error::{MemoryError, ScatterError};
-pub use fault::{Intent, prefault};
+pub use fault::{Intent, prefault, prefault_during};
 pub use layout::{Backing, FileId, Layout, Mapping};
 pub use maps::{MappingUsage, parse_smaps};
 pub use memory::{Home, Memory, Part};

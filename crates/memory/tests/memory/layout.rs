@@ -194,3 +194,17 @@ fn memory_looks_cold_until_it_is_faulted_in() {
     memory.prefault().unwrap();
     assert!(!memory.layout().looks_cold());
 }
+
+#[test]
+fn other_cores_fault_memory_in_while_the_caller_is_busy() {
+    let second_core = std::thread::available_parallelism().unwrap().get().checked_sub(2);
+    let Some(_) = need("two cores", second_core.ok_or("there is one")) else { return };
+    let memory = Memory::allocate(8192 * page(), Pages::Plain).unwrap();
+    let nap = |_: &u32| std::thread::sleep(std::time::Duration::from_millis(10));
+    let warmed = || (0..1000).inspect(nap).any(|_| !memory.layout().looks_cold());
+    assert!(pageferry_memory::prefault_during(
+        memory.layout(),
+        pageferry_memory::Intent::Write,
+        warmed
+    ));
+}
