@@ -6,10 +6,11 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pageferry_memory::Memory;
+use pageferry_memory::{Intent, Memory};
 
 use crate::{
     Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, DeviceAddr,
@@ -41,6 +42,7 @@ pub(crate) trait Device: Send + Sync {
 }
 
 pub(crate) trait Domain: Any + Send + Sync {
+    /// One step of a plan. A refusal that another step might get round is an [`Error::Io`].
     fn register(
         &self,
         memory: Arc<Memory>,
@@ -51,9 +53,11 @@ pub(crate) trait Domain: Any + Send + Sync {
     fn shared_receive_queue(&self, depth: u32, slices: u32) -> Result<Arc<dyn SharedReceiveQueue>>;
 }
 
-/// No peer can reach the memory once this has been dropped.
+/// Keeps its memory alive. No peer can reach the memory once this has been dropped.
 pub(crate) trait Region: Send + Sync {
     fn keys(&self) -> (LocalKey, RemoteKey);
+    /// Maps a piece of an on-demand region, and waits for that. Its length fits 32 bits.
+    fn prefetch(&self, piece: Range<usize>, intent: Intent) -> Result<()>;
 }
 
 pub(crate) trait CompletionChannel: Any + AsFd + Send + Sync {

@@ -16,7 +16,7 @@ pub struct Completion {
     pub status: Status,
     /// What it was.
     pub kind: Completed,
-    /// Bytes received, read or written.
+    /// Bytes received or read. The soft device counts those sent or written too.
     pub len: u32,
     /// The immediate value that came with a receive.
     pub immediate: Option<u32>,

@@ -4,41 +4,14 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use crate::{
-    CompletionChannel, CompletionQueue, ConnectParams, Connection, Domain, Endpoint, Error, Gid,
-    Listener, QueuePair, Result, SoftConfig, backend, soft,
+    CompletionChannel, CompletionQueue, ConnectParams, Connection, DeviceAttributes, Domain,
+    Endpoint, Error, Gid, Listener, Policy, QueuePair, Result, Security, SoftConfig, backend, nic,
+    soft,
 };
 
 /// An RDMA device. Clones share it.
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<dyn backend::Device>);
-
-/// A device's name and limits. Requests beyond them are refused.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct DeviceAttributes {
-    /// As `ibv_devices` shows it.
-    pub name: String,
-    /// Bytes in one region.
-    pub max_region_len: u64,
-    /// Regions at once.
-    pub max_regions: u32,
-    /// Queue pairs at once.
-    pub max_queue_pairs: u32,
-    /// Requests in one send or receive queue.
-    pub max_queue_depth: u32,
-    /// Entries of a completion queue.
-    pub max_completions: u32,
-    /// Slices in one request.
-    pub max_slices: u32,
-    /// Bytes of [`Data::Inline`](crate::Data::Inline).
-    pub max_inline: u32,
-    /// Bytes in one request.
-    pub max_message_len: u32,
-    /// Reads and atomics in flight on one queue pair.
-    pub max_reads: u8,
-    /// Bytes of private data when connecting, accepting or rejecting.
-    pub max_private_data: u8,
-}
 
 /// What has been sent. Only the soft device counts; a NIC reports zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +33,27 @@ impl Device {
         Self(Arc::new(soft::Device::new(config)))
     }
 
-    /// The device's name and limits.
+    /// Opens the RDMA device called `name`, or else the first whose link is up, through the
+    /// system's libibverbs and librdmacm.
+    pub fn nic(name: Option<&str>) -> Result<Self> {
+        Ok(Self(Arc::new(name.map_or_else(nic::Device::first_usable, nic::Device::named)?)))
+    }
+
+    /// Opens every RDMA device that can be opened. If there is none, the error says why.
+    pub fn nics() -> Result<Vec<Self>> {
+        Ok(nic::Device::all()?.into_iter().map(|device| Self(Arc::new(device))).collect())
+    }
+
+    /// The first usable NIC, or else the soft device; [`attributes`](Self::attributes) says which.
+    /// A NIC cannot encrypt, so a `config` with a key always gets the soft device.
+    pub fn auto(config: SoftConfig) -> Self {
+        let clear = matches!(config.security, Security::LoopbackOnly | Security::Insecure);
+        let why_not = |error: &Error| tracing::info!("using the soft device: {error}");
+        let nic = clear.then(|| Self::nic(None).inspect_err(why_not).ok());
+        nic.flatten().unwrap_or_else(|| Self::soft(config))
+    }
+
+    /// The device's name, abilities and limits.
     pub fn attributes(&self) -> &DeviceAttributes {
         self.0.attributes()
     }
@@ -79,7 +72,7 @@ impl Device {
 
     /// Creates a protection domain.
     pub fn domain(&self) -> Result<Domain> {
-        Ok(Domain { backend: self.0.domain()?, device: self.clone() })
+        Ok(Domain { backend: self.0.domain()?, device: self.clone(), policy: Policy::default() })
     }
 
     /// Creates a channel on which several completion queues can announce themselves.

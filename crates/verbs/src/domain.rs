@@ -1,12 +1,15 @@
 //! Protection domains: a key opens a region only to queue pairs of the same domain.
 
+use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
-use pageferry_memory::{Memory, Pages};
+use pageferry_memory::{Intent, Layout, Memory, MemoryError, Pages};
 
+use crate::registration::{Registrar, Wish, execute};
 use crate::{
-    Access, Device, DeviceAddr, Error, QueuePair, QueuePairConfig, Region, Result,
-    SharedReceiveQueue, backend,
+    Access, Device, DeviceAddr, Error, Policy, QueuePair, QueuePairConfig, Region, Result,
+    SharedReceiveQueue, backend, tuned,
 };
 
 /// A protection domain. Clones share it.
@@ -14,6 +17,7 @@ use crate::{
 pub struct Domain {
     pub(crate) backend: Arc<dyn backend::Domain>,
     pub(crate) device: Device,
+    pub(crate) policy: Policy,
 }
 
 impl Domain {
@@ -22,9 +26,24 @@ impl Domain {
         &self.device
     }
 
+    /// The same domain, registering by `policy` from here on.
+    #[must_use]
+    pub fn with_policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
     /// Allocates `len` zeroed bytes on the largest pages to be had, and registers them.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
-        self.register(Memory::allocate(len, Pages::Best)?, access)
+        self.allocate_on(len, Pages::Best, access)
+    }
+
+    /// Like [`allocate`](Self::allocate), on the given kind of page.
+    pub fn allocate_on(&self, len: usize, pages: Pages, access: Access) -> Result<Region> {
+        if self.device.attributes().pins() {
+            // Huge pages return to their pool only when they are really released.
+            tuned::wait_for_releases()?;
+        }
+        self.register(Memory::allocate(len, pages)?, access)
     }
 
     /// Registers `memory` under its host address.
@@ -46,8 +65,12 @@ impl Domain {
         if addr.0.checked_add(memory.len() as u64).is_none() {
             return Err(Error::Invalid("the region would pass the end of the address space"));
         }
-        let backend = self.backend.register(memory.clone(), addr, access)?;
-        Ok(Region::new(backend, memory, addr, access))
+        let (device, len) = (self.device.attributes(), memory.len());
+        let wish = Wish { device, len, access, policy: self.policy };
+        let (backend, registration) =
+            execute(&Placement { domain: self, memory: &memory, addr }, &wish)?;
+        let access = registration.strategy.apply(access);
+        Ok(Region { memory, backend, device: self.device.clone(), addr, access, registration })
     }
 
     /// Creates a reliable-connection queue pair.
@@ -72,5 +95,28 @@ impl Domain {
         let limits = self.device.attributes();
         Error::check_limit("the queue's depth", depth.into(), limits.max_queue_depth.into())?;
         Error::check_limit("the number of slices", slices.into(), limits.max_slices.into())
+    }
+}
+
+/// Memory on its way into a domain.
+struct Placement<'a> {
+    domain: &'a Domain,
+    memory: &'a Arc<Memory>,
+    addr: DeviceAddr,
+}
+
+impl Registrar for Placement<'_> {
+    type Region = Box<dyn backend::Region>;
+
+    fn layout(&self) -> Result<Cow<'_, Layout>, MemoryError> {
+        Ok(Cow::Borrowed(self.memory.layout()))
+    }
+
+    fn register(&self, access: Access) -> Result<Self::Region> {
+        self.domain.backend.register(self.memory.clone(), self.addr, access)
+    }
+
+    fn prefetch(&self, region: &Self::Region, piece: Range<usize>, intent: Intent) -> Result<()> {
+        region.prefetch(piece, intent)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pageferry_memory::MemoryError;
 
-use crate::Status;
+use crate::{NoNic, RegisterError, Status};
 
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,12 +33,20 @@ pub enum Error {
     BeyondLoopback { action: &'static str, addr: SocketAddr },
     #[error("cannot {action} {addr}: {source}")]
     Socket { action: &'static str, addr: SocketAddr, source: io::Error },
+    #[error("{addr} is not an address of {device}; `rdma link` shows its network interface")]
+    NotOnDevice { addr: SocketAddr, device: String },
+    #[error("the device refused {what}: {cause}")]
+    Device { what: &'static str, cause: io::Error },
     #[error("the memory is read-only, but write access was asked for: map it writable")]
     ReadOnly,
     #[error("nothing arrived within {0:?}")]
     TimedOut(Duration),
     #[error("request {id} failed: {status}")]
     Failed { id: u64, status: Status },
+    #[error(transparent)]
+    NoNic(#[from] NoNic),
+    #[error(transparent)]
+    Register(#[from] RegisterError),
     #[error(transparent)]
     Connection(#[from] ConnectionError),
     #[error(transparent)]
@@ -58,8 +66,11 @@ impl Error {
             Self::ReadOnly | Self::Memory(_) => libc::EFAULT,
             Self::TimedOut(_) => libc::ETIMEDOUT,
             Self::Failed { .. } => libc::EIO,
+            Self::NotOnDevice { .. } => libc::EADDRNOTAVAIL,
+            Self::NoNic(_) => libc::ENODEV,
+            Self::Register(error) => error.errno(),
             Self::Connection(error) => error.errno(),
-            Self::Socket { source, .. } | Self::Io(source) => {
+            Self::Socket { source, .. } | Self::Device { cause: source, .. } | Self::Io(source) => {
                 source.raw_os_error().unwrap_or(libc::EIO)
             }
         }
@@ -84,6 +95,8 @@ impl From<rustix::io::Errno> for Error {
 pub enum ConnectionError {
     #[error("nothing listens there: start the other end first, and check the address and port")]
     NobodyListens,
+    #[error("{device} has no route to the peer: check the address, and `rdma link` on both hosts")]
+    NoRoute { device: String },
     #[error("the peer rejected the connection")]
     Rejected { private_data: Vec<u8> },
     #[error("the connection was closed before it was established")]
@@ -110,6 +123,7 @@ impl ConnectionError {
         match self {
             Self::NobodyListens | Self::Rejected { .. } => libc::ECONNREFUSED,
             Self::Abandoned | Self::Terminated(_) => libc::ECONNRESET,
+            Self::NoRoute { .. } => libc::EHOSTUNREACH,
             Self::Stalled(_) => libc::ETIMEDOUT,
             Self::Lost { errno } => *errno,
             Self::Security(_) | Self::Access(_) => libc::EACCES,

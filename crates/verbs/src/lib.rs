@@ -36,6 +36,7 @@
 //! ```
 
 mod address;
+mod attributes;
 mod backend;
 mod completion;
 mod connection;
@@ -44,21 +45,28 @@ mod domain;
 mod error;
 mod listener;
 mod mailbox;
+mod nic;
 mod queue_pair;
 mod region;
+mod registration;
 mod request;
 mod soft;
 
 pub use address::{DeviceAddr, Gid, LocalKey, LocalSlice, QueuePairNumber, RemoteAddr, RemoteKey};
+pub use attributes::{Abilities, DeviceAttributes, OnDemand, Transport};
 pub use completion::{Completed, Completion, CompletionChannel, CompletionQueue, Status, Wake};
 pub use connection::{ConnectParams, Connection, ConnectionEvent, Greeting};
-pub use device::{Device, DeviceAttributes, Traffic};
+pub use device::{Device, Traffic};
 pub use domain::Domain;
 pub use error::{ConnectionError, Error, Result};
 pub use listener::{ConnectRequest, Endpoint, Listener, Listening};
 pub use mailbox::Mailbox;
+pub use nic::{NoNic, tuned};
 pub use pageferry_memory as memory;
 pub use queue_pair::{QueuePair, QueuePairConfig, QueuePairState, SharedReceiveQueue};
 pub use region::{Access, Region};
+pub use registration::{
+    Policy, Reason, Refusal, RegionReport, RegisterError, Registration, Strategy, plan,
+};
 pub use request::{Data, Operation, Request, RequestFlags};
 pub use soft::{Security, SoftConfig};

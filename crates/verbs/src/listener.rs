@@ -99,8 +99,8 @@ impl ConnectRequest {
         self.accept_with(queue_pair, &ConnectParams::new(private_data), |_| {})
     }
 
-    /// Like [`accept`](Self::accept), and reports to `handler`. The event `Established` comes
-    /// here before it comes at the peer.
+    /// Like [`accept`](Self::accept), and reports to `handler`. On the soft device, the event
+    /// `Established` comes here before it comes at the peer.
     pub fn accept_with(
         self,
         queue_pair: &QueuePair,

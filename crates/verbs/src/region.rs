@@ -3,9 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use pageferry_memory::Memory;
+use pageferry_memory::{Intent, Memory, MemoryError};
 
-use crate::{DeviceAddr, Error, LocalKey, LocalSlice, RemoteAddr, RemoteKey, Result, backend};
+use crate::registration::prefetch_pieces;
+use crate::{
+    Device, DeviceAddr, Error, LocalKey, LocalSlice, RegionReport, Registration, RemoteAddr,
+    RemoteKey, Result, Strategy, backend,
+};
 
 bitflags::bitflags! {
     /// What may be done to a region besides reading it locally. The bits are those of libibverbs.
@@ -32,6 +36,10 @@ impl Access {
         Self::LOCAL_WRITE.union(Self::REMOTE_WRITE).union(Self::REMOTE_READ)
     }
 
+    pub(crate) fn intent(self) -> Intent {
+        if self.contains(Self::LOCAL_WRITE) { Intent::Write } else { Intent::Read }
+    }
+
     pub(crate) fn check(self, memory: &Memory) -> Result<()> {
         let writes = self.contains(Self::LOCAL_WRITE);
         if !writes && self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC) {
@@ -45,24 +53,20 @@ impl Access {
 }
 
 /// Memory that the device may use. Once it is dropped, no peer and no request touches the memory.
+///
+/// On a NIC, dropping it after its domain's connections have ended returns at once, and the pages
+/// are unpinned in the background.
 pub struct Region {
-    /// Declared first, so that access ends before the memory can be freed.
-    backend: Box<dyn backend::Region>,
-    memory: Arc<Memory>,
-    addr: DeviceAddr,
-    access: Access,
+    /// Dropped first, so that the device is its last owner and can free it in the background too.
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) backend: Box<dyn backend::Region>,
+    pub(crate) device: Device,
+    pub(crate) addr: DeviceAddr,
+    pub(crate) access: Access,
+    pub(crate) registration: Registration,
 }
 
 impl Region {
-    pub(crate) fn new(
-        backend: Box<dyn backend::Region>,
-        memory: Arc<Memory>,
-        addr: DeviceAddr,
-        access: Access,
-    ) -> Self {
-        Self { backend, memory, addr, access }
-    }
-
     /// The bytes, to copy in and out of.
     pub fn memory(&self) -> &Arc<Memory> {
         &self.memory
@@ -73,9 +77,35 @@ impl Region {
         self.addr
     }
 
-    /// The access that the region was registered with.
+    /// The access that the region was registered with, `ON_DEMAND` and `HUGETLB` included.
     pub fn access(&self) -> Access {
         self.access
+    }
+
+    /// The strategy that the region got, and why.
+    pub fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    /// Its flags, page size, table entries and strategy. On a NIC this walks the page tables.
+    pub fn report(&self) -> RegionReport {
+        let (device, registration) = (self.device.attributes(), self.registration.clone());
+        RegionReport::new(&self.memory, self.addr, device, self.access, registration)
+    }
+
+    /// Maps `range` now, so that the device need not fault later. A pinned region is mapped already.
+    pub fn prefetch(&self, range: Range<usize>) -> Result<()> {
+        let size = self.memory.len();
+        if range.end > size {
+            return Err(
+                MemoryError::OutOfBounds { offset: range.start, len: range.len(), size }.into()
+            );
+        }
+        if self.registration.strategy == Strategy::Pinned {
+            return Ok(());
+        }
+        prefetch_pieces(range)
+            .try_for_each(|piece| self.backend.prefetch(piece, self.access.intent()))
     }
 
     /// The key for requests posted on this host.

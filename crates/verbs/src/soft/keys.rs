@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pageferry_iwarp::{Place, Refusal};
-use pageferry_memory::Memory;
+use pageferry_memory::{Intent, Memory, prefault};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
@@ -109,6 +109,17 @@ impl Keys {
 impl backend::Region for Registration {
     fn keys(&self) -> (LocalKey, RemoteKey) {
         (LocalKey(self.key), RemoteKey(self.key))
+    }
+
+    fn prefetch(&self, piece: Range<usize>, intent: Intent) -> Result<()> {
+        let memory = self
+            .keys
+            .regions
+            .read()
+            .get(&self.key)
+            .and_then(|region| region.memory.lease().as_deref().cloned());
+        let Some(memory) = memory else { return Ok(()) };
+        Ok(prefault(Memory::slice(&memory, piece.start, piece.len())?.layout(), intent)?)
     }
 }
 

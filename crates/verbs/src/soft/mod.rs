@@ -25,13 +25,16 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
-use pageferry_memory::Memory;
+use pageferry_memory::{Memory, PageSize};
 
 pub use config::{Security, SoftConfig};
 
 use self::tally::{Meter, Quota};
 use crate::backend::{self, own};
-use crate::{Access, DeviceAddr, DeviceAttributes, Error, Gid, QueuePairConfig, Result, Traffic};
+use crate::{
+    Abilities, Access, DeviceAddr, DeviceAttributes, Error, Gid, OnDemand, QueuePairConfig, Result,
+    Traffic, Transport,
+};
 
 const MAX_READS: u8 = 128;
 /// The most that the kernel's siw handles.
@@ -64,6 +67,11 @@ impl Device {
         };
         let attributes = DeviceAttributes {
             name: "pageferry0".into(),
+            transport: Transport::Soft,
+            active: true,
+            abilities: Abilities::all(),
+            on_demand: OnDemand::all(),
+            page_sizes: !(PageSize::base().bytes() as u64 - 1),
             max_region_len: u64::MAX,
             max_regions: MAX_REGIONS,
             max_queue_pairs: MAX_QUEUE_PAIRS,

@@ -1,0 +1,316 @@
+//! One connection, driven by the events of librdmacm.
+//!
+//! ```text
+//! dial:    address -> route -> connect -> response (InfiniBand, RoCE) or established (iWARP)
+//! answer:  accept -> established
+//! then:    disconnect, by either end -> disconnected
+//! ```
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use pageferry_abi::*;
+use parking_lot::Mutex;
+
+use super::cm::{Event, Id};
+use super::context::Context;
+use super::events::{self, Watch};
+use super::queue_pair::{QueuePair, RETRIES, RNR_PAUSE};
+use crate::backend::{self, Handler, own};
+use crate::{
+    ConnectParams, ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport,
+};
+
+/// For a connection to come up, and again for it to close.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// InfiniBand's reason for a rejection when nobody listens.
+const INVALID_SERVICE_ID: i32 = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Opening,
+    Up,
+    Closing,
+    Over,
+}
+
+/// Its id's subscription keeps it alive until it is over, whoever else lets go.
+pub(super) struct Link {
+    state: Mutex<State>,
+    handler: Handler<ConnectionEvent>,
+    private_data: Vec<u8>,
+    /// The peer's Reads that we serve at once, and ours in flight.
+    depths: (u8, u8),
+    context: Arc<Context>,
+}
+
+struct State {
+    stage: Stage,
+    /// Present from the start until it is over.
+    id: Option<Id>,
+    queue_pair: Weak<QueuePair>,
+    local_addr: SocketAddr,
+    fault: Option<ConnectionError>,
+    deadline: Option<Watch>,
+    dialled: bool,
+}
+
+/// One step's view of a link, under its lock.
+struct Step<'a> {
+    link: &'a Arc<Link>,
+    state: &'a mut State,
+    id: &'a Id,
+    queue_pair: Option<&'a QueuePair>,
+}
+
+type Outcome = Result<(), ConnectionError>;
+
+fn lost(error: io::Error) -> ConnectionError {
+    match error.raw_os_error().unwrap_or(libc::EIO) {
+        libc::ECONNREFUSED => ConnectionError::NobodyListens,
+        libc::ETIMEDOUT => ConnectionError::Stalled(PATIENCE),
+        errno => ConnectionError::Lost { errno },
+    }
+}
+
+impl Link {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        queue_pair: Arc<dyn backend::QueuePair>,
+        local_addr: SocketAddr,
+        params: &ConnectParams<'_>,
+        handler: Handler<ConnectionEvent>,
+    ) -> Result<Arc<Self>> {
+        let queue_pair: Arc<QueuePair> = own(queue_pair)?;
+        context.check_owns(queue_pair.context())?;
+        context.watch_events()?;
+        let link = Arc::new(Self {
+            state: Mutex::new(State {
+                stage: Stage::Opening,
+                id: None,
+                queue_pair: Arc::downgrade(&queue_pair),
+                local_addr,
+                fault: None,
+                deadline: None,
+                dialled: false,
+            }),
+            handler,
+            private_data: params.private_data.to_vec(),
+            depths: (params.responder_resources, params.initiator_depth),
+            context: context.clone(),
+        });
+        queue_pair.claim(Arc::downgrade(&link))?;
+        Ok(link)
+    }
+
+    pub(super) fn dial(self: &Arc<Self>, id: Id, peer: SocketAddr) {
+        self.start(id, |step| {
+            step.state.dialled = true;
+            step.id.resolve_addr(peer).map_err(lost)
+        });
+    }
+
+    pub(super) fn answer(self: &Arc<Self>, id: Id) {
+        self.start(id, |step| {
+            step.make_ready(self.depths)?;
+            step.id.accept(step.terms()?, &self.private_data).map_err(lost)?;
+            step.queue_pair()?.mark_connected();
+            Ok(())
+        });
+    }
+
+    fn start(self: &Arc<Self>, id: Id, first: impl FnOnce(&mut Step<'_>) -> Outcome) {
+        let link = self.clone();
+        id.subscribe(move |event| link.step(|step| step.handle(event)));
+        self.state.lock().id = Some(id);
+        self.step(|step| step.set_deadline().and_then(|()| first(step)));
+    }
+
+    /// Disconnects, because the program said so or for the reason given.
+    pub(super) fn close(self: &Arc<Self>, why: Option<ConnectionError>) {
+        self.step(|step| step.close(why));
+    }
+
+    /// Disconnects, and leaves the queue pair alone from now on.
+    pub(super) fn abandon(self: &Arc<Self>) {
+        self.state.lock().queue_pair = Weak::new();
+        self.close(None);
+    }
+
+    /// Runs `action` unless the link is over. An error ends it.
+    fn step(self: &Arc<Self>, action: impl FnOnce(&mut Step<'_>) -> Outcome) {
+        // Dropped after the lock, because a queue pair that goes closes its link.
+        let queue_pair;
+        let mut state = self.state.lock();
+        let Some(id) = state.id.take() else { return };
+        queue_pair = state.queue_pair.upgrade();
+        let mut step =
+            Step { link: self, state: &mut state, id: &id, queue_pair: queue_pair.as_deref() };
+        if let Err(error) = action(&mut step) {
+            step.finish(Some(error));
+        }
+        if state.stage != Stage::Over {
+            state.id = Some(id);
+        }
+    }
+}
+
+impl Step<'_> {
+    fn queue_pair(&self) -> Result<&QueuePair, ConnectionError> {
+        self.queue_pair.ok_or(ConnectionError::Abandoned)
+    }
+
+    fn is_iwarp(&self) -> bool {
+        self.link.context.attributes.transport == Transport::Iwarp
+    }
+
+    fn handle(&mut self, event: Event) -> Outcome {
+        let Event { kind, status, greeting, .. } = event;
+        match (kind, self.state.stage) {
+            (RDMA_CM_EVENT_ADDR_RESOLVED, _) => self.find_route(),
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => {
+                self.id.connect(self.terms()?, &self.link.private_data).map_err(lost)
+            }
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Opening) => {
+                let (served, in_flight) = self.link.depths;
+                self.make_ready((served, in_flight.min(greeting.initiator_depth)))?;
+                self.id.establish().map_err(lost)?;
+                self.come_up(greeting)
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, Stage::Opening) => self.come_up(greeting),
+            (RDMA_CM_EVENT_DISCONNECTED, _) => {
+                // InfiniBand's peer waits for this answer.
+                let _ = self.id.disconnect();
+                self.finish(None);
+                Ok(())
+            }
+            // The peer gave up between our reply and its own confirmation.
+            (RDMA_CM_EVENT_REJECTED, _) if !self.state.dialled => Err(ConnectionError::Abandoned),
+            (RDMA_CM_EVENT_REJECTED, _) => Err(match -status {
+                libc::ECONNREFUSED if self.is_iwarp() => ConnectionError::NobodyListens,
+                _ if status == INVALID_SERVICE_ID => ConnectionError::NobodyListens,
+                _ => ConnectionError::Rejected { private_data: greeting.private_data },
+            }),
+            (RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR, _) => Err(self.no_route()),
+            (RDMA_CM_EVENT_CONNECT_ERROR | RDMA_CM_EVENT_UNREACHABLE, _) => {
+                Err(lost(io::Error::from_raw_os_error(if status < 0 {
+                    -status
+                } else {
+                    libc::EPROTO
+                })))
+            }
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Err(ConnectionError::Lost { errno: libc::ENODEV }),
+            _ => Ok(()),
+        }
+    }
+
+    fn no_route(&self) -> ConnectionError {
+        ConnectionError::NoRoute { device: self.link.context.attributes.name.clone() }
+    }
+
+    fn find_route(&mut self) -> Outcome {
+        if self.id.device_name().as_ref() != Some(&self.link.context.attributes.name) {
+            return Err(self.no_route());
+        }
+        self.state.local_addr = self.id.addresses()[0].unwrap_or(self.state.local_addr);
+        self.id.resolve_route().map_err(lost)
+    }
+
+    fn terms(&self) -> Result<rdma_conn_param, ConnectionError> {
+        let queue_pair = self.queue_pair()?;
+        Ok(rdma_conn_param {
+            responder_resources: self.link.depths.0,
+            initiator_depth: self.link.depths.1,
+            flow_control: 1,
+            retry_count: RETRIES,
+            rnr_retry_count: RETRIES,
+            srq: queue_pair.shared_receives.is_some().into(),
+            qp_num: queue_pair.number,
+            ..Default::default()
+        })
+    }
+
+    /// Takes the queue pair to RTS. An iWARP driver does that by itself.
+    fn make_ready(&self, (served, in_flight): (u8, u8)) -> Outcome {
+        if self.is_iwarp() {
+            return Ok(());
+        }
+        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
+            let (mut attr, mask) = self.id.attributes_for(state).map_err(lost)?;
+            // The mask picks those that count in each state.
+            (attr.max_dest_rd_atomic, attr.max_rd_atomic) = (served, in_flight);
+            attr.min_rnr_timer = RNR_PAUSE;
+            self.queue_pair()?.modify(attr, mask).map_err(lost)?;
+        }
+        Ok(())
+    }
+
+    fn come_up(&mut self, mut greeting: Greeting) -> Outcome {
+        self.queue_pair()?.mark_connected();
+        (self.state.stage, self.state.deadline) = (Stage::Up, None);
+        if !self.state.dialled {
+            greeting.private_data.clear();
+        }
+        (self.link.handler)(ConnectionEvent::Established(greeting));
+        Ok(())
+    }
+
+    fn close(&mut self, why: Option<ConnectionError>) -> Outcome {
+        match self.state.stage {
+            Stage::Opening => Err(why.unwrap_or(ConnectionError::Abandoned)),
+            Stage::Up => {
+                (self.state.stage, self.state.fault) = (Stage::Closing, why);
+                // It fails only if the peer was first, whose event is then on its way.
+                let _ = self.id.disconnect();
+                match self.queue_pair {
+                    // The error state would cut short iWARP's orderly close.
+                    Some(queue_pair) if self.is_iwarp() => queue_pair.mark_ended(),
+                    Some(queue_pair) => queue_pair.flush().map_err(lost)?,
+                    None => {}
+                }
+                self.set_deadline()
+            }
+            Stage::Closing | Stage::Over => Ok(()),
+        }
+    }
+
+    fn set_deadline(&mut self) -> Outcome {
+        let (link, stage) = (Arc::downgrade(self.link), self.state.stage);
+        let expire = move |step: &mut Step<'_>| {
+            if step.state.stage == stage { Err(ConnectionError::Stalled(PATIENCE)) } else { Ok(()) }
+        };
+        let timer =
+            events::after(PATIENCE, move || link.upgrade().iter().for_each(|l| l.step(expire)));
+        self.state.deadline = Some(timer.map_err(lost)?);
+        Ok(())
+    }
+
+    fn finish(&mut self, error: Option<ConnectionError>) {
+        let was = std::mem::replace(&mut self.state.stage, Stage::Over);
+        self.state.deadline = None;
+        if let Some(Err(error)) = self.queue_pair.map(QueuePair::flush) {
+            tracing::warn!("the device would not flush a queue pair: {error}");
+        }
+        let error = self.state.fault.take().or(error);
+        (self.link.handler)(match was {
+            Stage::Opening => ConnectionEvent::Failed(error.unwrap_or(ConnectionError::Abandoned)),
+            _ => ConnectionEvent::Ended(error),
+        });
+    }
+}
+
+impl backend::Connection for Arc<Link> {
+    fn local_addr(&self) -> SocketAddr {
+        self.state.lock().local_addr
+    }
+
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
+
+    fn disconnect(&self) {
+        self.close(None);
+    }
+}

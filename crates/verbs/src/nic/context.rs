@@ -1,0 +1,148 @@
+//! An open device, and the events that it raises.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+use std::{io, ptr};
+
+use pageferry_abi::*;
+use parking_lot::Mutex;
+
+use super::ffi::{Raw, created, note_leak, set_nonblocking, text};
+use super::query::{self, Description};
+use super::queue_pair::QueuePair;
+use super::{NoNic, events, tuned};
+use crate::backend::Handler;
+use crate::{Abilities, ConnectionError, DeviceAttributes, Error, Gid, Result};
+
+pub(super) struct Context {
+    pub(super) lib: &'static LibVerbs,
+    pub(super) raw: Raw<ibv_context>,
+    pub(super) attributes: Arc<DeviceAttributes>,
+    pub(super) description: Description,
+    pub(super) queue_pairs: Mutex<HashMap<u32, Weak<QueuePair>>>,
+    /// Who waits for a shared receive queue, given by its address, to run low.
+    pub(super) watchers: Mutex<HashMap<usize, Handler<()>>>,
+    watch: Mutex<Option<events::Watch>>,
+}
+
+impl Context {
+    /// Tries to open the device called `wanted`, or each device. The list is never empty.
+    pub(super) fn open(wanted: Option<&str>) -> Result<Vec<Result<Arc<Self>, NoNic>>, NoNic> {
+        let lib = LibVerbs::get().map_err(|error| NoNic::Library(error.clone()))?;
+        let (mut known, mut outcomes) = (Vec::new(), Vec::new());
+        // SAFETY: the list ends in null, and its devices are valid until it is freed.
+        unsafe {
+            let list = created((lib.ibv_get_device_list)(ptr::null_mut())).or(Err(NoNic::None))?.0;
+            for device in (0..).map(|index| *list.add(index)).take_while(|d| !d.is_null()) {
+                let name = text(&(*device).name);
+                known.push(name.clone());
+                if wanted.is_none_or(|wanted| wanted == name) {
+                    outcomes.push(
+                        Self::new(lib, device).map_err(|cause| NoNic::Unopened { name, cause }),
+                    );
+                }
+            }
+            (lib.ibv_free_device_list)(list);
+        }
+        match wanted {
+            _ if known.is_empty() => Err(NoNic::None),
+            Some(name) if outcomes.is_empty() => Err(NoNic::Unknown { name: name.into(), known }),
+            _ => Ok(outcomes),
+        }
+    }
+
+    unsafe fn new(lib: &'static LibVerbs, device: *mut ibv_device) -> io::Result<Arc<Self>> {
+        // SAFETY: the device is in a list that has not been freed, and the context is ours.
+        let (raw, description) = unsafe {
+            let raw = created((lib.ibv_open_device)(device))?;
+            (raw, query::describe(lib, raw.0).inspect_err(|_| _ = (lib.ibv_close_device)(raw.0))?)
+        };
+        let attributes = Arc::new(description.attributes.clone());
+        let (queue_pairs, watchers, watch) = Default::default();
+        Ok(Arc::new(Self { lib, raw, attributes, description, queue_pairs, watchers, watch }))
+    }
+
+    pub(super) fn ops(&self) -> &ibv_context_ops {
+        // SAFETY: the context is open, and its operations never change.
+        unsafe { &(*self.raw.0).ops }
+    }
+
+    pub(super) fn check_owns(&self, other: &Self) -> Result<()> {
+        let foreign = Error::Invalid("the object belongs to another device");
+        if ptr::eq(self, other) { Ok(()) } else { Err(foreign) }
+    }
+
+    pub(super) fn require(&self, ability: Abilities, what: &'static str) -> Result<()> {
+        if self.attributes.abilities.contains(ability) {
+            Ok(())
+        } else {
+            Err(Error::Unsupported(what))
+        }
+    }
+
+    pub(super) fn gids(&self) -> Result<Vec<(u8, Gid)>> {
+        self.require(Abilities::CONNECT_BY_HAND, "connecting queue pairs by hand")?;
+        // SAFETY: the context is open.
+        Ok(unsafe { query::gids(self.lib, self.raw, &self.description) })
+    }
+
+    /// Has the event thread look after this device from now on.
+    pub(super) fn watch_events(self: &Arc<Self>) -> Result<()> {
+        let mut watch = self.watch.lock();
+        if watch.is_none() {
+            // SAFETY: the descriptor is open as long as the context.
+            let fd = unsafe { BorrowedFd::borrow_raw((*self.raw.0).async_fd) };
+            set_nonblocking(fd)?;
+            let weak = Arc::downgrade(self);
+            let drain = move || weak.upgrade().iter().for_each(|context| context.drain_events());
+            *watch = Some(events::watch(fd, drain)?);
+        }
+        Ok(())
+    }
+
+    fn drain_events(&self) {
+        let mut event = ibv_async_event::default();
+        // SAFETY: the context is open.
+        while unsafe { (self.lib.ibv_get_async_event)(self.raw.0, &mut event) } == 0 {
+            let fault = match event.event_type {
+                IBV_EVENT_QP_FATAL => {
+                    Some(ConnectionError::Local("the device reports a fault".into()))
+                }
+                IBV_EVENT_QP_REQ_ERR => Some(ConnectionError::Protocol("invalid request".into())),
+                IBV_EVENT_QP_ACCESS_ERR => {
+                    Some(ConnectionError::Access("wrong key, range or right".into()))
+                }
+                _ => None,
+            };
+            // SAFETY: those events name a queue pair, which cannot be destroyed before the ack.
+            let fault = fault.map(|why| (unsafe { (*event.element.cast::<ibv_qp>()).qp_num }, why));
+            let watcher = (event.event_type == IBV_EVENT_SRQ_LIMIT_REACHED)
+                .then(|| self.watchers.lock().remove(&event.element.addr()));
+            // SAFETY: the event came from the call above.
+            unsafe { (self.lib.ibv_ack_async_event)(&mut event) };
+            if let Some((number, why)) = fault {
+                self.report_fault(number, why);
+            }
+            if let Some(watcher) = watcher.flatten() {
+                watcher(());
+            }
+        }
+    }
+
+    pub(super) fn report_fault(&self, number: u32, why: ConnectionError) {
+        let queue_pair = self.queue_pairs.lock().get(&number).and_then(Weak::upgrade);
+        if let Some(queue_pair) = queue_pair {
+            queue_pair.fault(why);
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.watch.get_mut().take();
+        // SAFETY: everything on the device held this context, so it is gone or queued before us.
+        note_leak("its context", unsafe { tuned::close_device(self.lib, self.raw.0) });
+    }
+}

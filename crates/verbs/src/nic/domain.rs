@@ -1,0 +1,139 @@
+//! Domains, their regions and their shared receive queues.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pageferry_abi::*;
+use pageferry_memory::{Intent, Memory};
+
+use super::context::Context;
+use super::ffi::{Raw, created, note_leak, succeeded};
+use super::queue_pair::QueuePair;
+use super::{refused, tuned, work};
+use crate::backend::{self, Handler};
+use crate::{
+    Access, DeviceAddr, LocalKey, LocalSlice, QueuePairConfig, RegisterError, RemoteKey, Result,
+};
+
+pub(super) struct Domain(Arc<Pd>);
+
+pub(super) struct Pd {
+    pub(super) raw: Raw<ibv_pd>,
+    pub(super) context: Arc<Context>,
+}
+
+impl Domain {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        let Context { lib, raw, attributes, .. } = &**context;
+        // SAFETY: the context is open.
+        let pd = unsafe { tuned::alloc_pd_on(lib, raw.0, attributes.clone()) }?;
+        Ok(Self(Arc::new(Pd { raw: Raw(pd), context: context.clone() })))
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: everything in the domain held it, so it is gone or queued before us.
+        note_leak("a domain", unsafe { tuned::dealloc_pd(self.context.lib, self.raw.0) });
+    }
+}
+
+impl backend::Domain for Domain {
+    fn register(
+        &self,
+        memory: Arc<Memory>,
+        addr: DeviceAddr,
+        access: Access,
+    ) -> Result<Box<dyn backend::Region>> {
+        let scattered = || RegisterError::Scattered { runs: memory.table().runs().len() };
+        let range = memory.range().ok_or_else(scattered)?;
+        // SAFETY: the region keeps the memory mapped, and `Memory` lends no reference to it.
+        let raw =
+            unsafe { tuned::register_once(self.0.context.lib, self.0.raw, range, addr, access) }?;
+        Ok(Box::new(Region { raw, addr, memory: Some(memory), pd: self.0.clone() }))
+    }
+
+    fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn backend::QueuePair>> {
+        Ok(QueuePair::new(&self.0, config)?)
+    }
+
+    fn shared_receive_queue(
+        &self,
+        depth: u32,
+        slices: u32,
+    ) -> Result<Arc<dyn backend::SharedReceiveQueue>> {
+        let attr = ibv_srq_attr { max_wr: depth, max_sge: slices, srq_limit: 0 };
+        let mut init = ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: the domain is allocated.
+        let raw = created(unsafe { (self.0.context.lib.ibv_create_srq)(self.0.raw.0, &mut init) })
+            .map_err(refused("a shared receive queue of this size"))?;
+        Ok(Arc::new(SharedReceiveQueue { raw, pd: self.0.clone() }))
+    }
+}
+
+struct Region {
+    raw: Raw<ibv_mr>,
+    addr: DeviceAddr,
+    memory: Option<Arc<Memory>>,
+    pd: Arc<Pd>,
+}
+
+impl backend::Region for Region {
+    fn keys(&self) -> (LocalKey, RemoteKey) {
+        // SAFETY: the region is registered.
+        unsafe { (LocalKey((*self.raw.0).lkey), RemoteKey((*self.raw.0).rkey)) }
+    }
+
+    fn prefetch(&self, piece: Range<usize>, intent: Intent) -> Result<()> {
+        // SAFETY: the region is registered.
+        Ok(unsafe { tuned::prefetch(self.pd.context.lib, self.raw, self.addr, piece, intent) }?)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the region is registered, and this is its last use.
+        let released = unsafe { tuned::release(self.pd.context.lib, self.raw, self.memory.take()) };
+        note_leak("a region", released);
+    }
+}
+
+pub(super) struct SharedReceiveQueue {
+    pub(super) raw: Raw<ibv_srq>,
+    pub(super) pd: Arc<Pd>,
+}
+
+impl backend::SharedReceiveQueue for SharedReceiveQueue {
+    fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {
+        // SAFETY: the queue exists, and that is its context's function.
+        unsafe {
+            work::post_receive(
+                &self.pd.context,
+                self.pd.context.ops().post_srq_recv,
+                self.raw,
+                id,
+                buffers,
+            )
+        }
+    }
+
+    fn watch(&self, limit: u32, handler: Handler<()>) -> Result<()> {
+        let context = &self.pd.context;
+        context.watch_events()?;
+        context.watchers.lock().insert(self.raw.0.addr(), handler);
+        let mut attr = ibv_srq_attr { srq_limit: limit, ..Default::default() };
+        // SAFETY: the queue exists.
+        succeeded(unsafe { (context.lib.ibv_modify_srq)(self.raw.0, &mut attr, IBV_SRQ_LIMIT) })
+            .map_err(refused("this limit for a shared receive queue"))
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        let _watcher = self.pd.context.watchers.lock().remove(&self.raw.0.addr());
+        // SAFETY: its queue pairs held it, so they are gone.
+        let result = unsafe { (self.pd.context.lib.ibv_destroy_srq)(self.raw.0) };
+        note_leak("a shared receive queue", succeeded(result));
+    }
+}

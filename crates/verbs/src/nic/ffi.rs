@@ -1,0 +1,80 @@
+//! The conventions of C calls, in Rust's terms.
+#![allow(unsafe_code)]
+
+use std::cmp::Ordering;
+use std::ffi::{c_char, c_int};
+use std::io;
+use std::os::fd::BorrowedFd;
+
+/// A pointer to an object of rdma-core, which any thread may use. Compared by address.
+pub(super) struct Raw<T>(pub(super) *mut T);
+
+// SAFETY: rdma-core's objects are thread-safe, and following the pointer is unsafe anyway.
+unsafe impl<T> Send for Raw<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Raw<T> {}
+
+impl<T> Raw<T> {
+    /// The pointer, for closures, which would capture only the field if they named it.
+    pub(super) fn get(self) -> *mut T {
+        self.0
+    }
+}
+
+impl<T> Clone for Raw<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Raw<T> {}
+
+impl<T> PartialEq for Raw<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Eq for Raw<T> {}
+
+impl<T> PartialOrd for Raw<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T> Ord for Raw<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.cmp(&other.0)
+    }
+}
+
+/// For a call that fails with null and `errno`.
+pub(super) fn created<T>(object: *mut T) -> io::Result<Raw<T>> {
+    if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(Raw(object)) }
+}
+
+/// For a call that fails with -1 and `errno`, or with the number itself, of either sign.
+pub(super) fn succeeded(result: c_int) -> io::Result<()> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+    }
+}
+
+/// Reports a failure in a destructor, which can only leak the object.
+pub(super) fn note_leak(what: &str, outcome: io::Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!("the device would not destroy {what}: {error}");
+    }
+}
+
+pub(super) fn text(field: &[c_char]) -> String {
+    let bytes = field.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+}
+
+pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(rustix::io::ioctl_fionbio(fd, true)?)
+}

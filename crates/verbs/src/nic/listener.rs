@@ -1,0 +1,128 @@
+//! Local addresses, listening, and callers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::cm::Id;
+use super::connection::Link;
+use super::context::Context;
+use crate::backend::{self, Handler};
+use crate::{ConnectParams, ConnectRequest, ConnectionEvent, Error, Greeting, Result};
+
+pub(super) struct Endpoint {
+    id: Id,
+    addr: SocketAddr,
+    context: Arc<Context>,
+}
+
+impl Endpoint {
+    pub(super) fn bind(context: &Arc<Context>, addr: SocketAddr) -> Result<Self> {
+        let id = Id::new()?;
+        let elsewhere = || Error::NotOnDevice { addr, device: context.attributes.name.clone() };
+        id.bind(addr).map_err(|source| match source.raw_os_error() {
+            Some(libc::ENODEV) => elsewhere(),
+            _ => Error::Socket { action: "bind", addr, source },
+        })?;
+        if id.device_name().is_some_and(|name| name != context.attributes.name) {
+            return Err(elsewhere());
+        }
+        Ok(Self { addr: id.addresses()[0].unwrap_or(addr), id, context: context.clone() })
+    }
+}
+
+impl backend::Endpoint for Endpoint {
+    fn local_addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    fn listen(self: Box<Self>, handler: Handler<ConnectRequest>) -> Result<Box<dyn Send + Sync>> {
+        let Self { id, addr, context } = *self;
+        let handler = Arc::new(Mutex::new(Some(handler)));
+        let listening = Listening { id, handler: handler.clone() };
+        listening.id.subscribe(move |event| {
+            let Some(id) = event.caller else { return };
+            let [local_addr, peer_addr] = id.addresses().map(|known| known.unwrap_or(addr));
+            // A wildcard address also hears callers on other devices.
+            let ours = id.device_name().is_some_and(|name| name == context.attributes.name);
+            let greeting = event.greeting;
+            let caller = Caller { id: Some(id), wish: greeting.clone(), context: context.clone() };
+            if let Some(handler) = handler.lock().as_ref().filter(|_| ours) {
+                handler(ConnectRequest {
+                    caller: Box::new(caller),
+                    greeting,
+                    local_addr,
+                    peer_addr,
+                });
+            }
+        });
+        listening.id.listen().map_err(|source| Error::Socket {
+            action: "listen on",
+            addr,
+            source,
+        })?;
+        Ok(Box::new(listening))
+    }
+
+    fn connect(
+        self: Box<Self>,
+        queue_pair: Arc<dyn backend::QueuePair>,
+        peer: SocketAddr,
+        params: &ConnectParams<'_>,
+        handler: Handler<ConnectionEvent>,
+    ) -> Result<Box<dyn backend::Connection>> {
+        let link = Link::new(&self.context, queue_pair, self.addr, params, handler)?;
+        link.dial(self.id, peer);
+        Ok(Box::new(link))
+    }
+}
+
+struct Listening {
+    id: Id,
+    /// Locked while it runs, so that it is not called once this is dropped.
+    handler: Arc<Mutex<Option<Handler<ConnectRequest>>>>,
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _handler = self.handler.lock().take();
+    }
+}
+
+struct Caller {
+    /// Taken by the answer.
+    id: Option<Id>,
+    wish: Greeting,
+    context: Arc<Context>,
+}
+
+impl backend::Caller for Caller {
+    fn accept(
+        mut self: Box<Self>,
+        queue_pair: Arc<dyn backend::QueuePair>,
+        params: &ConnectParams<'_>,
+        handler: Handler<ConnectionEvent>,
+    ) -> Result<Box<dyn backend::Connection>> {
+        let initiator_depth = params.initiator_depth.min(self.wish.initiator_depth);
+        let params = ConnectParams { initiator_depth, ..*params };
+        let local = self.id.as_ref().and_then(|id| id.addresses()[0]);
+        let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;
+        let link = Link::new(&self.context, queue_pair, local, &params, handler)?;
+        self.id.take().into_iter().for_each(|id| link.answer(id));
+        Ok(Box::new(link))
+    }
+
+    fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
+        let limit = self.context.attributes.max_private_data;
+        Error::check_limit("the private data's length", private_data.len() as u64, limit.into())?;
+        Ok(self.id.take().map_or(Ok(()), |id| id.reject(private_data))?)
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        // If this fails, the caller has given up already.
+        let _ = self.id.as_ref().map(|id| id.reject(&[]));
+    }
+}

@@ -1,0 +1,113 @@
+//! The `nic` device: the API over the system's libibverbs and librdmacm.
+//!
+//! Every object holds its parents, so each pointer is valid while its wrapper lives. That is the
+//! reason behind most of the `unsafe` here.
+
+mod cm;
+mod completion;
+mod connection;
+mod context;
+mod domain;
+mod events;
+mod ffi;
+mod listener;
+mod query;
+mod queue_pair;
+pub mod tuned;
+mod work;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use self::context::Context;
+use crate::backend::{self, own};
+use crate::{DeviceAttributes, Error, Gid, Result, Traffic};
+
+/// Why there is no NIC to use.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum NoNic {
+    #[error("no RDMA NIC can be used: {0}, or use the soft device")]
+    Library(pageferry_abi::LoadError),
+    #[error("this host has no RDMA NIC: load its driver and provider, or use the soft device")]
+    None,
+    #[error("there is no RDMA device called {name:?}; this host has {}", known.join(", "))]
+    Unknown { name: String, known: Vec<String> },
+    #[error("cannot open the RDMA device {name}: {cause}; check access to /dev/infiniband")]
+    Unopened { name: String, cause: std::io::Error },
+    #[error("the link is down on {}: bring it up, or use the soft device", .0.join(", "))]
+    Down(Vec<String>),
+    #[error(
+        "RDMA's connection manager is unavailable: {0}; load the module rdma_ucm, and allow \
+         access to /dev/infiniband/rdma_cm"
+    )]
+    ConnectionManager(std::io::Error),
+}
+
+pub(crate) struct Device(Arc<Context>);
+
+impl Device {
+    /// Every device that can be opened; at least one.
+    pub(crate) fn all() -> Result<Vec<Self>> {
+        let (opened, failed): (Vec<_>, Vec<_>) =
+            Context::open(None)?.into_iter().partition(Result::is_ok);
+        let outcomes = if opened.is_empty() { failed } else { opened };
+        outcomes.into_iter().map(|context| Ok(Self(context?))).collect()
+    }
+
+    pub(crate) fn named(name: &str) -> Result<Self> {
+        Ok(Self(Context::open(Some(name))?.pop().ok_or(NoNic::None)??))
+    }
+
+    /// The first whose link is up, if connections can be made at all.
+    pub(crate) fn first_usable() -> Result<Self> {
+        let (up, down): (Vec<_>, Vec<_>) =
+            Self::all()?.into_iter().partition(|device| device.0.attributes.active);
+        let names = || down.iter().map(|device| device.0.attributes.name.clone()).collect();
+        let first = up.into_iter().next().ok_or_else(|| NoNic::Down(names()))?;
+        cm::Channel::new()?;
+        Ok(first)
+    }
+}
+
+impl backend::Device for Device {
+    fn attributes(&self) -> &DeviceAttributes {
+        &self.0.attributes
+    }
+
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
+
+    fn gids(&self) -> Result<Vec<Gid>> {
+        Ok(self.0.gids()?.into_iter().map(|(_, gid)| gid).collect())
+    }
+
+    fn domain(&self) -> Result<Arc<dyn backend::Domain>> {
+        Ok(Arc::new(domain::Domain::new(&self.0)?))
+    }
+
+    fn completion_channel(&self) -> Result<Arc<dyn backend::CompletionChannel>> {
+        Ok(Arc::new(completion::Channel::new(&self.0)?))
+    }
+
+    fn completion_queue(
+        &self,
+        entries: u32,
+        channel: Arc<dyn backend::CompletionChannel>,
+        tag: u64,
+    ) -> Result<Arc<dyn backend::CompletionQueue>> {
+        let channel: Arc<completion::Channel> = own(channel)?;
+        self.0.check_owns(&channel.context)?;
+        Ok(Arc::new(completion::Queue::new(channel, entries, tag)?))
+    }
+
+    fn bind(&self, addr: SocketAddr) -> Result<Box<dyn backend::Endpoint>> {
+        Ok(Box::new(listener::Endpoint::bind(&self.0, addr)?))
+    }
+}
+
+fn refused(what: &'static str) -> impl Fn(std::io::Error) -> Error {
+    move |cause| Error::Device { what, cause }
+}

@@ -1,0 +1,162 @@
+//! Which regions and queue pairs each domain has. It only remembers pointers, and follows none.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pageferry_abi::{ibv_context, ibv_mr, ibv_pd, ibv_qp};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::releases::Ticket;
+use crate::DeviceAttributes;
+use crate::nic::ffi::Raw;
+
+/// Taken before the lock of the releases, and never held while a region is released.
+static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
+    domains: BTreeMap::new(),
+    regions: BTreeMap::new(),
+    queue_pairs: BTreeMap::new(),
+    blind: false,
+});
+
+pub(super) struct Ledger {
+    domains: BTreeMap<Raw<ibv_pd>, DomainEntry>,
+    regions: BTreeMap<Raw<ibv_mr>, RegionEntry>,
+    queue_pairs: BTreeMap<Raw<ibv_qp>, QueuePairEntry>,
+    /// The process has queue pairs that are not listed here.
+    pub(super) blind: bool,
+}
+
+pub(super) struct DomainEntry {
+    pub(super) device: Arc<DeviceAttributes>,
+    pub(super) last_release: Ticket,
+    context: Raw<ibv_context>,
+    /// Those that are listed: small ones are not.
+    regions: usize,
+    /// Those that have not been seen in the error state since they were last changed.
+    alive: BTreeSet<Raw<ibv_qp>>,
+    /// Calls under way that create, modify or destroy one.
+    changes: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct RegionEntry {
+    pub(super) domain: Raw<ibv_pd>,
+    /// A wider region that has to outlive this one.
+    pub(super) cover: Option<Raw<ibv_mr>>,
+}
+
+pub(super) struct QueuePairEntry {
+    pub(super) number: u32,
+    pub(super) domains: [Raw<ibv_pd>; 2],
+}
+
+/// While it lives, no release in its domains is deferred. Dropping it takes the ledger's lock.
+pub(super) struct Change {
+    domains: [Raw<ibv_pd>; 2],
+    pub(super) last_release: Ticket,
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        Ledger::lock().each(self.domains, |entry| entry.changes = entry.changes.saturating_sub(1));
+    }
+}
+
+impl Ledger {
+    pub(super) fn lock() -> MutexGuard<'static, Self> {
+        LEDGER.lock()
+    }
+
+    fn each(&mut self, domains: [Raw<ibv_pd>; 2], mut update: impl FnMut(&mut DomainEntry)) {
+        for pd in domains {
+            self.domains.get_mut(&pd).map(&mut update);
+        }
+    }
+
+    pub(super) fn domain(&mut self, pd: Raw<ibv_pd>) -> Option<&mut DomainEntry> {
+        self.domains.get_mut(&pd)
+    }
+
+    pub(super) fn add_domain(&mut self, pd: Raw<ibv_pd>, entry: DomainEntry) {
+        self.domains.insert(pd, entry);
+    }
+
+    /// `None` if the domain is unknown, or so plainly in use that the kernel will say `EBUSY`.
+    pub(super) fn remove_unused_domain(&mut self, pd: Raw<ibv_pd>) -> Option<DomainEntry> {
+        let busy = self.domains.get(&pd)?.regions > 0
+            || self.queue_pairs.values().any(|entry| entry.domains.contains(&pd));
+        if busy { None } else { self.domains.remove(&pd) }
+    }
+
+    /// Closing a device destroys whatever was left on it.
+    pub(super) fn forget_device(&mut self, context: Raw<ibv_context>) {
+        let Self { domains, regions, queue_pairs, .. } = self;
+        domains.retain(|_, entry| entry.context != context);
+        regions.retain(|_, entry| domains.contains_key(&entry.domain));
+        queue_pairs.retain(|_, entry| domains.contains_key(&entry.domains[0]));
+    }
+
+    pub(super) fn add_region(&mut self, mr: Raw<ibv_mr>, entry: RegionEntry) {
+        self.domain(entry.domain).into_iter().for_each(|domain| domain.regions += 1);
+        self.regions.insert(mr, entry);
+    }
+
+    pub(super) fn remove_region(&mut self, mr: Raw<ibv_mr>) -> Option<RegionEntry> {
+        let entry = self.regions.remove(&mr)?;
+        if let Some(domain) = self.domain(entry.domain) {
+            domain.regions = domain.regions.saturating_sub(1);
+        }
+        Some(entry)
+    }
+
+    /// Lists `qp` as alive, whatever was known of it.
+    pub(super) fn add_queue_pair(&mut self, qp: Raw<ibv_qp>, entry: QueuePairEntry) {
+        self.each(entry.domains, |domain| _ = domain.alive.insert(qp));
+        self.queue_pairs.insert(qp, entry);
+    }
+
+    pub(super) fn remove_queue_pair(
+        &mut self,
+        qp: Raw<ibv_qp>,
+        entry: &QueuePairEntry,
+    ) -> Option<Change> {
+        self.queue_pairs.remove(&qp);
+        self.each(entry.domains, |domain| _ = domain.alive.remove(&qp));
+        self.begin_change(entry.domains)
+    }
+
+    pub(super) fn knows_queue_pair(&self, number: u32) -> bool {
+        self.queue_pairs.values().any(|entry| entry.number == number)
+    }
+
+    /// `None` if a domain is unknown: a parent domain, or an imported one, aliases another.
+    pub(super) fn begin_change(&mut self, domains: [Raw<ibv_pd>; 2]) -> Option<Change> {
+        let [own, shared] = domains.map(|pd| self.domains.get(&pd).map(|entry| entry.last_release));
+        let last_release = own?.max(shared?);
+        self.each(domains, |entry| entry.changes += 1);
+        Some(Change { domains, last_release })
+    }
+
+    /// The domain, if no queue pair can reach its regions. `is_dead` asks the device.
+    pub(super) fn unreachable_domain(
+        &mut self,
+        pd: Raw<ibv_pd>,
+        is_dead: impl Fn(Raw<ibv_qp>, &DeviceAttributes) -> bool,
+    ) -> Option<&mut DomainEntry> {
+        let entry = self.domains.get_mut(&pd).filter(|entry| !self.blind && entry.changes == 0)?;
+        while let Some(&qp) = entry.alive.first() {
+            if !is_dead(qp, &entry.device) {
+                return None;
+            }
+            entry.alive.remove(&qp);
+        }
+        Some(entry)
+    }
+}
+
+impl DomainEntry {
+    pub(super) fn new(context: Raw<ibv_context>, device: Arc<DeviceAttributes>) -> Self {
+        let (last_release, alive) = (Ticket::default(), BTreeSet::new());
+        Self { device, last_release, context, regions: 0, alive, changes: 0 }
+    }
+}

@@ -1,0 +1,178 @@
+//! The verbs of the real libibverbs, with the planner and "revoke now, unpin later".
+//!
+//! The `nic` device is built on these, and the tuner library exports them to C programs. Each has
+//! the contract of the `ibv_` or `rdma_` function that it is named after.
+//!
+//! A region is released in the background only if nothing can reach it: every queue pair of its
+//! domain is destroyed, or has been seen in the error state. Whatever could bring a queue pair to
+//! life first waits for the domain's releases, so a process must make all of its calls through here.
+#![allow(unsafe_code)]
+
+mod ledger;
+mod region;
+mod releases;
+
+use std::ffi::{c_int, c_uint};
+use std::io;
+use std::sync::Arc;
+
+use pageferry_abi::*;
+
+use self::ledger::{DomainEntry, Ledger, QueuePairEntry};
+pub use self::region::{dereg_mr, reg_mr};
+pub(super) use self::region::{prefetch, register_once, release};
+use super::ffi::{Raw, created, succeeded};
+use super::query;
+use crate::{DeviceAttributes, Result};
+
+/// Waits until every release that was handed to the background has happened.
+pub fn wait_for_releases() -> io::Result<()> {
+    releases::wait_for(releases::latest())
+}
+
+/// Declares that the process has queue pairs that these functions do not see. From here on every
+/// region is released at once.
+pub fn stop_deferring() -> io::Result<()> {
+    Ledger::lock().blind = true;
+    wait_for_releases()
+}
+
+/// `ibv_alloc_pd`.
+///
+/// # Safety
+/// `context` is open.
+pub unsafe fn alloc_pd(lib: &LibVerbs, context: *mut ibv_context) -> Result<*mut ibv_pd> {
+    // SAFETY: the caller's promise.
+    unsafe { alloc_pd_on(lib, context, Arc::new(query::describe(lib, context)?.attributes)) }
+}
+
+/// [`alloc_pd`] for a caller that knows the device already.
+pub(super) unsafe fn alloc_pd_on(
+    lib: &LibVerbs,
+    context: *mut ibv_context,
+    device: Arc<DeviceAttributes>,
+) -> Result<*mut ibv_pd> {
+    // SAFETY: the caller's promise.
+    let pd = created(unsafe { (lib.ibv_alloc_pd)(context) })?;
+    Ledger::lock().add_domain(pd, DomainEntry::new(Raw(context), device));
+    Ok(pd.0)
+}
+
+/// `ibv_dealloc_pd`, behind the domain's pending releases.
+///
+/// # Safety
+/// `pd` is allocated, and is not used again if this succeeds.
+pub unsafe fn dealloc_pd(lib: &'static LibVerbs, pd: *mut ibv_pd) -> io::Result<()> {
+    let pd = Raw(pd);
+    // SAFETY: the caller's promise.
+    let dealloc = move || succeeded(unsafe { (lib.ibv_dealloc_pd)(pd.get()) });
+    // The entry goes first, because another thread may be given the same pointer at once.
+    let Some(entry) = Ledger::lock().remove_unused_domain(pd) else { return dealloc() };
+    if releases::is_pending(entry.last_release) {
+        return releases::hand_over_or_run(dealloc);
+    }
+    dealloc().inspect_err(|_| Ledger::lock().add_domain(pd, entry))
+}
+
+/// `ibv_close_device`, behind all pending releases.
+///
+/// # Safety
+/// `context` is open, and is not used again.
+pub unsafe fn close_device(lib: &'static LibVerbs, context: *mut ibv_context) -> io::Result<()> {
+    let context = Raw(context);
+    Ledger::lock().forget_device(context);
+    // SAFETY: the caller's promise.
+    let close = move || succeeded(unsafe { (lib.ibv_close_device)(context.get()) });
+    if releases::is_pending(releases::latest()) {
+        releases::hand_over_or_run(close)
+    } else {
+        close()
+    }
+}
+
+/// `ibv_create_qp`.
+///
+/// # Safety
+/// `pd` is allocated, and `init` is valid for the real function.
+pub unsafe fn create_qp(
+    lib: &LibVerbs,
+    pd: *mut ibv_pd,
+    init: *mut ibv_qp_init_attr,
+) -> io::Result<*mut ibv_qp> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let _change = begin_change(pd, (*init).srq, (*init).qp_type)?;
+        let qp = created((lib.ibv_create_qp)(pd, init))?;
+        Ledger::lock().add_queue_pair(qp, entry_of(qp.0));
+        Ok(qp.0)
+    }
+}
+
+/// `ibv_modify_qp`. This is also where queue pairs made by inline functions first show.
+///
+/// # Safety
+/// `qp` exists, and `attr` is valid for the real function.
+pub unsafe fn modify_qp(
+    lib: &LibVerbs,
+    qp: *mut ibv_qp,
+    attr: *mut ibv_qp_attr,
+    mask: c_int,
+) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let _change = begin_change((*qp).pd, (*qp).srq, (*qp).qp_type)?;
+        Ledger::lock().add_queue_pair(Raw(qp), entry_of(qp));
+        succeeded((lib.ibv_modify_qp)(qp, attr, mask))
+    }
+}
+
+/// `ibv_destroy_qp`.
+///
+/// # Safety
+/// `qp` exists, and is not used again if this succeeds.
+pub unsafe fn destroy_qp(lib: &LibVerbs, qp: *mut ibv_qp) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    let entry = unsafe { entry_of(qp) };
+    // It counts as alive until it is gone, but must not be queried meanwhile.
+    let _change = Ledger::lock().remove_queue_pair(Raw(qp), &entry);
+    // SAFETY: the caller's promise.
+    succeeded(unsafe { (lib.ibv_destroy_qp)(qp) })
+        .inspect_err(|_| Ledger::lock().add_queue_pair(Raw(qp), entry))
+}
+
+/// Comes before `rdma_connect` or `rdma_accept`, with which iWARP's kernel driver brings the queue
+/// pair `number` to life by itself.
+pub fn before_connecting(number: u32) -> io::Result<()> {
+    // One that is known has waited when it was created, and has held releases back ever since.
+    let known = Ledger::lock().knows_queue_pair(number);
+    if known { Ok(()) } else { stop_deferring() }
+}
+
+/// The domains whose regions a queue pair can reach: its own, and that of its shared receives.
+unsafe fn domains(pd: *mut ibv_pd, srq: *mut ibv_srq) -> [Raw<ibv_pd>; 2] {
+    // SAFETY: the callers pass null, or a queue that exists.
+    [Raw(pd), Raw(if srq.is_null() { pd } else { unsafe { (*srq).pd } })]
+}
+
+unsafe fn entry_of(qp: *mut ibv_qp) -> QueuePairEntry {
+    // SAFETY: the callers pass a queue pair that exists.
+    unsafe { QueuePairEntry { number: (*qp).qp_num, domains: domains((*qp).pd, (*qp).srq) } }
+}
+
+/// Stops releases in a queue pair's domains from being deferred, and waits for those that were.
+unsafe fn begin_change(
+    pd: *mut ibv_pd,
+    srq: *mut ibv_srq,
+    kind: c_uint,
+) -> io::Result<Option<ledger::Change>> {
+    // Other kinds, such as XRC and DC, reach regions through queues that we do not track.
+    let ordinary = matches!(kind, IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_UD);
+    // SAFETY: the callers' promise.
+    let change =
+        ordinary.then(|| Ledger::lock().begin_change(unsafe { domains(pd, srq) })).flatten();
+    match &change {
+        Some(change) => releases::wait_for(change.last_release)?,
+        None => stop_deferring()?,
+    }
+    Ok(change)
+}

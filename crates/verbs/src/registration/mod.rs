@@ -1,0 +1,13 @@
+//! How memory gets registered: a pure planner, the executor of its plans, and what they report.
+//!
+//! The Rust API, the C library of the soft device and the tuner all come through here.
+
+mod error;
+mod execute;
+mod plan;
+mod report;
+
+pub use error::RegisterError;
+pub(crate) use execute::{Registrar, Wish, execute, prefetch_pieces};
+pub use plan::{Policy, Strategy, plan};
+pub use report::{Reason, Refusal, RegionReport, Registration};

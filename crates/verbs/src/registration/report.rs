@@ -1,0 +1,150 @@
+//! What a region got, and why.
+
+use std::{fmt, io};
+
+use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
+
+use super::{Policy, Strategy};
+use crate::{Access, DeviceAddr, DeviceAttributes};
+
+/// How a region was registered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Registration {
+    /// The way that worked.
+    pub strategy: Strategy,
+    /// Why it was that one.
+    pub reason: Reason,
+}
+
+/// Why a region got its strategy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// It comes first under this policy.
+    FirstChoice(Policy),
+    /// The caller asked for [`Access::ON_DEMAND`].
+    Asked,
+    /// The soft device never pins.
+    NothingToPin,
+    /// The policy prefers paging on demand, which the device cannot do for this access.
+    NoOnDemand,
+    /// The device refused these first.
+    Fallback(Vec<Refusal>),
+}
+
+/// A strategy that the device refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// What was tried.
+    pub strategy: Strategy,
+    /// The device's answer.
+    pub errno: i32,
+    /// Whether it registered the range, but would not prefetch it.
+    pub in_prefetch: bool,
+}
+
+/// Everything about a region's registration, from [`Region::report`](crate::Region::report).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RegionReport {
+    /// The flags that the device was given.
+    pub access: Access,
+    /// The bytes that one entry of its translation table covers. On a NIC this is the largest
+    /// size that the memory and the device allow; the kernel does not tell what it chose.
+    pub page_size: PageSize,
+    /// The entries of that table.
+    pub entries: usize,
+    /// The strategy, and why.
+    pub registration: Registration,
+}
+
+impl RegionReport {
+    pub(crate) fn new(
+        memory: &Memory,
+        addr: DeviceAddr,
+        device: &DeviceAttributes,
+        access: Access,
+        registration: Registration,
+    ) -> Self {
+        let on_nic = memory.range().filter(|_| device.pins());
+        let table = on_nic.map(|range| {
+            let pages = match registration.strategy {
+                // Transparent huge pages stay whole while they are pinned.
+                Strategy::Pinned => (memory.layout().with_transparent(Process::Current))
+                    .map_or(memory.layout().page_size(), |layout| layout.page_size()),
+                Strategy::OnDemandHuge => memory.layout().page_size(),
+                Strategy::OnDemand | Strategy::Unpinned => PageSize::base(),
+            };
+            let shift = addr.0.wrapping_sub(range.start().0 as u64);
+            TranslationTable::contiguous(range, entry_size(pages, shift, device.page_sizes))
+        });
+        let table = table.as_ref().unwrap_or(memory.table());
+        Self { access, page_size: table.page_size(), entries: table.entries(), registration }
+    }
+}
+
+/// The largest of the `supported` sizes that fits in one of `pages`, and at which addresses that
+/// were moved by `shift` still line up.
+fn entry_size(pages: PageSize, shift: u64, supported: u64) -> PageSize {
+    let order = (pages.bytes() as u64 | shift).trailing_zeros();
+    let usable = supported & (u64::MAX >> (u64::BITS - 1 - order));
+    let largest = usable.checked_ilog2().and_then(|order| PageSize::new(1 << order));
+    largest.unwrap_or_else(PageSize::base)
+}
+
+impl fmt::Display for RegionReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { access, page_size, entries, registration } = self;
+        write!(f, "{registration}; {entries} x {page_size}; access ")?;
+        if access.is_empty() {
+            f.write_str("local read")
+        } else {
+            bitflags::parser::to_writer(access, f)
+        }
+    }
+}
+
+impl fmt::Display for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.strategy, self.reason)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::FirstChoice(policy) => write!(f, "the first choice of the policy {policy}"),
+            Self::Asked => f.write_str("as the caller asked"),
+            Self::NothingToPin => f.write_str("the soft device pins nothing"),
+            Self::NoOnDemand => f.write_str("the device cannot page this access on demand"),
+            Self::Fallback(refusals) => f.write_str(&list(refusals)),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let step = if self.in_prefetch { "was not prefetched" } else { "was refused" };
+        write!(f, "\"{}\" {step}: {}", self.strategy, io::Error::from_raw_os_error(self.errno))
+    }
+}
+
+pub(super) fn list(refusals: &[Refusal]) -> String {
+    refusals.iter().map(Refusal::to_string).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_are_as_large_as_memory_device_and_address_allow() {
+        let (base, huge) = (PageSize::base(), PageSize::new(512 << 20).unwrap());
+        let three_sizes = (base.bytes() | 2 << 20 | 1 << 30) as u64;
+        assert_eq!(entry_size(huge, 0, u64::MAX), huge);
+        assert_eq!(entry_size(huge, 0, three_sizes), PageSize::HUGE_2M);
+        assert_eq!(entry_size(huge, (2_u64 << 20).wrapping_neg(), u64::MAX), PageSize::HUGE_2M);
+        assert_eq!(entry_size(huge, base.bytes() as u64, u64::MAX), base);
+        assert_eq!(entry_size(huge, 0, 0), base);
+    }
+}

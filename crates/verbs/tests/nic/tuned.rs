@@ -1,0 +1,134 @@
+//! What only a C program can do: name any range, and make queue pairs behind our back.
+
+use std::ptr;
+
+use pageferry_abi::*;
+use pageferry_verbs::memory::{FileAccess, Memory, Pages};
+use pageferry_verbs::{Access, Policy, Result, tuned};
+
+use crate::MIB;
+use crate::stand_in::StandIn;
+
+/// A C program's domain. It is left to the end of the process.
+struct Program {
+    lib: &'static LibVerbs,
+    pd: *mut ibv_pd,
+    memory: Memory,
+}
+
+impl Program {
+    fn new() -> Self {
+        let lib = LibVerbs::get().unwrap();
+        // SAFETY: the stand-in has one device.
+        let pd = unsafe {
+            tuned::alloc_pd(lib, (lib.ibv_open_device)(*(lib.ibv_get_device_list)(ptr::null_mut())))
+        };
+        Self { lib, pd: pd.unwrap(), memory: Memory::allocate(MIB, Pages::Plain).unwrap() }
+    }
+
+    fn register(&self, start: usize) -> Result<*mut ibv_mr> {
+        let access = Access::all_remote().bits();
+        // SAFETY: the stand-in touches no memory.
+        unsafe {
+            tuned::reg_mr(self.lib, self.pd, (start as _, MIB), start as u64, access, Policy::Auto)
+        }
+    }
+
+    /// Whether a region of this domain is released in the background.
+    fn defers(&self, device: &StandIn) -> bool {
+        // SAFETY: the region is used once.
+        unsafe { tuned::dereg_mr(self.lib, self.register(self.memory.start().0).unwrap()) }
+            .unwrap();
+        device.finish_releases().last().unwrap() == "release later"
+    }
+
+    /// As the headers' inline `ibv_create_qp_ex` does.
+    fn unseen_queue_pair(&self, qp_type: u32) -> *mut ibv_qp {
+        // SAFETY: the stand-in needs no queues.
+        unsafe {
+            (self.lib.ibv_create_qp)(
+                self.pd,
+                &mut ibv_qp_init_attr { qp_type, ..Default::default() },
+            )
+        }
+    }
+
+    fn modify(&self, qp: *mut ibv_qp, qp_state: u32) {
+        let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
+        // SAFETY: the queue pair exists.
+        unsafe { tuned::modify_qp(self.lib, qp, &mut attr, IBV_QP_STATE) }.unwrap();
+    }
+}
+
+/// Whether `check` holds in a forked child, which may spoil what is global.
+fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: other tests wait for their turn and hold no lock, and the child never returns.
+    unsafe {
+        let (child, mut status) = (libc::fork(), 0);
+        if child == 0 {
+            libc::alarm(20);
+            let held = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
+            libc::_exit((!held.unwrap_or(false)).into());
+        }
+        libc::waitpid(child, &mut status, 0) == child && status == 0
+    }
+}
+
+#[test]
+fn a_range_that_is_unmapped_or_read_only_is_named() {
+    let Some((_device, _domain)) = StandIn::new("") else { return };
+    let program = Program::new();
+    let said = |start| {
+        let error = program.register(start).unwrap_err();
+        assert_eq!(error.errno(), libc::EFAULT);
+        error.to_string()
+    };
+    assert!(said(0).contains("0x0..0x100000 is not all mapped"), "{}", said(0));
+
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(MIB as u64).unwrap();
+    let read_only = Memory::map_file(&file, 0, MIB, FileAccess::ReadOnly).unwrap();
+    assert!(said(read_only.start().0).contains("is not writable"));
+}
+
+#[test]
+fn a_domain_in_use_is_still_busy_while_a_release_is_pending() {
+    let Some((device, _domain)) = StandIn::new("") else { return };
+    let program = Program::new();
+    let [first, second] = [(); 2].map(|()| program.register(program.memory.start().0).unwrap());
+    device.hold_releases();
+    // SAFETY: each object is used until it has been freed.
+    unsafe {
+        tuned::dereg_mr(program.lib, first).unwrap();
+        let busy = tuned::dealloc_pd(program.lib, program.pd).unwrap_err();
+        assert_eq!(busy.raw_os_error(), Some(libc::EBUSY));
+        tuned::dereg_mr(program.lib, second).unwrap();
+        tuned::dealloc_pd(program.lib, program.pd).unwrap();
+    }
+    assert_eq!(device.finish_releases()[1..], ["release later", "release later", "dealloc later"]);
+}
+
+#[test]
+fn a_queue_pair_made_by_an_inline_function_counts_from_its_first_modification() {
+    let Some((device, _domain)) = StandIn::new("") else { return };
+    let program = Program::new();
+    let qp = program.unseen_queue_pair(IBV_QPT_RC);
+    program.modify(qp, IBV_QPS_RTR);
+    assert!(!program.defers(&device));
+    program.modify(qp, IBV_QPS_ERR);
+    assert!(program.defers(&device));
+}
+
+#[test]
+fn a_queue_pair_that_cannot_be_followed_ends_deferring() {
+    const XRC_RECEIVER: u32 = 10;
+    let Some((device, _domain)) = StandIn::new("") else { return };
+    let (program, other) = (Program::new(), Program::new());
+    assert!(program.defers(&device));
+    assert!(holds_in_child(|| program.defers(&device)), "a child starts a thread of its own");
+    assert!(holds_in_child(|| tuned::before_connecting(4711).is_ok() && !program.defers(&device)));
+    assert!(holds_in_child(|| {
+        other.modify(other.unseen_queue_pair(XRC_RECEIVER), IBV_QPS_INIT);
+        !program.defers(&device)
+    }));
+}
