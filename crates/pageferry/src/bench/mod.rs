@@ -1,6 +1,7 @@
 //! `pageferry bench`: one module per benchmark.
 
 pub mod migrate;
+pub mod reg;
 
 use crate::exit::Exit;
 
@@ -9,11 +10,14 @@ use crate::exit::Exit;
 pub enum Benchmark {
     /// Race pageferry against QEMU's own ways of migrating a guest
     Migrate(migrate::Args),
+    /// Registering and releasing memory, beside plain ibv_reg_mr
+    Reg(reg::Args),
 }
 
 /// Runs one benchmark and prints its figures.
 pub fn run(benchmark: Benchmark) -> anyhow::Result<Exit> {
     match benchmark {
         Benchmark::Migrate(args) => migrate::run(&args),
+        Benchmark::Reg(args) => reg::run(args),
     }
 }
