@@ -12,6 +12,7 @@
 #[macro_use]
 mod declare;
 
+pub mod boundary;
 mod cm;
 mod constants;
 mod device;

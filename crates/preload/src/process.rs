@@ -5,16 +5,18 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use pageferry_verbs::{CompletionChannel, Device};
+use pageferry_abi::boundary::complain;
+use pageferry_verbs::{CompletionChannel, Device, Policy};
 use parking_lot::Mutex;
 
 use crate::boundary::{INVALID, Result};
 use crate::settings;
-use crate::status::{Status, complain};
+use crate::status::Status;
 use crate::verbs::{Context, Pd, Qp};
 
 pub(crate) struct Process {
     pub(crate) device: Device,
+    pub(crate) policy: Policy,
     pub(crate) status: Status,
     /// By number, for connections that bring their own queue pair.
     pub(crate) queue_pairs: Mutex<HashMap<u32, Weak<Qp>>>,
@@ -60,6 +62,8 @@ impl Process {
         Ok(Self {
             status: Status::new(device.clone(), &config.security),
             device,
+            policy: Policy::from_environment()
+                .map_err(|error| format!("{}: {error}", Policy::VARIABLE))?,
             queue_pairs: Mutex::default(),
             uses_ipv6: AtomicBool::new(false),
             cm_context: OnceLock::new(),

@@ -4,19 +4,14 @@
 #![deny(unsafe_code)]
 
 use std::fmt::Display;
-use std::io;
 use std::os::fd::OwnedFd;
 
+use pageferry_abi::boundary::complain;
 use pageferry_verbs::{Device, Error, Security};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::boundary::Errno;
-
-/// Prints one line, with one write so that it stays whole.
-pub(crate) fn complain(message: impl Display) {
-    let _ = io::Write::write_all(&mut io::stderr(), format!("pageferry: {message}\n").as_bytes());
-}
 
 pub(crate) struct Status {
     device: Device,

@@ -6,7 +6,6 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -49,6 +48,8 @@ pub(crate) trait Domain: Any + Send + Sync {
         addr: DeviceAddr,
         access: Access,
     ) -> Result<Box<dyn Region>>;
+    /// Maps a piece of an on-demand region, and waits for that. Its length fits 32 bits.
+    fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()>;
     fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn QueuePair>>;
     fn shared_receive_queue(&self, depth: u32, slices: u32) -> Result<Arc<dyn SharedReceiveQueue>>;
 }
@@ -56,8 +57,6 @@ pub(crate) trait Domain: Any + Send + Sync {
 /// Keeps its memory alive. No peer can reach the memory once this has been dropped.
 pub(crate) trait Region: Send + Sync {
     fn keys(&self) -> (LocalKey, RemoteKey);
-    /// Maps a piece of an on-demand region, and waits for that. Its length fits 32 bits.
-    fn prefetch(&self, piece: Range<usize>, intent: Intent) -> Result<()>;
 }
 
 pub(crate) trait CompletionChannel: Any + AsFd + Send + Sync {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use pageferry_memory::{Intent, Layout, Memory, MemoryError, Pages};
 
-use crate::registration::{Registrar, Wish, execute};
+use crate::registration::{Registrar, Wish, execute, prefetch_pieces};
 use crate::{
-    Access, Device, DeviceAddr, Error, Policy, QueuePair, QueuePairConfig, Region, Result,
-    SharedReceiveQueue, backend, tuned,
+    Access, Device, DeviceAddr, Error, LocalSlice, Policy, QueuePair, QueuePairConfig, Region,
+    Result, SharedReceiveQueue, backend, tuned,
 };
 
 /// A protection domain. Clones share it.
@@ -73,6 +73,14 @@ impl Domain {
         Ok(Region { memory, backend, device: self.device.clone(), addr, access, registration })
     }
 
+    /// Maps `slice` of an on-demand region now, so that the device need not fault later.
+    pub fn prefetch(&self, slice: LocalSlice, intent: Intent) -> Result<()> {
+        prefetch_pieces(0..slice.len).try_for_each(|piece| {
+            let (addr, len) = (slice.addr.offset(piece.start), piece.len());
+            self.backend.prefetch(LocalSlice { addr, len, ..slice }, intent)
+        })
+    }
+
     /// Creates a reliable-connection queue pair.
     pub fn queue_pair(&self, config: QueuePairConfig) -> Result<QueuePair> {
         self.check_queue(config.send_depth, config.max_slices)?;
@@ -117,6 +125,7 @@ impl Registrar for Placement<'_> {
     }
 
     fn prefetch(&self, region: &Self::Region, piece: Range<usize>, intent: Intent) -> Result<()> {
-        region.prefetch(piece, intent)
+        let (addr, key) = (self.addr.offset(piece.start), region.keys().0);
+        self.domain.backend.prefetch(LocalSlice { addr, len: piece.len(), key }, intent)
     }
 }

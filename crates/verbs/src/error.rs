@@ -82,6 +82,13 @@ impl Error {
     }
 }
 
+impl From<Error> for pageferry_abi::boundary::Errno {
+    fn from(error: Error) -> Self {
+        tracing::debug!("a verb failed: {error}");
+        Self(error.errno())
+    }
+}
+
 impl From<rustix::io::Errno> for Error {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Io(errno.into())

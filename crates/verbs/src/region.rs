@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use pageferry_memory::{Intent, Memory, MemoryError};
+use pageferry_memory::{Intent, Memory};
 
-use crate::registration::prefetch_pieces;
 use crate::{
     Device, DeviceAddr, Error, LocalKey, LocalSlice, RegionReport, Registration, RemoteAddr,
-    RemoteKey, Result, Strategy, backend,
+    RemoteKey, Result, backend,
 };
 
 bitflags::bitflags! {
@@ -91,21 +90,6 @@ impl Region {
     pub fn report(&self) -> RegionReport {
         let (device, registration) = (self.device.attributes(), self.registration.clone());
         RegionReport::new(&self.memory, self.addr, device, self.access, registration)
-    }
-
-    /// Maps `range` now, so that the device need not fault later. A pinned region is mapped already.
-    pub fn prefetch(&self, range: Range<usize>) -> Result<()> {
-        let size = self.memory.len();
-        if range.end > size {
-            return Err(
-                MemoryError::OutOfBounds { offset: range.start, len: range.len(), size }.into()
-            );
-        }
-        if self.registration.strategy == Strategy::Pinned {
-            return Ok(());
-        }
-        prefetch_pieces(range)
-            .try_for_each(|piece| self.backend.prefetch(piece, self.access.intent()))
     }
 
     /// The key for requests posted on this host.

@@ -1,5 +1,6 @@
 //! `pageferry run`: becomes a program, with our RDMA library loaded into it.
 
+mod device;
 mod library;
 mod program;
 
@@ -10,17 +11,29 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
+use pageferry_verbs::Policy;
 
+use self::device::Choice;
 use self::library::Library;
 use crate::exit::{Exit, UsageError};
 use crate::input;
 
 /// Replaces libibverbs and librdmacm with the soft device.
 static SOFT_DEVICE: Library = Library::new("soft", pageferry_embed::cdylib!(pageferry_preload));
+/// Wraps registration in the real libibverbs.
+static TUNER: Library = Library::new("tuner", pageferry_embed::cdylib!(pageferry_tuner));
 
 /// Arguments of `pageferry run`.
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    /// The RDMA device that the program gets
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Choice::Auto)]
+    device: Choice,
+
+    /// How to register memory: auto (pin, else on demand), pinned, or on-demand (else pin)
+    #[arg(long, value_name = "POLICY", env = Policy::VARIABLE, default_value_t)]
+    registration: Policy,
+
     /// Allow clear text beyond loopback: anyone on the network can read and write what is shared
     #[arg(long)]
     insecure: bool,
@@ -47,13 +60,16 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     command.arg0(name).args(arguments);
 
     pass_settings(&args, &mut command)?;
-    let library = SOFT_DEVICE.install()?;
+    let (device, library) =
+        if args.device.is_nic()? { ("nic", &TUNER) } else { ("soft", &SOFT_DEVICE) };
+    command.env("PAGEFERRY_DEVICE", device);
+    let library = library.install()?;
     command.env("LD_PRELOAD", preload_list(library.path.as_os_str()));
     Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
 }
 
 fn pass_settings(args: &Args, command: &mut Command) -> Result<(), UsageError> {
-    command.env("PAGEFERRY_DEVICE", "soft");
+    command.env(Policy::VARIABLE, args.registration.to_string());
     // Only the command line decides on security, never an inherited variable.
     command.env("PAGEFERRY_INSECURE", if args.insecure { "1" } else { "0" });
     if let Some(timeout) = args.stall_timeout {

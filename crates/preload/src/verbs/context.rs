@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use pageferry_abi::*;
 
 use super::attributes::{self, GUID, c_text};
-use super::{Qp, Srq, completion, cursor, post, queue_pair};
+use super::{Qp, Srq, completion, cursor, memory, post, queue_pair};
 use crate::boundary::{INVALID, Out, Result, give, or_minus_one, or_null, slot};
 use crate::events::{self, Inbox};
 use crate::object::{Object, Owned};
@@ -56,6 +56,7 @@ impl Context {
             c.context.ops.post_recv = slot!(post::receive, _, _, _);
             c.context.ops.post_srq_recv = slot!(post::shared_receive, _, _, _);
             c.query_port = slot!(attributes::query_port, _, _, _, _);
+            c.advise_mr = slot!(memory::advise, _, _, _, _, _);
             c.query_device_ex = slot!(attributes::query_device_ex, _, _, _, _);
             c.create_cq_ex = slot!(cursor::create_cq_ex, _, _);
             c.create_qp_ex = slot!(queue_pair::create_qp_ex, _, _);

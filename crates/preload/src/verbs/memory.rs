@@ -4,12 +4,12 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::sync::Arc;
 
 use pageferry_abi::*;
-use pageferry_verbs::memory::{HostAddr, HostRange, Memory};
-use pageferry_verbs::{Access, DeviceAddr, Domain, Error, Region};
+use pageferry_verbs::memory::{HostAddr, HostRange, Intent, Memory};
+use pageferry_verbs::{Access, DeviceAddr, Domain, Error, LocalKey, LocalSlice, Region};
 use parking_lot::Mutex;
 
 use super::context::{Context, ContextArgument};
-use crate::boundary::{INVALID, Result, UNSUPPORTED, or_errno, or_null, require};
+use crate::boundary::{INVALID, Result, UNSUPPORTED, array, fit, or_errno, or_null, require};
 use crate::object::{Object, Owned};
 use crate::process::Process;
 
@@ -22,7 +22,8 @@ pub(crate) struct PdState {
 
 impl Pd {
     pub(crate) fn create(context: &Context) -> Result<Arc<Self>> {
-        let domain = Process::current()?.device.domain()?;
+        let process = Process::current()?;
+        let domain = process.device.domain()?.with_policy(process.policy);
         let c = ibv_pd { context: context.head(), handle: 0 };
         Ok(Self::new(c, PdState { domain, context: context.share() }))
     }
@@ -151,4 +152,31 @@ extern "C" fn ibv_rereg_mr(
 #[unsafe(no_mangle)]
 extern "C" fn ibv_dereg_mr(mr: Owned<Mr>) -> c_int {
     or_errno(|| mr.take().map(drop))
+}
+
+/// `ibv_advise_mr`. It always waits, which callers that did not ask for that cannot tell.
+pub(super) unsafe extern "C" fn advise(
+    pd: Option<&Pd>,
+    advice: c_uint,
+    flags: u32,
+    ranges: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    or_errno(|| {
+        require(flags & !IBV_ADVISE_MR_FLAG_FLUSH == 0, INVALID)?;
+        let domain = &pd.ok_or(INVALID)?.domain;
+        let intent = match advice {
+            IBV_ADVISE_MR_ADVICE_PREFETCH => Intent::Read,
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Intent::Write,
+            // The soft device reaches every page that is present already.
+            IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => return Ok(()),
+            _ => return Err(UNSUPPORTED),
+        };
+        // SAFETY: the C contract.
+        for range in unsafe { array(ranges, count) }? {
+            let (addr, key) = (DeviceAddr(range.addr), LocalKey(range.lkey));
+            domain.prefetch(LocalSlice { addr, len: fit(range.length)?, key }, intent)?;
+        }
+        Ok(())
+    })
 }

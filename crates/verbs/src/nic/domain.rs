@@ -1,7 +1,6 @@
 //! Domains, their regions and their shared receive queues.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use pageferry_abi::*;
@@ -51,7 +50,12 @@ impl backend::Domain for Domain {
         // SAFETY: the region keeps the memory mapped, and `Memory` lends no reference to it.
         let raw =
             unsafe { tuned::register_once(self.0.context.lib, self.0.raw, range, addr, access) }?;
-        Ok(Box::new(Region { raw, addr, memory: Some(memory), pd: self.0.clone() }))
+        Ok(Box::new(Region { raw, memory: Some(memory), pd: self.0.clone() }))
+    }
+
+    fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()> {
+        // SAFETY: the domain is allocated.
+        Ok(unsafe { tuned::prefetch(self.0.context.lib, self.0.raw, piece, intent) }?)
     }
 
     fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn backend::QueuePair>> {
@@ -74,7 +78,6 @@ impl backend::Domain for Domain {
 
 struct Region {
     raw: Raw<ibv_mr>,
-    addr: DeviceAddr,
     memory: Option<Arc<Memory>>,
     pd: Arc<Pd>,
 }
@@ -83,11 +86,6 @@ impl backend::Region for Region {
     fn keys(&self) -> (LocalKey, RemoteKey) {
         // SAFETY: the region is registered.
         unsafe { (LocalKey((*self.raw.0).lkey), RemoteKey((*self.raw.0).rkey)) }
-    }
-
-    fn prefetch(&self, piece: Range<usize>, intent: Intent) -> Result<()> {
-        // SAFETY: the region is registered.
-        Ok(unsafe { tuned::prefetch(self.pd.context.lib, self.raw, self.addr, piece, intent) }?)
     }
 }
 

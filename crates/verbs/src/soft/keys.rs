@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageferry_iwarp::{Place, Refusal};
 use pageferry_memory::{Intent, Memory, prefault};
 use parking_lot::{Mutex, RwLock};
+use rustix::io::Errno;
 use smallvec::SmallVec;
 
 use super::aliases::Views;
@@ -76,6 +77,20 @@ impl Keys {
         }
     }
 
+    pub(super) fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()> {
+        let needs = if intent == Intent::Write { Access::LOCAL_WRITE } else { Access::empty() };
+        let place = Place { key: piece.key.0, addr: piece.addr.0 };
+        // The numbers that the kernel gives.
+        let slice = self.resolve(place, piece.len, needs).map_err(|refusal| match refusal {
+            Refusal::Key => Errno::NOENT,
+            Refusal::Rights => Errno::PERM,
+            _ => Errno::FAULT,
+        })?;
+        // A lease would hold deregistration up for as long as the faults take.
+        let memory = slice.region.memory.lease().as_deref().cloned().ok_or(Errno::NOENT)?;
+        Ok(prefault(Memory::slice(&memory, slice.offset, slice.len)?.layout(), intent)?)
+    }
+
     pub(super) fn has_aliases(&self) -> bool {
         self.aliased.load(Ordering::SeqCst)
     }
@@ -109,17 +124,6 @@ impl Keys {
 impl backend::Region for Registration {
     fn keys(&self) -> (LocalKey, RemoteKey) {
         (LocalKey(self.key), RemoteKey(self.key))
-    }
-
-    fn prefetch(&self, piece: Range<usize>, intent: Intent) -> Result<()> {
-        let memory = self
-            .keys
-            .regions
-            .read()
-            .get(&self.key)
-            .and_then(|region| region.memory.lease().as_deref().cloned());
-        let Some(memory) = memory else { return Ok(()) };
-        Ok(prefault(Memory::slice(&memory, piece.start, piece.len())?.layout(), intent)?)
     }
 }
 

@@ -25,15 +25,15 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
-use pageferry_memory::{Memory, PageSize};
+use pageferry_memory::{Intent, Memory, PageSize};
 
 pub use config::{Security, SoftConfig};
 
 use self::tally::{Meter, Quota};
 use crate::backend::{self, own};
 use crate::{
-    Abilities, Access, DeviceAddr, DeviceAttributes, Error, Gid, OnDemand, QueuePairConfig, Result,
-    Traffic, Transport,
+    Abilities, Access, DeviceAddr, DeviceAttributes, Error, Gid, LocalSlice, OnDemand,
+    QueuePairConfig, Result, Traffic, Transport,
 };
 
 const MAX_READS: u8 = 128;
@@ -135,6 +135,10 @@ impl backend::Domain for Domain {
         access: Access,
     ) -> Result<Box<dyn backend::Region>> {
         Ok(Box::new(self.keys.register(memory, addr, access, self.device.regions.take()?)?))
+    }
+
+    fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()> {
+        self.keys.prefetch(piece, intent)
     }
 
     fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn backend::QueuePair>> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::{EFAULT, EINVAL, ENOMEM, EOPNOTSUPP};
-use pageferry_verbs::memory::{Memory, PageSize, Pages, Part, huge_pools};
+use pageferry_verbs::memory::{Intent, Memory, PageSize, Pages, Part, huge_pools};
 use pageferry_verbs::{
     Access, Device, Error, Policy, Reason, Region, RegisterError, SoftConfig, Strategy, Transport,
 };
@@ -98,9 +98,9 @@ fn paging_that_the_caller_asked_for_is_prefetched_only_on_request() {
     let _peer = device.connected(&domain);
     let region = domain.register(plain(MIB), Access::all_remote() | Access::ON_DEMAND).unwrap();
     assert!(!device.peer_reaches(region.remote(0), MIB));
-    region.prefetch(0..MIB).unwrap();
+    domain.prefetch(region.whole(), Intent::Write).unwrap();
     assert!(device.peer_reaches(region.remote(0), MIB));
-    assert!(region.prefetch(0..MIB + 1).is_err());
+    assert!(domain.prefetch(region.slice(0..MIB + 1), Intent::Write).is_err());
 }
 
 #[test]

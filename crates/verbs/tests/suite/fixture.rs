@@ -1,6 +1,7 @@
 //! Two connected ends on the device under test.
 
-use std::net::SocketAddr;
+use std::env;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,16 +10,25 @@ use pageferry_verbs::{
     Region, SoftConfig,
 };
 
+const DEVICE: &str = "PAGEFERRY_TEST_DEVICE";
+
 /// Only a test that is failing waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) fn device() -> Device {
-    Device::soft(SoftConfig { lanes: Some(3), ..SoftConfig::default() })
+    match env::var(DEVICE) {
+        Ok(name) => Device::nic(Some(name.trim())).unwrap_or_else(|error| panic!("{error}")),
+        Err(_) => Device::soft(SoftConfig { lanes: Some(3), ..SoftConfig::default() }),
+    }
 }
 
 /// Where the device under test can listen, on any port.
 pub(crate) fn address() -> SocketAddr {
-    "127.0.0.1:0".parse().unwrap()
+    if is_soft() {
+        return (Ipv4Addr::LOCALHOST, 0).into();
+    }
+    let ip = env::var("PAGEFERRY_TEST_ADDR").ok().and_then(|text| text.trim().parse().ok());
+    SocketAddr::new(ip.expect("set PAGEFERRY_TEST_ADDR to the NIC's IP address"), 0)
 }
 
 pub(crate) struct End {
@@ -139,5 +149,5 @@ pub(crate) fn assert_holds(region: &Region, offset: usize, expected: &[u8]) {
 }
 
 pub(crate) fn is_soft() -> bool {
-    true
+    env::var_os(DEVICE).is_none()
 }

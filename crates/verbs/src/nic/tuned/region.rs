@@ -15,7 +15,9 @@ use super::releases;
 use crate::nic::ffi::{Raw, created, succeeded};
 use crate::nic::query;
 use crate::registration::{Registrar, Wish, execute};
-use crate::{Access, DeviceAddr, DeviceAttributes, Error, Policy, Result, Transport};
+use crate::{
+    Access, DeviceAddr, DeviceAttributes, Error, LocalKey, LocalSlice, Policy, Result, Transport,
+};
 
 /// A smaller region is released sooner than its queue pairs can be queried and a thread woken,
 /// and is not worth an entry in the ledger.
@@ -91,7 +93,10 @@ impl Registrar for ProgramRange {
 
     fn prefetch(&self, region: &Candidate, piece: Range<usize>, intent: Intent) -> Result<()> {
         // SAFETY: a candidate is registered.
-        Ok(unsafe { prefetch(self.lib, region.mr, self.addr, piece, intent) }?)
+        let key = LocalKey(unsafe { (*region.mr.0).lkey });
+        let piece = LocalSlice { addr: self.addr.offset(piece.start), len: piece.len(), key };
+        // SAFETY: the promises of `reg_mr`'s caller.
+        Ok(unsafe { prefetch(self.lib, Raw(self.pd), piece, intent) }?)
     }
 }
 
@@ -147,24 +152,21 @@ fn whole_huge_pages(range: HostRange) -> Option<HostRange> {
     ((first.hugetlb || last.hugetlb) && wide != range).then_some(wide)
 }
 
-/// Maps `piece` of the on-demand region `mr`, which is registered at `addr`, and waits for that.
+/// Maps a piece of an on-demand region, and waits for that. `pd` must be allocated.
 pub(in crate::nic) unsafe fn prefetch(
     lib: &LibVerbs,
-    mr: Raw<ibv_mr>,
-    addr: DeviceAddr,
-    piece: Range<usize>,
+    pd: Raw<ibv_pd>,
+    piece: LocalSlice,
     intent: Intent,
 ) -> io::Result<()> {
     let advice = match intent {
         Intent::Read => IBV_ADVISE_MR_ADVICE_PREFETCH,
         Intent::Write => IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE,
     };
-    let length = u32::try_from(piece.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
-    // SAFETY: the region is registered, so its domain is allocated.
-    unsafe {
-        let range = ibv_sge { addr: addr.offset(piece.start).0, length, lkey: (*mr.0).lkey };
-        succeeded(lib.ibv_advise_mr((*mr.0).pd, advice, IBV_ADVISE_MR_FLAG_FLUSH, range))
-    }
+    let length = u32::try_from(piece.len).map_err(|_| io::ErrorKind::InvalidInput)?;
+    let range = ibv_sge { addr: piece.addr.0, length, lkey: piece.key.0 };
+    // SAFETY: the caller's promise. The kernel checks the range by its key.
+    succeeded(unsafe { lib.ibv_advise_mr(pd.0, advice, IBV_ADVISE_MR_FLAG_FLUSH, range) })
 }
 
 /// [`dereg_mr`], which also lets go of `memory`: in the background if this is its last owner,

@@ -1,0 +1,40 @@
+//! Which device the program gets.
+
+use pageferry_verbs::Device;
+
+use crate::output::note;
+
+/// The value of `--device`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Choice {
+    /// A NIC whose link is up, or else the soft device
+    Auto,
+    /// iWARP over TCP, with no NIC, kernel module or locked memory
+    Soft,
+    /// The real libibverbs, with faster registration and release
+    Nic,
+}
+
+impl Choice {
+    /// Whether it comes to a NIC. `Auto` says which, on standard error.
+    pub(super) fn is_nic(self) -> pageferry_verbs::Result<bool> {
+        match self {
+            Self::Soft => Ok(false),
+            Self::Nic => Device::nic(None).map(|_| true),
+            Self::Auto => {
+                let nic = Device::nic(None);
+                match nic.as_ref().map(Device::attributes) {
+                    Ok(nic) => note(format_args!(
+                        "pageferry: using this host's RDMA devices, such as {} ({}), in clear text",
+                        nic.name, nic.transport
+                    )),
+                    Err(why) => {
+                        tracing::info!("{why}");
+                        note("pageferry: using the soft device, as no RDMA NIC is usable");
+                    }
+                }
+                Ok(nic.is_ok())
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Wraps registration, and the lifetimes of domains and queue pairs, in the real libibverbs.
+//! `pageferry run --device nic` preloads this library.
+//!
+//! Each function hands one C call to [`pageferry_verbs::tuned`]. "The C contract" means that the
+//! program passes live objects and valid pointers, as the real libraries demand too.
+
+#![allow(unsafe_code, reason = "C entry points are this crate's only job")]
+
+mod opaque;
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use pageferry_abi::boundary::{Errno, Result, complain, or_errno, or_minus_one, or_null};
+use pageferry_abi::*;
+use pageferry_verbs::{Error, Policy, tuned};
+
+static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+    Policy::from_environment().unwrap_or_else(|error| {
+        complain(format_args!("ignoring {}: {error}", Policy::VARIABLE));
+        Policy::default()
+    })
+});
+
+fn missing(error: &LoadError) -> Errno {
+    complain(error);
+    Errno(libc::ENOSYS)
+}
+
+fn real() -> Result<&'static LibVerbs> {
+    LibVerbs::get().map_err(missing)
+}
+
+/// Says what `errno` cannot, but not again and again to a program that retries.
+fn explain(error: Error) -> Errno {
+    static LAST: AtomicI32 = AtomicI32::new(0);
+    if LAST.swap(error.errno(), Ordering::Relaxed) != error.errno() {
+        complain(&error);
+    }
+    error.into()
+}
+
+/// All three exports come here, and none calls the real `ibv_reg_mr`, which would call back.
+unsafe fn register(
+    pd: *mut ibv_pd,
+    range: (*mut c_void, usize),
+    iova: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // Programs ask for on-demand paging to find out whether there is any.
+    let report = if access & IBV_ACCESS_ON_DEMAND == 0 { explain } else { Errno::from };
+    // SAFETY: the C contract.
+    or_null(|| unsafe { tuned::reg_mr(real()?, pd, range, iova, access, *POLICY) }.map_err(report))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: the C contract.
+    unsafe { register(pd, (addr, length), addr as u64, access) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: the C contract.
+    unsafe { register(pd, (addr, length), iova, access) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova2(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: the C contract.
+    unsafe { register(pd, (addr, length), iova, access) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
+    // SAFETY: the C contract.
+    or_errno(|| Ok(unsafe { tuned::dereg_mr(real()?, mr) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+    // SAFETY: the C contract.
+    or_null(|| Ok(unsafe { tuned::alloc_pd(real()?, context) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    // SAFETY: the C contract.
+    or_errno(|| Ok(unsafe { tuned::dealloc_pd(real()?, pd) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
+    // SAFETY: the C contract.
+    or_minus_one(|| Ok(unsafe { tuned::close_device(real()?, context) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+    // SAFETY: the C contract.
+    or_null(|| Ok(unsafe { tuned::create_qp(real()?, pd, init) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
+    // SAFETY: the C contract.
+    or_errno(|| Ok(unsafe { tuned::modify_qp(real()?, qp, attr, mask) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the C contract.
+    or_errno(|| Ok(unsafe { tuned::destroy_qp(real()?, qp) }?))
+}
+
+type Connect = unsafe extern "C" fn(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+
+unsafe fn connect(
+    id: *mut rdma_cm_id,
+    terms: *mut rdma_conn_param,
+    function: fn(&LibCm) -> Connect,
+) -> c_int {
+    let mut real = None;
+    or_errno(|| {
+        // SAFETY: the C contract. The id's own queue pair takes precedence, as in librdmacm.
+        let number =
+            unsafe { (*id).qp.as_ref().map(|qp| qp.qp_num).or(terms.as_ref().map(|t| t.qp_num)) };
+        number.map(tuned::before_connecting).transpose()?;
+        real = Some(function(LibCm::get().map_err(missing)?));
+        Ok(())
+    });
+    // SAFETY: the C contract. It may block, so it runs where the thread can be cancelled.
+    real.map_or(-1, |real| unsafe { real(id, terms) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int {
+    // SAFETY: the C contract.
+    unsafe { connect(id, terms, |cm| cm.rdma_connect) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int {
+    // SAFETY: the C contract.
+    unsafe { connect(id, terms, |cm| cm.rdma_accept) }
+}
