@@ -11,11 +11,7 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Parses a size in bytes. As in QEMU, `2G`, `2 gb` and `2GiB` all mean 2 × 1024³.
 pub fn size(text: &str) -> Result<u64, UsageError> {
-    Config::new()
-        .with_binary()
-        .parse_size(text.trim())
-        .ok()
-        .filter(|_| !text.contains(','))
+    scaled(Config::new().with_binary(), text)
         .ok_or_else(|| UsageError(format!("{text:?} is not a size; write it like 512M or 1.5GiB")))
 }
 
@@ -37,13 +33,13 @@ pub fn rate(text: &str) -> Result<u64, UsageError> {
         (&amount[..=number.len()], 1)
     } else if let Some(number) = amount.strip_suffix('b').filter(|_| per_second.is_some()) {
         (number, 8)
-    } else if Config::new().parse_size(amount).is_ok() {
+    } else if scaled(Config::new(), amount).is_some() {
         return Err(refuse("could mean bits or bytes"));
     } else {
         return Err(refuse("is not a rate"));
     };
-    match Config::new().parse_size(number.trim_end()) {
-        Ok(units) if !number.contains([',', 'b', 'B']) => Some(units / units_per_byte)
+    match scaled(Config::new(), number) {
+        Some(units) if !number.contains(['b', 'B']) => Some(units / units_per_byte)
             .filter(|&bytes| bytes > 0)
             .ok_or_else(|| refuse("is too slow")),
         _ => Err(refuse("is not a rate")),
@@ -60,6 +56,13 @@ pub fn duration(text: &str) -> Result<Duration, UsageError> {
         Err(_) if text.trim().parse::<f64>().is_ok() => Err(refuse("has no unit")),
         Err(_) => Err(refuse("is not a duration")),
     }
+}
+
+/// A number with an optional prefix such as `G`.
+fn scaled(prefixes: Config, text: &str) -> Option<u64> {
+    // parse-size overflows while rounding a longer number.
+    let digits = text.bytes().filter(u8::is_ascii_digit).count();
+    (digits <= 19).then(|| prefixes.parse_size(text.trim()).ok()).flatten()
 }
 
 fn strip_suffix_of_any_case<'a>(text: &'a str, suffix: &str) -> Option<&'a str> {

@@ -87,12 +87,12 @@ fn shell_command(name: &str, monitor: &QmpAddress) -> String {
     let socket = match monitor {
         QmpAddress::Tcp(address) => format!("TCP:{address}"),
         QmpAddress::Unix(path) => {
-            // socat gives most punctuation a meaning, and removes backslashes once for the line and once for the field.
+            // socat gives most punctuation a meaning.
             let escape = |c: char| {
                 if c.is_alphanumeric() || "/._-".contains(c) {
                     c.to_string()
                 } else {
-                    format!("\\\\\\{c}")
+                    format!("\\{c}")
                 }
             };
             format!(

@@ -13,7 +13,9 @@ mod session;
 mod settings;
 mod side;
 
-use std::fs::OpenOptions;
+use std::fs::File;
+use std::io;
+use std::path::{self, Path};
 
 use anyhow::{Context, ensure};
 
@@ -29,8 +31,7 @@ use report::Outcome;
 pub fn run(args: &Args) -> anyhow::Result<Exit> {
     ensure!(args.from != args.to, UsageError("--from and --to name the same monitor".into()));
     if let Some(path) = &args.plot {
-        let writable = OpenOptions::new().append(true).create(true).open(path);
-        writable
+        check_writable(path)
             .with_context(|| UsageError(format!("cannot write the plot to {}", path.display())))?;
     }
     let interrupt = Interrupt::catch()?;
@@ -39,7 +40,8 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
     let samples = progress.finish();
 
     // From here on the exit status says where the guest is, whatever else goes wrong.
-    if let Some(Err(error)) = args.plot.as_ref().map(|path| progress::save_plot(path, &samples)) {
+    let plot = args.plot.as_ref().filter(|_| !samples.is_empty());
+    if let Some(Err(error)) = plot.map(|path| progress::save_plot(path, &samples)) {
         report.warnings.push(format!("{error:#}"));
     }
     if let Err(error) = args.format.print(&report) {
@@ -51,4 +53,14 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
         Outcome::Stayed => Exit::Failed,
         Outcome::InDoubt => Exit::InDoubt,
     })
+}
+
+/// Leaves no trace, and an earlier file as it is.
+fn check_writable(path: &Path) -> io::Result<()> {
+    match File::options().append(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            tempfile::tempfile_in(path::absolute(path)?.parent().ok_or(error)?).map(drop)
+        }
+        result => result.map(drop),
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
 
-use super::side::{MigrationInfo, Side};
+use super::side::{MigrationInfo, Role, Side};
 use crate::output::human;
 use crate::qmp::{self, Monitor};
 
@@ -161,26 +161,33 @@ fn states(side: &mut Side) -> anyhow::Result<(String, MigrationInfo)> {
     Ok((status["status"].as_str().unwrap_or_default().to_owned(), migration))
 }
 
-fn without_device(role: &str) -> String {
+fn without_device(role: Role) -> String {
     format!("the {role} has no RDMA device; start its QEMU with `pageferry run`")
 }
 
 /// Names the cause behind QEMU's refusal to listen on, or connect to, `uri`.
-pub(super) fn explain_refusal(role: &str, uri: &str, refusal: &str) -> String {
-    let says = |words: &[&str]| words.iter().any(|word| refusal.contains(word));
-    if says(&["migration protocol"]) {
+pub(super) fn explain_refusal(side: &mut Side, uri: &str) -> String {
+    let (role, device_error) =
+        (side.role, side.device_status().and_then(|status| status.last_error));
+    let says = |words: &str| side.error.as_ref().is_some_and(|refusal| refusal.contains(words));
+    let (action, suspects) = match role {
+        Role::Source => {
+            ("connect to", "the address, the firewall, and --key or --insecure on both sides")
+        }
+        Role::Destination => (
+            "listen on",
+            "that the port is free, that the address is its own, and --key or --insecure",
+        ),
+    };
+    if says("migration protocol") {
         format!("the {role}'s QEMU was built without RDMA support")
-    } else if says(&["event channel", "CM channel"]) {
+    } else if device_error.is_some() {
+        // The report gives the device's own words.
+        format!("the {role} cannot {action} {uri}")
+    } else if says("event channel") || says("CM channel") {
         without_device(role)
-    } else if role == "source" {
-        format!(
-            "the source cannot connect to {uri}; check the address, the firewall, and --key or --insecure on both sides"
-        )
     } else {
-        format!(
-            "the destination cannot listen on {uri}; the port is busy, the address is not its own (see --listen), \
-             or `pageferry run` was given neither --key nor --insecure"
-        )
+        format!("the {role} cannot {action} {uri}; check {suspects}")
     }
 }
 

@@ -13,7 +13,7 @@ use super::preflight::{self, EarlierMigration};
 use super::progress::Progress;
 use super::report::{Outcome, Report, SideReport, Wire};
 use super::settings::{self, Settings};
-use super::side::Side;
+use super::side::{Role, Side};
 use super::{Args, doubt};
 use crate::interrupt::Interrupt;
 use crate::output::milliseconds;
@@ -43,11 +43,11 @@ fn check_and_migrate(
     progress: &mut Progress,
     report: &mut Report,
 ) -> anyhow::Result<()> {
-    let mut source = Side::connect("source", &args.from, args.stall_timeout)?;
+    let mut source = Side::connect(Role::Source, &args.from, args.stall_timeout)?;
     let state = preflight::check_source(&mut source)?;
-    let was_running = matches!(state.as_str(), "running" | "suspended");
+    let was_running = is_live(&state);
     report.running = Some(was_running);
-    let mut destination = Side::connect("destination", &args.to, args.stall_timeout)?;
+    let mut destination = Side::connect(Role::Destination, &args.to, args.stall_timeout)?;
     preflight::check_pair(&mut source, &mut destination)?;
 
     let undo = Default::default();
@@ -144,9 +144,8 @@ impl Session<'_> {
                 tracing::info!("the destination is listening already");
             }
             Err(qmp::Error::Refused(refusal)) => {
-                let cause = preflight::explain_refusal(self.destination.role, uri, &refusal);
                 self.destination.error = Some(refusal);
-                bail!(cause);
+                bail!(preflight::explain_refusal(&mut self.destination, uri));
             }
             Err(error) => return Err(error).context("cannot make the destination listen"),
         }
@@ -199,7 +198,7 @@ impl Session<'_> {
                     Some(verdict.gave_up.unwrap_or_else(|| self.cause_of_failure(uri)));
                 if let Some(state) = self.source.run_state(self.args.stall_timeout, self.interrupt)
                 {
-                    self.report.running = Some(matches!(state.as_str(), "running" | "suspended"));
+                    self.report.running = Some(is_live(&state));
                 }
                 if self.destination.history.connected {
                     let advice =
@@ -210,15 +209,15 @@ impl Session<'_> {
         }
     }
 
-    fn cause_of_failure(&self, uri: &str) -> String {
+    fn cause_of_failure(&mut self, uri: &str) -> String {
         let (source, destination) = (&self.source, &self.destination);
         match (&source.error, &destination.lost) {
             (_, Some(qmp::Error::Closed)) if destination.has_exited() => {
                 "the destination's QEMU ended".to_owned()
             }
             (_, Some(error)) => format!("the destination was lost: {error}"),
-            (Some(refusal), _) if !source.history.connected && !destination.history.connected => {
-                preflight::explain_refusal(source.role, uri, refusal)
+            (Some(_), _) if !source.history.connected && !destination.history.connected => {
+                preflight::explain_refusal(&mut self.source, uri)
             }
             _ if destination.history.completed() && destination.error.is_some() => {
                 "the destination refused to resume the guest".to_owned()
@@ -255,6 +254,11 @@ impl Session<'_> {
             self.destination.ask("quit", json!({}), patience, self.interrupt);
         }
     }
+}
+
+/// A suspended guest counts too: it wakes up by itself unless it is left paused.
+fn is_live(run_state: &str) -> bool {
+    matches!(run_state, "running" | "suspended")
 }
 
 fn describe(side: &mut Side, failed: bool, report: &mut SideReport) {

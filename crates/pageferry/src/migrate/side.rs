@@ -1,5 +1,6 @@
 //! One of the two QEMUs, and what its events have told us so far.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -36,10 +37,24 @@ pub(super) struct RamInfo {
     pub page_size: u64,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Role {
+    Source,
+    Destination,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Source => "source",
+            Self::Destination => "destination",
+        })
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Side {
-    /// `source` or `destination`.
-    pub role: &'static str,
+    pub role: Role,
     pub monitor: Monitor,
     pub local: Option<LocalQemu>,
     pub history: History,
@@ -51,7 +66,7 @@ pub(super) struct Side {
 
 impl Side {
     pub(super) fn connect(
-        role: &'static str,
+        role: Role,
         address: &QmpAddress,
         patience: Duration,
     ) -> anyhow::Result<Self> {

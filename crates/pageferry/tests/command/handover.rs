@@ -1,0 +1,229 @@
+//! Each of the three processes is killed or frozen at each stage, and the guest never runs twice.
+
+use std::process::Command;
+use std::sync::mpsc;
+
+use pageferry::lab::Qemu;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    /// The destination listens, and the source is about to be told to connect.
+    Connecting,
+    Copying,
+    /// The source has just stopped the guest. What follows is a race, so several outcomes are right.
+    Switchover,
+    /// Both sides have completed, and `pageferry migrate` has not noticed yet.
+    Loaded,
+    /// `cont` is on its way to the destination.
+    Resuming,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Kill,
+    Freeze,
+}
+
+fn cases() -> impl Iterator<Item = (Stage, Fault)> {
+    let stages =
+        [Stage::Connecting, Stage::Copying, Stage::Switchover, Stage::Loaded, Stage::Resuming];
+    stages.into_iter().flat_map(|stage| [(stage, Fault::Kill), (stage, Fault::Freeze)])
+}
+
+fn inflict(fault: Fault, pid: u32) {
+    signal(pid, if fault == Fault::Kill { Signal::KILL } else { Signal::STOP });
+    wait_until("the signal takes effect", || {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        status.contains("(stopped)") || status.contains("(zombie)")
+    });
+}
+
+/// Starts a migration, brings it to `stage`, and inflicts `fault` on the process that `victim` picks.
+fn strike(
+    address: &str,
+    stage: Stage,
+    fault: Fault,
+    victim: fn([u32; 3]) -> u32,
+) -> (Qemu, Qemu, Migration) {
+    let (mut source, mut destination) = pair(&machine(), &soft(&["--stall-timeout=3s"]));
+    let ((reached, is_held), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let hold = move |qemu: &Qemu, name: &'static str| {
+        MonitorRelay::start(qemu, move |command| {
+            let lost = command == name && reached.send(()).is_ok() && released.recv().is_err();
+            lost.then_some("its sender has died")
+        })
+    };
+    let (from, to) = match stage {
+        Stage::Connecting => (hold(&source, "migrate"), destination.spare_monitor()),
+        Stage::Resuming => (source.spare_monitor(), hold(&destination, "cont")),
+        _ => (source.spare_monitor(), destination.spare_monitor()),
+    };
+    let slow = matches!(stage, Stage::Copying | Stage::Switchover | Stage::Loaded);
+    let options = [
+        "--json",
+        "--address",
+        address,
+        "--stall-timeout=3s",
+        if slow { "--bandwidth=1MiB/s" } else { "--bandwidth=1Tbit" },
+    ];
+    let migration = Migration::between(&from, &to, &options);
+    let victim = victim([source.pid(), destination.pid(), migration.pid()]);
+
+    if slow {
+        wait_for_copying(&mut source);
+    } else {
+        is_held.recv_timeout(PATIENCE).unwrap();
+    }
+    if stage == Stage::Loaded {
+        inflict(Fault::Freeze, migration.pid());
+        lift_the_limit(&mut source);
+        wait_for_status(&mut destination, "completed");
+        wait_for_status(&mut source, "completed");
+    } else if stage == Stage::Switchover {
+        lift_the_limit(&mut source);
+        while !source.monitor.take_events().iter().any(|(event, _)| event.name == "STOP") {
+            pageferry::qmp::Monitor::wait_for_any([&source.monitor], PATIENCE);
+            source.monitor.collect_events().unwrap();
+        }
+    }
+    inflict(fault, victim);
+    if victim != migration.pid() {
+        signal(migration.pid(), Signal::CONT);
+    }
+    if (victim, fault) != (migration.pid(), Fault::Kill) {
+        let _ = release.send(());
+    }
+    (source, destination, migration)
+}
+
+fn lift_the_limit(source: &mut Qemu) {
+    source
+        .monitor
+        .call(
+            "migrate-set-parameters",
+            json!({"max-bandwidth": 1_u64 << 40, "downtime-limit": 2000}),
+        )
+        .unwrap();
+}
+
+/// Pastes into a shell the advised command that resumes `qemu`.
+fn resume_as_advised(report: &Value, monitor: &std::path::Path) {
+    let mut lines = report["advice"].as_array().unwrap().iter().filter_map(Value::as_str);
+    let name = monitor.parent().unwrap().file_name().unwrap().to_str().unwrap();
+    let command = lines.find(|line| line.contains(r#""cont""#) && line.contains(name)).unwrap();
+    assert!(
+        Command::new("sh").args(["-c", command]).output().unwrap().status.success(),
+        "{command}"
+    );
+}
+
+#[test]
+fn the_guest_stays_when_the_destination_is_lost_before_it_is_resumed() {
+    for_all(cases(), |(stage, fault)| {
+        let (mut source, mut destination, migration) =
+            strike(&free_address(), stage, fault, |[_, destination, _]| destination);
+        let ended = migration.end();
+        signal(destination.pid(), Signal::CONT);
+        match (stage, ended.status) {
+            (Stage::Resuming, _) | (Stage::Switchover, Some(3)) => {
+                assert_says(&ended.expect("in-doubt")["reason"], "told to resume");
+                assert_eq!(source.run_state().unwrap(), "postmigrate");
+            }
+            (Stage::Switchover, Some(0)) => assert_eq!(source.run_state().unwrap(), "postmigrate"),
+            _ => {
+                assert_says(&ended.expect("stayed")["reason"], "destination");
+                assert_stayed(&mut source, &mut destination);
+            }
+        }
+    });
+}
+
+#[test]
+fn the_guest_moves_when_the_source_is_lost_only_if_all_of_it_has_arrived() {
+    for_all(cases(), |(stage, fault)| {
+        let (mut source, mut destination, migration) =
+            strike(&free_address(), stage, fault, |[source, ..]| source);
+        let ended = migration.end();
+        signal(source.pid(), Signal::CONT);
+        if matches!(
+            (stage, ended.status),
+            (Stage::Loaded | Stage::Resuming, _) | (Stage::Switchover, Some(0))
+        ) {
+            ended.expect("moved");
+            assert_runs(&mut destination);
+            assert!(!has_resumed(&mut source), "the guest ran on both sides");
+        } else {
+            assert_says(&ended.expect("in-doubt")["advice"], "socat");
+            assert!(!has_resumed(&mut destination));
+        }
+    });
+}
+
+#[test]
+fn the_handover_can_be_finished_after_the_command_itself_is_lost() {
+    for_all(cases(), |(stage, fault)| {
+        let address = free_address();
+        let (mut source, mut destination, migration) =
+            strike(&address, stage, fault, |[.., command]| command);
+        if (stage, fault) == (Stage::Connecting, Fault::Kill) {
+            Migration::start(&source, &destination, &["--address", &address]).end().expect("moved");
+            return assert_moved(&mut source, &mut destination);
+        }
+        lift_the_limit(&mut source);
+        wait_until("the copy ends", || source.run_state().unwrap() == "postmigrate");
+        wait_for_status(&mut destination, "completed");
+        if fault == Fault::Freeze {
+            signal(migration.pid(), Signal::CONT);
+            migration.end().expect("moved");
+        } else {
+            let report = Migration::start(&source, &destination, &[]).end().expect("in-doubt");
+            assert!(stage == Stage::Switchover || !has_resumed(&mut destination));
+            resume_as_advised(&report, &destination.spare_monitor());
+        }
+        assert_moved(&mut source, &mut destination);
+    });
+}
+
+#[test]
+fn the_source_takes_the_guest_back_when_the_destination_refuses_to_run_it() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    let to = MonitorRelay::start(&destination, |command| {
+        (command == "cont").then_some("Failed to get lock")
+    });
+    let report =
+        Migration::between(&source.spare_monitor(), &to, &["--json"]).end().expect("stayed");
+    assert_eq!(report["destination"]["error"], "Failed to get lock");
+    assert_stayed(&mut source, &mut destination);
+}
+
+#[test]
+fn the_source_is_not_resumed_when_the_address_led_to_another_qemu() {
+    let (mut source, destination) = pair(&machine(), &soft(&[]));
+    let (mut stranger, address) =
+        (crate::support::destination(&machine(), &soft(&[])), free_address());
+    stranger.monitor.call("migrate-incoming", json!({"uri": format!("rdma:{address}")})).unwrap();
+    let options = ["--address", &address, "--listen", &free_address(), "--stall-timeout=2s"];
+    assert_says(
+        &Migration::start(&source, &destination, &options).end().expect("in-doubt")["advice"],
+        "Another QEMU",
+    );
+    assert_moved(&mut source, &mut stranger);
+}
+
+#[test]
+fn an_advised_command_works_whatever_the_monitor_is_called() {
+    let (mut source, destination) = pair(&machine(), &soft(&[]));
+    Migration::start(&source, &destination, &[]).end().expect("moved");
+    drop(destination);
+    let odd = source.folder().join("it's, a \"vm\": $(x) !! [é]\\");
+    std::os::unix::fs::symlink(source.spare_monitor(), &odd).unwrap();
+    resume_as_advised(
+        &Migration::between(&odd, "gone".as_ref(), &["--json"]).end().expect("in-doubt"),
+        &odd,
+    );
+    assert_runs(&mut source);
+}

@@ -1,0 +1,10 @@
+//! Tests of the `pageferry` command, most of them against real QEMUs: `PAGEFERRY_QEMU`, or the one on the path.
+
+mod bench;
+mod faults;
+mod handover;
+mod migrate;
+mod parsers;
+mod preflight;
+mod qemu;
+mod support;

@@ -1,0 +1,165 @@
+//! The limits, settings and reports of `pageferry migrate`.
+
+use pageferry::lab::{Machine, Qemu};
+use pageferry::qmp::capabilities;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn settings(qemu: &mut Qemu) -> [Value; 2] {
+    ["query-migrate-capabilities", "query-migrate-parameters"]
+        .map(|query| qemu.monitor.run(query).unwrap())
+}
+
+/// Gives `qemu` settings that would break an `rdma:` migration, and returns them.
+fn misconfigure(qemu: &mut Qemu) -> [Value; 2] {
+    let states = [("multifd", true), ("pause-before-switchover", true), ("return-path", true)];
+    qemu.monitor.call("migrate-set-capabilities", capabilities(states)).unwrap();
+    qemu.monitor
+        .call("migrate-set-parameters", json!({"max-bandwidth": 1000, "downtime-limit": 7}))
+        .unwrap();
+    settings(qemu)
+}
+
+#[track_caller]
+fn assert_documented(value: &Value) {
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/qemu.md"))
+            .unwrap();
+    for (field, inner) in value.as_object().into_iter().flatten() {
+        assert!(
+            [format!("`{field}`"), format!(".{field}`")].iter().any(|name| manual.contains(name)),
+            "{field}"
+        );
+        assert_documented(inner);
+    }
+}
+
+#[test]
+fn a_move_is_reported_and_the_settings_are_put_back() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    let before = [&mut source, &mut destination].map(misconfigure);
+    let plot = source.folder().join("plot.svg");
+    let options = ["--progress=json", "--bandwidth=800Mbit", "--plot", plot.to_str().unwrap()];
+    let ended = Migration::start(&source, &destination, &options).end();
+    let report = ended.expect("moved");
+    assert_moved(&mut source, &mut destination);
+    assert_eq!([&mut source, &mut destination].map(settings), before);
+
+    let figure = |path: &str| {
+        report.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("{path}: {report}"))
+    };
+    assert!(
+        0.0 < figure("/downtime_ms") && figure("/downtime_ms") < figure("/total_ms"),
+        "{report}"
+    );
+    assert!(figure("/transferred_bytes") >= (32 * MIB) as f64, "{report}");
+    assert!(
+        figure("/wire/zero_bytes") > 0.0
+            && figure("/wire/wire_bytes") < figure("/wire/payload_bytes"),
+        "{report}"
+    );
+    assert_eq!((&report["running"], &report["source"]["device"]), (&json!(true), &json!("soft")));
+    assert_documented(&report);
+
+    let last_line: Value = serde_json::from_str(ended.stderr.lines().last().unwrap()).unwrap();
+    assert_eq!((&last_line["remaining_bytes"], &last_line["pass"]), (&json!(0), &report["passes"]));
+    assert_documented(&last_line);
+    assert_says(std::fs::read_to_string(plot).unwrap(), "<polyline");
+}
+
+#[test]
+fn qemus_on_other_hosts_are_migrated_with_fewer_figures() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    let [from, to] = [&source, &destination].map(|qemu| MonitorRelay::start(qemu, |_| None));
+    let address = free_address().replace("127.0.0.1", "rdma://localhost");
+    let ended = Migration::between(&from, &to, &["--address", &address, "--no-pin-all"]).end();
+    assert_eq!(ended.status, Some(0), "{ended:?}");
+    assert_says(&ended.stdout, "Moved: the guest runs on the destination");
+    assert!(
+        ended.stdout.contains("downtime") && !ended.stdout.contains("on the wire"),
+        "{ended:?}"
+    );
+    assert_moved(&mut source, &mut destination);
+}
+
+#[test]
+fn a_paused_guest_arrives_paused() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    source.monitor.run("stop").unwrap();
+    assert_eq!(
+        Migration::start(&source, &destination, &[]).end().expect("moved")["running"],
+        false
+    );
+    assert!(!has_resumed(&mut destination));
+    assert_eq!(source.ram.pages_unlike(&destination.ram).unwrap(), [0_u64; 0]);
+}
+
+#[test]
+fn ctrl_c_cancels_and_puts_the_settings_back() {
+    let (mut source, mut first) = pair(&machine(), &soft(&[]));
+    let before = misconfigure(&mut source);
+    let migration = Migration::start(&source, &first, &["--bandwidth=1MiB/s"]);
+    wait_for_copying(&mut source);
+    signal(migration.pid(), Signal::INT);
+    let ended = migration.end();
+    assert_eq!(
+        (ended.status, &ended.report()["outcome"]),
+        (Some(130), &json!("stayed")),
+        "{ended:?}"
+    );
+    assert_stayed(&mut source, &mut first);
+    assert_eq!(settings(&mut source), before);
+
+    let mut second = destination(&machine(), &soft(&[]));
+    Migration::start(&source, &second, &[]).end().expect("moved");
+    assert_moved(&mut source, &mut second);
+}
+
+#[test]
+fn a_copy_is_held_to_its_bandwidth_and_its_timeout() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    let report =
+        Migration::start(&source, &destination, &["--bandwidth=1MiB/s", "--timeout=700ms"])
+            .end()
+            .expect("stayed");
+    assert_says(&report["reason"], "not finished within --timeout");
+    assert_stayed(&mut source, &mut destination);
+}
+
+#[test]
+fn a_busy_guest_is_throttled_or_the_report_says_why_it_cannot_converge() {
+    for_all([true, false], |throttle| {
+        let busy = Machine { dirty_rate: 400 * MIB, working_set: 8 * MIB, ..machine() };
+        let (mut source, mut destination) = pair(&busy, &soft(&[]));
+        source.monitor.call("migrate-set-parameters", json!({"cpu-throttle-initial": 99})).unwrap();
+        let last = if throttle { "--stall-timeout=30s" } else { "--no-throttle" };
+        let mut options = vec!["--bandwidth=40MiB/s", "--max-downtime=50ms", last];
+        options.extend((!throttle).then_some("--stall-timeout=2s"));
+        let ended = Migration::start(&source, &destination, &options).end();
+        if throttle {
+            assert_eq!(ended.expect("moved")["throttle_percent"], 99);
+            assert_moved(&mut source, &mut destination);
+        } else {
+            assert_says(&ended.expect("stayed")["reason"], "does not converge");
+            assert_stayed(&mut source, &mut destination);
+        }
+    });
+}
+
+#[test]
+fn the_destination_says_why_it_cannot_load_the_guest() {
+    let with_a_serial_port =
+        Machine { extra_arguments: vec!["-device".into(), "isa-serial".into()], ..machine() };
+    let (mut source, mut destination) =
+        (source(&with_a_serial_port, &soft(&[])), destination(&machine(), &soft(&[])));
+    let report = Migration::start(&source, &destination, &[]).end().expect("stayed");
+    assert_says(&report["destination"]["log"], "'serial'");
+    let version = destination.monitor.version();
+    if (version.major, version.minor) >= (9, 1) {
+        assert_says(&report["destination"]["error"], "load of migration failed");
+    }
+    assert_stayed(&mut source, &mut destination);
+    wait_until("the failed destination is gone", || destination.run_state().is_err());
+}

@@ -1,0 +1,145 @@
+//! What the tests share: small guests, QEMUs under `pageferry run`, and assertions about both.
+
+mod migration;
+mod relay;
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use pageferry::lab::{self, Backing, Block, Machine, Mix, Qemu};
+use rustix::process::{Pid, Signal};
+
+pub(crate) use migration::Migration;
+pub(crate) use relay::{MonitorRelay, Relay};
+
+pub(crate) const PAGEFERRY: &str = env!("CARGO_BIN_EXE_pageferry");
+pub(crate) const MIB: u64 = 1 << 20;
+/// For what takes milliseconds unless it hangs.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Whether a test must be skipped for want of `what`, which in CI is a failure.
+pub(crate) fn lacks(what: &str, present: bool) -> bool {
+    assert!(present || std::env::var("CI").as_deref() != Ok("true"), "this test needs {what}");
+    if !present {
+        // Past the test harness, which hides the output of tests that pass.
+        pageferry::output::note(format_args!("skipped a test that needs {what}"));
+    }
+    !present
+}
+
+/// A small machine whose guest keeps writing.
+pub(crate) fn machine() -> Machine {
+    let qemu = std::env::var_os("PAGEFERRY_QEMU").map_or(lab::DEFAULT_QEMU.into(), PathBuf::from);
+    let idle = Machine::new(lab::find_qemu(&qemu).unwrap(), Block::new(32 * MIB, Backing::Thp));
+    Machine { dirty_rate: 2 * MIB, ..idle }
+}
+
+/// The words that put a QEMU on the soft device.
+pub(crate) fn soft(options: &[&str]) -> Vec<OsString> {
+    [&[PAGEFERRY, "run"], options, &["--"]].concat().into_iter().map(Into::into).collect()
+}
+
+/// A running guest with something in its memory.
+pub(crate) fn source(machine: &Machine, wrapper: &[OsString]) -> Qemu {
+    let source = Qemu::source(machine, wrapper).unwrap();
+    source.ram.fill(Mix::EVEN, 1).unwrap();
+    source
+}
+
+pub(crate) fn destination(machine: &Machine, wrapper: &[OsString]) -> Qemu {
+    Qemu::destination(machine, wrapper).unwrap()
+}
+
+pub(crate) fn pair(machine: &Machine, wrapper: &[OsString]) -> (Qemu, Qemu) {
+    (source(machine, wrapper), destination(machine, wrapper))
+}
+
+pub(crate) fn free_address() -> String {
+    lab::free_port(Ipv4Addr::LOCALHOST.into()).unwrap().to_string()
+}
+
+/// Signals a child of ours that has not been waited for.
+pub(crate) fn signal(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal).unwrap();
+}
+
+#[track_caller]
+pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(3));
+    }
+}
+
+#[track_caller]
+pub(crate) fn wait_for_status(qemu: &mut Qemu, status: &str) {
+    wait_until(&format!("the migration is {status}"), || {
+        qemu.monitor.run("query-migrate").unwrap()["status"] == status
+    });
+}
+
+/// Waits until guest memory is on its way.
+pub(crate) fn wait_for_copying(source: &mut Qemu) {
+    wait_until("memory is being sent", || {
+        let info = source.monitor.run("query-migrate").unwrap();
+        info["status"] == "active" && info["ram"]["transferred"].as_u64() > Some(MIB / 2)
+    });
+}
+
+#[track_caller]
+pub(crate) fn assert_runs(qemu: &mut Qemu) {
+    wait_until("the guest is running", || qemu.run_state().unwrap() == "running");
+    qemu.wait_for_a_tick().unwrap();
+}
+
+/// Whether this QEMU, alive or not, has started its guest since the last call.
+pub(crate) fn has_resumed(qemu: &mut Qemu) -> bool {
+    // Once it has answered or closed its monitor, every earlier event has been read.
+    let _ = qemu.run_state();
+    qemu.monitor.take_events().iter().any(|(event, _)| event.name == "RESUME")
+}
+
+/// The guest runs on `destination` alone, and its RAM is the source's but for what it has written since.
+#[track_caller]
+pub(crate) fn assert_moved(source: &mut Qemu, destination: &mut Qemu) {
+    assert_eq!(source.run_state().unwrap(), "postmigrate");
+    assert_runs(destination);
+    destination.monitor.run("stop").unwrap();
+    assert_eq!(
+        source.ram.pages_unlike_successor(&destination.ram).unwrap(),
+        [0_u64; 0],
+        "these pages differ"
+    );
+    destination.monitor.run("cont").unwrap();
+}
+
+#[track_caller]
+pub(crate) fn assert_stayed(source: &mut Qemu, destination: &mut Qemu) {
+    assert_runs(source);
+    assert!(!has_resumed(destination), "the guest ran on both sides");
+}
+
+#[track_caller]
+pub(crate) fn assert_says(text: impl ToString, words: &str) {
+    let text = text.to_string();
+    assert!(text.contains(words), "expected {words:?} in: {text}");
+}
+
+/// Runs `test` for all `cases` at once, for cases that mostly wait.
+pub(crate) fn for_all<T: std::fmt::Debug + Send>(
+    cases: impl IntoIterator<Item = T>,
+    test: impl Fn(T) + Sync,
+) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            std::thread::Builder::new()
+                .name(format!("{case:?}"))
+                .spawn_scoped(scope, || test(case))
+                .unwrap();
+        }
+    });
+}
