@@ -143,7 +143,18 @@ impl Session<'_> {
             Err(qmp::Error::Refused(refusal)) if refusal.contains("already been started") => {
                 tracing::info!("the destination is listening already");
             }
+            Err(qmp::Error::Refused(refusal))
+                if refusal.contains("Illegal migration incoming state") =>
+            {
+                bail!("the destination has already failed to listen; start it again");
+            }
             Err(qmp::Error::Refused(refusal)) => {
+                // Recent releases stay in this state, and refuse a second try.
+                if monitor.run("query-migrate").is_ok_and(|info| info["status"] == "setup") {
+                    self.report
+                        .advice
+                        .push("Start a new destination before you try again.".to_owned());
+                }
                 self.destination.error = Some(refusal);
                 bail!(preflight::explain_refusal(&mut self.destination, uri));
             }

@@ -6,7 +6,7 @@ mod relay;
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::process::Command;
+
 use std::time::{Duration, Instant};
 
 use pageferry::lab::{self, Backing, Block, Machine, Mix, Qemu};
