@@ -46,9 +46,9 @@ pub struct Args {
     /// Never slow down a guest that dirties memory faster than it is sent
     #[arg(long)]
     pub(super) no_throttle: bool,
-    /// Register memory chunk by chunk: slower, but a NIC then pins only what is not zero
-    #[arg(long)]
-    pub(super) no_pin_all: bool,
+    /// Register all memory at once, not chunk by chunk [default: true unless --bandwidth is given]
+    #[arg(long, value_name = "BOOL", hide_possible_values = true, value_parser = clap::builder::BoolishValueParser::new())]
+    pin_all: Option<bool>,
     /// How to show progress on standard error
     #[arg(long, value_name = "STYLE", default_value = "bar")]
     pub(super) progress: Style,
@@ -60,6 +60,11 @@ pub struct Args {
 }
 
 impl Args {
+    /// Pin-all is faster, but QEMU then counts zero pages against the bandwidth, although they hardly use the link.
+    pub(super) fn pin_all(&self) -> bool {
+        self.pin_all.unwrap_or(self.bandwidth.is_none())
+    }
+
     /// The URIs that the source connects to and the destination listens on.
     pub(super) fn uris(&self) -> anyhow::Result<[String; 2]> {
         let connect = self.address.or_port(DEFAULT_PORT);

@@ -11,6 +11,8 @@ use crate::output::plot::{self, Axis, Line, Panel};
 use crate::output::{self, human};
 
 const MIB: f64 = (1 << 20) as f64;
+/// Under a bandwidth limit QEMU sends in bursts, one every 100 ms.
+const RATE_WINDOW: Duration = Duration::from_millis(300);
 
 /// How progress is shown on standard error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -54,7 +56,8 @@ impl Progress {
     }
 
     pub(super) fn record(&mut self, elapsed: Duration, info: &MigrationInfo) {
-        let (ram, before) = (&info.ram, self.samples.last().cloned().unwrap_or_default());
+        let before = self.samples.iter().rfind(|sample| sample.elapsed + RATE_WINDOW <= elapsed);
+        let (ram, before) = (&info.ram, before.cloned().unwrap_or_default());
         let sent = ram.transferred.saturating_sub(before.transferred_bytes);
         let sample = Sample {
             elapsed,

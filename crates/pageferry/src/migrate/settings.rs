@@ -113,7 +113,7 @@ pub(super) fn wanted(args: &Args, found: &[Settings; 2], oldest: Version) -> [Se
     }
     let mut source = both
         .clone()
-        .with("rdma-pin-all", !args.no_pin_all)
+        .with("rdma-pin-all", args.pin_all())
         .with("auto-converge", found[0].may_throttle(args));
     source
         .parameters

@@ -212,6 +212,9 @@ impl Monitor {
                 ) {
                     return Err(Error::Closed);
                 }
+                // On TCP, QEMU holds an answer back until the event before it is acknowledged. A delayed
+                // acknowledgement would add 40 ms to the guest's downtime, twice. Unix sockets refuse this.
+                let _ = rustix::net::sockopt::set_tcp_quickack(&self.socket, true);
             } else if Instant::now() >= deadline {
                 return Ok(None);
             }

@@ -92,7 +92,7 @@ impl Trial {
         let (source, mut destination, relay) =
             (&mut self.source, destination(&self.machine, &self.wrapper), Relay::new());
         let mut options = vec![STALL_TIMEOUT, "--max-downtime=200ms"];
-        options.extend(relay.options().into_iter().chain(dice.bool().then_some("--no-pin-all")));
+        options.extend(relay.options().into_iter().chain(dice.bool().then_some("--pin-all=false")));
         let migration = Migration::start(source, &destination, &options);
         if let Some((fault, moment)) = fault {
             // The source's first event says that it has been told to migrate.

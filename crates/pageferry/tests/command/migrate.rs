@@ -41,7 +41,13 @@ fn a_move_is_reported_and_the_settings_are_put_back() {
     let (mut source, mut destination) = pair(&machine(), &soft(&[]));
     let before = [&mut source, &mut destination].map(misconfigure);
     let plot = source.folder().join("plot.svg");
-    let options = ["--progress=json", "--bandwidth=800Mbit", "--plot", plot.to_str().unwrap()];
+    let options = [
+        "--progress=json",
+        "--bandwidth=800Mbit",
+        "--pin-all=true",
+        "--plot",
+        plot.to_str().unwrap(),
+    ];
     let ended = Migration::start(&source, &destination, &options).end();
     let report = ended.expect("moved");
     assert_moved(&mut source, &mut destination);
@@ -74,7 +80,7 @@ fn qemus_on_other_hosts_are_migrated_with_fewer_figures() {
     let (mut source, mut destination) = pair(&machine(), &soft(&[]));
     let [from, to] = [&source, &destination].map(|qemu| MonitorRelay::start(qemu, |_| None));
     let address = free_address().replace("127.0.0.1", "rdma://localhost");
-    let ended = Migration::between(&from, &to, &["--address", &address, "--no-pin-all"]).end();
+    let ended = Migration::between(&from, &to, &["--address", &address, "--pin-all=false"]).end();
     assert_eq!(ended.status, Some(0), "{ended:?}");
     assert_says(&ended.stdout, "Moved: the guest runs on the destination");
     assert!(
