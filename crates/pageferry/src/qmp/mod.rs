@@ -203,13 +203,8 @@ impl Monitor {
             }
             if any_readable(&[self], deadline.saturating_duration_since(Instant::now())) {
                 self.unread.reserve(16 << 10);
-                if !matches!(
-                    rustix::io::read(
-                        &self.socket,
-                        rustix::buffer::spare_capacity(&mut self.unread)
-                    ),
-                    Ok(1..)
-                ) {
+                let room = rustix::buffer::spare_capacity(&mut self.unread);
+                if !matches!(rustix::io::read(&self.socket, room), Ok(1..)) {
                     return Err(Error::Closed);
                 }
                 // On TCP, QEMU holds an answer back until the event before it is acknowledged. A delayed

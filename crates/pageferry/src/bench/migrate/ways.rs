@@ -104,7 +104,7 @@ impl Way {
 
 impl Course {
     fn wrapper(&self) -> std::io::Result<Vec<OsString>> {
-        let mut words = vec![std::env::current_exe()?.into(), "run".into()];
+        let mut words = vec![std::env::current_exe()?.into(), "run".into(), "--device=soft".into()];
         if let Some(key) = &self.key {
             words.extend(["--key".into(), std::path::absolute(key)?.into()]);
         }

@@ -39,7 +39,11 @@ pub(crate) fn machine() -> Machine {
 
 /// The words that put a QEMU on the soft device.
 pub(crate) fn soft(options: &[&str]) -> Vec<OsString> {
-    [&[PAGEFERRY, "run"], options, &["--"]].concat().into_iter().map(Into::into).collect()
+    [&[PAGEFERRY, "run", "--device=soft"], options, &["--"]]
+        .concat()
+        .into_iter()
+        .map(Into::into)
+        .collect()
 }
 
 /// A running guest with something in its memory.
