@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::mem;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
 use pageferry_verbs::{ConnectParams, ConnectionError, ConnectionEvent, Endpoint, Greeting};
@@ -77,18 +78,20 @@ impl Id {
         // SAFETY: by the C contract it is null or alive.
         let own = unsafe { Qp::from_c(self.get(|c| c.qp)) }.map(Qp::share);
         let named = || self.process.queue_pairs.lock().get(&param?.qp_num)?.upgrade();
-        own.or_else(named).ok_or(INVALID)
+        let qp = own.or_else(named).ok_or(INVALID)?;
+        qp.attributes.lock().timeout = self.ack_timeout.load(Ordering::Relaxed);
+        Ok(qp)
     }
 
     /// Turns a connection's events into the id's, after reporting any failure.
-    fn handler(&self, peer: SocketAddr) -> impl Fn(ConnectionEvent) + use<> {
+    fn handler(&self, peer: SocketAddr, established: c_uint) -> impl Fn(ConnectionEvent) + use<> {
         let (status, events) = (&self.process.status, self.events.clone());
         let open = Mutex::new(None);
         move |event| {
             events.post(match event {
                 ConnectionEvent::Established(greeting) => {
                     *open.lock() = Some(status.connection_opened());
-                    Happening::Step { kind: RDMA_CM_EVENT_ESTABLISHED, status: 0, greeting }
+                    Happening::Step { kind: established, status: 0, greeting }
                 }
                 ConnectionEvent::Failed(error) => {
                     status.failed(format_args!("cannot connect with {peer}: {error}"));
@@ -195,7 +198,13 @@ extern "C-unwind" fn rdma_connect(id: Option<&Id>, param: Option<&rdma_conn_para
         let (qp, params) = (id.queue_pair(param)?, params(param)?);
         let mut stage = id.stage.lock();
         let (endpoint, peer) = take_stage!(stage, Stage::Resolved(from, to) => (from, to));
-        let connection = endpoint.connect_with(&qp.pair, peer, &params, id.handler(peer));
+        // The manual gives an id that has no queue pair of its own another event.
+        let established = match id.get(|c| c.qp.is_null()) {
+            true => RDMA_CM_EVENT_CONNECT_RESPONSE,
+            false => RDMA_CM_EVENT_ESTABLISHED,
+        };
+        let handler = id.handler(peer, established);
+        let connection = endpoint.connect_with(&qp.pair, peer, &params, handler);
         *stage = Stage::Connected(connection.map_err(|error| id.process.status.refused(error))?);
         Ok(())
     })
@@ -207,7 +216,7 @@ extern "C-unwind" fn rdma_accept(id: Option<&Id>, param: Option<&rdma_conn_param
         let (qp, params) = (id.queue_pair(param)?, params(param)?);
         let mut stage = id.stage.lock();
         let request = take_stage!(stage, Stage::Called(request) => request);
-        let handler = id.handler(request.peer_addr);
+        let handler = id.handler(request.peer_addr, RDMA_CM_EVENT_ESTABLISHED);
         let connection = request.accept_with(&qp.pair, &params, handler);
         *stage = Stage::Connected(connection.map_err(|error| id.process.status.refused(error))?);
         Ok(())

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use pageferry_abi::*;
 use pageferry_verbs::{ConnectRequest, Connection, Endpoint, Listening};
@@ -29,6 +29,8 @@ pub(super) struct IdState {
     pub(super) stage: Mutex<Stage>,
     /// For the queue pairs of a listening endpoint's callers.
     pub(super) template: Mutex<Option<Template>>,
+    /// Shows in the queue pair's attributes, and does nothing else.
+    pub(super) ack_timeout: AtomicU8,
     channel: Mutex<Arc<EventChannel>>,
     /// Its calls wait for their events, on a channel of its own.
     synchronous: AtomicBool,
@@ -67,6 +69,7 @@ impl Id {
             events: Outbox::new(&channel),
             stage: Mutex::default(),
             template: Mutex::default(),
+            ack_timeout: AtomicU8::new(0),
             channel: Mutex::new(channel),
             synchronous,
             finished: AtomicBool::new(false),
@@ -198,18 +201,18 @@ unsafe extern "C" fn rdma_set_option(
     len: usize,
 ) -> c_int {
     or_minus_one(|| {
-        id.ok_or(INVALID)?;
+        let id = id.ok_or(INVALID)?;
+        require(level == RDMA_OPTION_ID, UNSUPPORTED)?;
         // SAFETY: the C contract.
-        let is_on = unsafe { array(value, len) }?.iter().any(|byte| *byte != 0);
-        match (level, option) {
-            // Addresses are always reusable, and TCP keeps its own timers and class of service.
-            (
-                RDMA_OPTION_ID,
-                RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_TOS | RDMA_OPTION_ID_ACK_TIMEOUT,
-            ) => Ok(()),
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) if !is_on => Ok(()),
-            _ => Err(UNSUPPORTED),
+        match (option, unsafe { array(value, len) }?) {
+            // Addresses are always reusable, and the type of service is only a hint.
+            (RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_TOS, _) => {}
+            (RDMA_OPTION_ID_ACK_TIMEOUT, &[time]) => id.ack_timeout.store(time, Ordering::Relaxed),
+            (RDMA_OPTION_ID_ACK_TIMEOUT, _) => return Err(INVALID),
+            (RDMA_OPTION_ID_AFONLY, [0, 0, 0, 0]) => {}
+            _ => return Err(UNSUPPORTED),
         }
+        Ok(())
     })
 }
 

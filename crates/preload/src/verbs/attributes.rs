@@ -17,6 +17,9 @@ pub(crate) const PORT: u8 = 1;
 /// A locally administered EUI-64, in network order.
 pub(super) const GUID: u64 = u64::from_ne_bytes(*b"\x02pgferry");
 
+/// The GUID's first three bytes, which no real vendor can have.
+const VENDOR: u32 = 0x02_7067;
+
 /// Fixed, with empty entries at the end as on RoCE, because asking the device for its GIDs opens
 /// a listening socket, and QEMU queries the port without wanting one.
 const GID_TABLE_LEN: u8 = 16;
@@ -38,6 +41,7 @@ fn device_attributes() -> Result<ibv_device_attr_ex> {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: GUID,
         sys_image_guid: GUID,
+        vendor_id: VENDOR,
         max_mr_size: limits.max_region_len,
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         max_qp: int(limits.max_queue_pairs),

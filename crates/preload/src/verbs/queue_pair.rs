@@ -25,8 +25,8 @@ pub(crate) struct QpState {
     pub(super) batch: Batch,
     pub(super) events: Arc<Outbox<c_uint>>,
     /// As the program last set them. TCP has no use for most.
-    pub(super) attributes: Mutex<ibv_qp_attr>,
-    /// The state that the program last asked for.
+    pub(crate) attributes: Mutex<ibv_qp_attr>,
+    /// The state that the program last asked for. On iWARP a new queue pair is in INIT.
     pub(super) asked_state: AtomicU32,
     /// Connected by `ibv_modify_qp`, not by the connection manager.
     pub(super) by_hand: Arc<AtomicBool>,
@@ -116,7 +116,7 @@ impl Qp {
             batch: Batch::default(),
             events,
             attributes: Mutex::new(attributes),
-            asked_state: AtomicU32::new(IBV_QPS_RESET),
+            asked_state: AtomicU32::new(IBV_QPS_INIT),
             by_hand,
             process,
             _parents: (pd.share(), [sends.share(), receives.share()], srq.map(Srq::share)),
