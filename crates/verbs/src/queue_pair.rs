@@ -54,7 +54,8 @@ pub enum QueuePairState {
     Idle,
     /// Connected, or on the way there. It takes both.
     Ready,
-    /// Its connection has ended. All that was or is posted completes as flushed.
+    /// Its connection has ended. All that was or is posted completes as flushed, except that an
+    /// iWARP NIC refuses new requests and receives.
     Error,
 }
 

@@ -18,7 +18,7 @@ use super::{query, refused, tuned, work};
 use crate::backend::{self, Handler, own};
 use crate::{
     Abilities, ConnectionError, Error, Gid, LocalSlice, Operation, QueuePairConfig,
-    QueuePairNumber, QueuePairState, Request, Result,
+    QueuePairNumber, QueuePairState, Request, Result, Transport,
 };
 
 /// A peer with no receive posted asks for a pause of 0.64 ms, in the code of `ibv_modify_qp`.
@@ -203,7 +203,15 @@ impl QueuePair {
             Phase::Idle => Err(Error::Invalid("connect the queue pair before posting requests")),
             Phase::Connecting => Err(Error::TimedOut(2 * PATIENCE)),
             Phase::Connected => Ok(()),
-            Phase::Ended => Ok(self.flush()?),
+            Phase::Ended => self.admit_late(),
+        }
+    }
+
+    /// What is posted after the end completes as flushed, except that siw would lose it.
+    fn admit_late(&self) -> Result<()> {
+        match self.context().attributes.transport {
+            Transport::Iwarp => Err(ConnectionError::Lost { errno: libc::ENOTCONN }.into()),
+            _ => Ok(()),
         }
     }
 
@@ -263,7 +271,7 @@ impl backend::QueuePair for QueuePair {
 
     fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {
         if !self.connected.load(Ordering::Acquire) && self.life.lock().phase == Phase::Ended {
-            self.flush()?;
+            self.admit_late()?;
         }
         // SAFETY: the queue pair exists, and that is its context's function.
         unsafe {

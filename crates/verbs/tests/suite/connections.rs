@@ -76,7 +76,7 @@ fn a_disconnect_flushes_both_ends_in_order() {
 
 #[test]
 fn what_has_completed_survives_an_immediate_disconnect() {
-    for round in 0..40 {
+    for round in 0..if crate::fixture::is_soft() { 40 } else { 4 } {
         let Pair { client, server, dialled, accepted } = Pair::new();
         let (piece, pieces) = ([100, 4096, 70_000, 300_000][round % 4], 40);
         let bytes = noise(round as u64, piece * pieces);

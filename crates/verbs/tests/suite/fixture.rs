@@ -151,3 +151,10 @@ pub(crate) fn assert_holds(region: &Region, offset: usize, expected: &[u8]) {
 pub(crate) fn is_soft() -> bool {
     env::var_os(DEVICE).is_none()
 }
+
+/// The kernel's siw falls short of the verbs in several ways, which docs/registration.md lists.
+pub(crate) fn is_siw() -> bool {
+    !is_soft()
+        && std::fs::exists("/sys/module/siw").is_ok_and(|loaded| loaded)
+        && device().attributes().transport == pageferry_verbs::Transport::Iwarp
+}

@@ -3,6 +3,7 @@
 //! It runs on the soft device, or on the NIC that `PAGEFERRY_TEST_DEVICE` names, whose IP address
 //! is then in `PAGEFERRY_TEST_ADDR`.
 
+mod abilities;
 mod connections;
 mod fixture;
 mod ordering;

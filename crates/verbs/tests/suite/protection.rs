@@ -2,7 +2,7 @@
 
 use pageferry_verbs::{Access, Error, QueuePairState, Region, RemoteAddr, RemoteKey, Status};
 
-use crate::fixture::{PATIENCE, Pair, assert_holds, noise};
+use crate::fixture::{PATIENCE, Pair, assert_holds, is_siw, noise};
 
 /// Returns a place that is wrong for an access of the given length, and the region behind it.
 type Trap = fn(&Pair, usize) -> (RemoteAddr, Region);
@@ -70,6 +70,9 @@ fn a_refused_write_changes_nothing() {
 #[test]
 fn a_refused_read_returns_nothing() {
     for (name, trap) in TRAPS {
+        if name == "no remote access" && is_siw() {
+            continue;
+        }
         let pair = Pair::new();
         let (place, region) = trap(&pair, 100);
         region.memory().write_at(0, &noise(1, 100)).unwrap();
@@ -101,7 +104,11 @@ fn a_bad_local_slice_fails_its_request_and_flushes_the_next() {
     let (near, far) = (client.blank(8), server.blank(16));
     client.queue_pair.write(1, near.slice(0..9), far.remote(0)).unwrap();
     assert_ne!(client.sends.wait(PATIENCE).unwrap().status, Status::Success);
-    client.queue_pair.write(2, near.whole(), far.remote(0)).unwrap();
+    let posted = client.queue_pair.write(2, near.whole(), far.remote(0));
+    if client.domain.device().attributes().transport == pageferry_verbs::Transport::Iwarp {
+        return assert_eq!(posted.unwrap_err().errno(), libc::ENOTCONN);
+    }
+    posted.unwrap();
     let next = client.sends.wait(PATIENCE).unwrap();
     assert_eq!(
         (next.id, next.status, client.queue_pair.state()),
@@ -127,6 +134,9 @@ fn remote_write_access_needs_local_write_access() {
 
 #[test]
 fn memory_stands_still_once_its_region_is_dropped() {
+    if is_siw() {
+        return println!("on a live connection, siw finishes the frame that it is placing");
+    }
     for round in 0..20 {
         let Pair { client, server, .. } = &Pair::new();
         let len = 1 << 20;

@@ -4,9 +4,9 @@ use std::sync::mpsc;
 use std::thread;
 
 use pageferry_verbs::memory::{Intent, Memory, PageSize, Pages, Part};
-use pageferry_verbs::{Abilities, Access, Policy, Region, Status, Strategy, tuned};
+use pageferry_verbs::{Abilities, Access, Completion, Policy, Region, Strategy, tuned};
 
-use crate::fixture::{PATIENCE, Pair, assert_holds, device, is_soft, noise};
+use crate::fixture::{PATIENCE, Pair, assert_holds, device, is_siw, is_soft, noise};
 
 const LEN: usize = 4 << 20;
 
@@ -77,6 +77,8 @@ fn a_scatter_list_is_one_region_or_is_refused() {
 /// The case in which a NIC unpins in the background: the peer has had no time to notice.
 #[test]
 fn memory_stands_still_once_it_is_released_after_a_disconnect() {
+    // siw does not flush a request that was posted just as its connection broke.
+    let patience = if is_siw() { PATIENCE / 100 } else { PATIENCE };
     for _ in 0..10 {
         let Pair { client, server, accepted, .. } = &Pair::new();
         let (len, depth) = (256 << 10, 8);
@@ -87,10 +89,9 @@ fn memory_stands_still_once_it_is_released_after_a_disconnect() {
         thread::scope(|scope| {
             scope.spawn(|| {
                 for (count, source) in sources.iter().cycle().enumerate() {
-                    // siw refuses requests for a moment while its connection breaks.
                     if client.queue_pair.write(0, source.whole(), place).is_err()
                         || count >= depth
-                            && client.sends.wait(PATIENCE).unwrap().status != Status::Success
+                            && client.sends.wait(patience).and_then(Completion::check).is_err()
                     {
                         break;
                     }

@@ -2,7 +2,7 @@
 
 use pageferry_verbs::{Completed, Data, Error, Operation, Request, RequestFlags, Wake};
 
-use crate::fixture::{End, PATIENCE, Pair, assert_holds, device, noise};
+use crate::fixture::{End, PATIENCE, Pair, assert_holds, device, is_siw, noise};
 
 /// Around every size at which a device changes its ways: a tail, an MTU, a page, a frame, a stripe.
 const SIZES: [usize; 10] = [1, 64, 1024, 4096, 8192, 32 << 10, 64704, 65536, 256 << 10, 3 << 20];
@@ -92,6 +92,10 @@ fn a_full_queue_takes_the_request_after_one_poll() {
     assert!((8..1000).contains(&taken));
     assert!(matches!(write(0), Err(Error::QueueFull)));
     assert_eq!(client.sent().id, 0);
+    // siw frees a place when it has sent the request, so the oldest completions free none.
+    if is_siw() {
+        (1..taken).for_each(|_| _ = client.sent());
+    }
     write(0).unwrap();
 }
 
@@ -117,6 +121,9 @@ fn only_signalled_requests_complete() {
 
 #[test]
 fn an_armed_queue_announces_one_later_completion() {
+    if is_siw() {
+        return println!("siw never announces a receive as solicited");
+    }
     let Pair { client, server, .. } = &Pair::new();
     let (near, far) = (client.blank(8), server.blank(8));
     let channel = server.receives.channel();
