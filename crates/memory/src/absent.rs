@@ -5,9 +5,9 @@
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 
-use crate::fault::{WINDOW_PAGES, stretches};
+use crate::fault::{WINDOW_PAGES, stretches, windows};
 use crate::holes::SparseFile;
-use crate::procfs::Own;
+use crate::procfs::{self, Own};
 use crate::{Backing, HostRange, Mapping, MappingUsage, PageSize, maps};
 
 /// What says that a page of a mapping is zero.
@@ -39,6 +39,25 @@ impl Absence {
     pub(crate) fn applies_to(mapping: &Mapping) -> bool {
         mapping.page_size == PageSize::base()
             && (mapping.backing == Backing::Anonymous || mapping.shared)
+    }
+
+    /// How many bytes at the start of `pages`, whole pages, are proven zero in one step.
+    pub(crate) fn proven_len(&self, pages: HostRange) -> usize {
+        let witnesses = self.witnesses.get_or_init(|| find_witnesses(self.range));
+        let first = pages.part(0, 1);
+        let Some((mapping, witness)) = witnesses.iter().find(|(m, _)| m.range.overlaps(first))
+        else {
+            return 0;
+        };
+        let part = mapping.clip(pages);
+        let len = match (witness, part.file()) {
+            (Witness::PageTable, _) => (Own::Pagemap.descriptor())
+                .and_then(|pagemap| procfs::empty_len(pagemap, part.range))
+                .unwrap_or_else(|_| read_empty_len(part.range)),
+            (Witness::File(file), Some((_, at))) => file.hole_len(at),
+            (Witness::File(_), None) => 0,
+        };
+        len.min(part.range.len())
     }
 
     /// Cuts `absent`, at most a window, into stretches, and tells `visit` which are proven zero.
@@ -75,7 +94,9 @@ fn find_witnesses(range: HostRange) -> Vec<(Mapping, Witness)> {
 
 fn witness_for(usage: &MappingUsage) -> Option<Witness> {
     let is_device = usage.flags.iter().any(|flag| matches!(flag.as_str(), "io" | "pf" | "mm"));
-    if usage.flags.is_empty() || is_device || usage.is_under_userfaultfd() {
+    // Write protection ("uw") is the one mode of userfaultfd that supplies no pages.
+    let is_served = usage.flags.iter().any(|flag| flag.starts_with('u') && flag != "uw");
+    if usage.flags.is_empty() || is_device || is_served {
         return None;
     }
     if !Absence::applies_to(&usage.mapping) {
@@ -112,6 +133,14 @@ fn ask_page_table<E>(
         *empty = u64::from_ne_bytes(*entry) & !SOFT_DIRTY == 0;
     }
     stretches(range, &empty[..entries.len()]).try_for_each(|(stretch, zero)| visit(stretch, zero))
+}
+
+/// Like [`procfs::empty_len`], entry by entry.
+fn read_empty_len(pages: HostRange) -> usize {
+    let mut len = 0;
+    let mut count = |stretch: HostRange, empty: bool| empty.then(|| len += stretch.len()).ok_or(());
+    let _first_page = windows(pages).try_for_each(|window| ask_page_table(window, &mut count));
+    len
 }
 
 /// Data in a stretch that looked absent is in swap, or has just arrived.

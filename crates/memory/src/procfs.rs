@@ -151,6 +151,7 @@ struct PageScan {
 
 const PAGEMAP_SCAN: Opcode = opcode::read_write::<PageScan>(b'f', 16);
 const PRESENT: u64 = 1 << 3;
+const SWAPPED: u64 = 1 << 4;
 const ZERO_PAGE: u64 = 1 << 5;
 const HUGE: u64 = 1 << 6;
 
@@ -180,4 +181,26 @@ pub(crate) fn huge_ranges(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Resu
         start = scan.walk_end.max(found.last().map_or(0, |last: &HostRange| last.end().0));
     }
     Ok(found)
+}
+
+/// How many bytes at the start of `pages` have empty page-table entries: no page, swap entry or
+/// marker. Missing tables are skipped whole. Fails before Linux 6.7.
+pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<usize> {
+    let mut first = [0_usize; 3];
+    let mut scan = PageScan {
+        size: size_of::<PageScan>(),
+        start: pages.start().0,
+        end: pages.end().0,
+        regions: first.as_mut_ptr().expose_provenance(),
+        regions_len: 1,
+        max_pages: 1,
+        any_of: PRESENT | SWAPPED,
+        reported: PRESENT | SWAPPED,
+        ..PageScan::default()
+    };
+    // SAFETY: the structure is the one that the request takes, and `first` holds one region.
+    // Without flags the request changes nothing in the process.
+    unsafe { ioctl(pagemap, Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
+    let [start, end, _] = first;
+    Ok(if end == 0 { scan.walk_end } else { start }.saturating_sub(pages.start().0))
 }

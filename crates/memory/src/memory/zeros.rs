@@ -29,6 +29,13 @@ impl Memory {
         }
     }
 
+    /// How many bytes from `offset` on are absent pages that are known to be zero. It reads none,
+    /// and costs one step however many there are. The run may go on in the next mapping.
+    pub fn absent_len(&self, offset: usize) -> usize {
+        let rest = self.len().checked_sub(offset).and_then(|len| self.spans(offset, len));
+        rest.and_then(|mut spans| spans.next()).map_or(0, |(_, span)| absent_len(span))
+    }
+
     /// Whether every byte of the range reads as zero.
     pub fn is_zero(&self, offset: usize, len: usize) -> io::Result<bool> {
         let mut all_zero = true;
@@ -56,6 +63,15 @@ impl Memory {
     }
 }
 
+fn absent_len(span: Span<'_>) -> usize {
+    let pages = span.range().align_inward(PageSize::base());
+    // Looking for a proof is costly at first, so make sure that there is a need.
+    let may_be_absent =
+        || pages.start() == span.range().start() && !fault::is_resident(pages.part(0, 1));
+    (span.absence().filter(|_| span.mapping().readable && !pages.is_empty() && may_be_absent()))
+        .map_or(0, |absence| absence.proven_len(pages))
+}
+
 /// Cuts `span` at page boundaries into stretches, and tells `visit`, in order, which are zero.
 fn classify(
     span: Span<'_>,
@@ -66,7 +82,9 @@ fn classify(
     let mut settle = |stretch, proven_zero| {
         if proven_zero { visit(stretch, true) } else { span.clip(stretch).load()?.classify(visit) }
     };
-    for window in fault::windows(span.range()) {
+    let mut rest = span.range();
+    while let Some(window) = fault::windows(rest).next() {
+        rest = rest.part(window.len(), usize::MAX);
         let known =
             absence.and_then(|absence| Some((absence, fault::residency(window, &mut pages)?)));
         let Some((absence, pages)) = known else {
@@ -79,6 +97,14 @@ fn classify(
             } else {
                 absence.classify(stretch, &mut settle)
             }?;
+        }
+        // After a window without a page, the gap may be a terabyte.
+        if !pages.contains(&1) && !rest.is_empty() {
+            let gap = rest.part(0, absent_len(span.clip(rest)));
+            if !gap.is_empty() {
+                settle(gap, true)?;
+            }
+            rest = rest.part(gap.len(), usize::MAX);
         }
     }
     Ok(())

@@ -276,3 +276,21 @@ proptest! {
         prop_assert!(found.eq(expected.map(|index| index * page())));
     }
 }
+
+#[test]
+fn a_gap_is_measured_up_to_the_next_data() {
+    for kernel in WITH_PROC {
+        kernel.run(|| {
+            let file = memfd(SIZE);
+            let shared = map(&file, FileAccess::Shared);
+            advise(shared.range().unwrap(), Advice::LinuxNoHugepage);
+            for memory in [Memory::allocate(SIZE, Pages::Plain).unwrap(), shared] {
+                memory.write_at(7 * MIB + 5, &[1]).unwrap();
+                let after = 7 * MIB + page();
+                let lens = [0, 1, 7 * MIB, after, SIZE, SIZE + 1].map(|at| memory.absent_len(at));
+                assert_eq!(lens, [7 * MIB, 0, 0, SIZE - after, 0, 0]);
+                assert_eq!(resident_pages(memory.range().unwrap()), 1);
+            }
+        });
+    }
+}
