@@ -38,6 +38,7 @@
 mod address;
 mod attributes;
 mod backend;
+pub mod chunked;
 mod completion;
 mod connection;
 mod device;

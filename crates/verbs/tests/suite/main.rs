@@ -4,6 +4,7 @@
 //! is then in `PAGEFERRY_TEST_ADDR`.
 
 mod abilities;
+mod chunked;
 mod connections;
 mod fixture;
 mod ordering;

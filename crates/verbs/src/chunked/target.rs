@@ -1,0 +1,115 @@
+//! The end that gets the bytes.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::terms::TARGET_ACCESS;
+use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
+use crate::Region;
+use crate::memory::Memory;
+
+/// Lets a [`Writer`](super::Writer) fill its memories. Once it is dropped, the peer cannot
+/// touch them.
+pub struct Target<'a> {
+    channel: &'a mut Channel,
+    parts: Vec<Arc<Memory>>,
+    terms: Terms,
+    regions: HashMap<Chunk, Region>,
+    /// Where the memory began as zeros: the chunks that may no longer be.
+    touched: Option<HashSet<Chunk>>,
+    notes: VecDeque<Vec<u8>>,
+}
+
+impl<'a> Target<'a> {
+    /// Agrees on terms with the peer, which creates a [`Writer`](super::Writer).
+    pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
+        let terms = Terms::negotiate(channel, parts, pinning)?;
+        let (regions, notes) = Default::default();
+        Ok(Self { channel, parts: parts.to_vec(), terms, regions, touched: None, notes })
+    }
+
+    /// Trusts that the memory is all zero now, instead of making sure. Call it before
+    /// [`receive`](Self::receive). It saves reading hugetlb pages, which would allocate them.
+    pub fn assume_zeroed(&mut self) {
+        self.touched.get_or_insert_default();
+    }
+
+    /// What the two ends agreed on.
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    /// The channel, for its settings and its end.
+    pub fn channel(&mut self) -> &mut Channel {
+        self.channel
+    }
+
+    /// Serves the writer until it sends a message. All that it wrote before is then in place.
+    pub fn receive(&mut self) -> Result<Vec<u8>> {
+        loop {
+            if let Some(note) = self.notes.pop_front() {
+                return Ok(note);
+            }
+            let message = self.channel.receive()?;
+            let mut rest = &message[..];
+            while !rest.is_empty() {
+                let record;
+                (record, rest) = Record::parse(rest)?;
+                self.serve(record)?;
+            }
+        }
+    }
+
+    /// Sends a message to the writer.
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        self.channel.send(&Record::Note(message).to_bytes())
+    }
+
+    fn serve(&mut self, record: Record<'_>) -> Result<()> {
+        match record {
+            Record::Register(chunk) => self.register(chunk)?,
+            Record::Release(chunk) => {
+                self.regions.remove(&chunk).ok_or(ChunkError::Protocol("a release of nothing"))?;
+            }
+            Record::Zero { part, range } => self.zero(part, range)?,
+            Record::Copy { part, offset, bytes } => {
+                let pieces = self.terms.split(part, offset..offset.saturating_add(bytes.len()))?;
+                pieces.for_each(|(chunk, _)| self.touch(chunk));
+                self.parts[part].write_at(offset, bytes)?;
+            }
+            Record::Sync => self.channel.send(&Record::Synced.to_bytes())?,
+            Record::Note(bytes) => self.notes.push_back(bytes.to_vec()),
+            _ => return Err(ChunkError::Protocol("a record that only a target may send")),
+        }
+        Ok(())
+    }
+
+    fn register(&mut self, chunk: Chunk) -> Result<()> {
+        if self.regions.len() >= self.terms.slots || self.regions.contains_key(&chunk) {
+            return Err(ChunkError::Protocol("a registration beyond the pin budget"));
+        }
+        let region =
+            self.terms.register(self.channel.domain(), &self.parts, chunk, TARGET_ACCESS)?;
+        let grant = Record::Grant(chunk, region.remote(0));
+        self.regions.insert(chunk, region);
+        self.touch(chunk);
+        self.channel.send(&grant.to_bytes())
+    }
+
+    fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
+        for (chunk, range) in self.terms.split(part, range)? {
+            if self.touched.as_ref().is_none_or(|touched| touched.contains(&chunk)) {
+                self.parts[part].clear(range.start, range.len())?;
+                self.channel.keep_alive()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn touch(&mut self, chunk: Chunk) {
+        if let Some(touched) = &mut self.touched {
+            touched.insert(chunk);
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! The end that has the bytes.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::channel::{MAX_WRITES, PAYLOAD_LEN};
+use super::ledger::{Ledger, Route};
+use super::record::OVERHEAD;
+use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
+use crate::memory::Memory;
+use crate::{Access, Region};
+
+/// The longest Write. Each completion is a sign of life, so a slow link needs short ones.
+const WRITE_LEN: usize = 4 << 20;
+/// Bytes in flight.
+const WINDOW: usize = Writer::BACKLOG as usize * WRITE_LEN;
+/// Chunks that are asked for ahead of the transfer.
+const LOOKAHEAD: usize = 4;
+
+/// What a [`Writer`] has done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Bytes whose RDMA Writes have completed.
+    pub written_bytes: u64,
+    /// Bytes that went through the channel's own buffers.
+    pub copied_bytes: u64,
+    /// Bytes that a short message zeroed.
+    pub zeroed_bytes: u64,
+    /// Chunks registered, at each end.
+    pub registrations: u64,
+    /// Chunks released to make room.
+    pub evictions: u64,
+    /// The most bytes that were registered at once, besides the channel's 2 MiB.
+    pub peak_registered_bytes: u64,
+}
+
+/// Bytes of one chunk, by their offset in it.
+struct Piece {
+    chunk: Chunk,
+    range: Range<usize>,
+}
+
+/// Copies ranges of its memories to the same places of a [`Target`](super::Target)'s.
+pub struct Writer<'a> {
+    channel: &'a mut Channel,
+    parts: Vec<Arc<Memory>>,
+    terms: Terms,
+    ledger: Ledger,
+    regions: HashMap<Chunk, Region>,
+    registered_bytes: u64,
+    /// Chunks that are asked for and not yet granted.
+    asked: usize,
+    queued: VecDeque<Piece>,
+    queued_bytes: usize,
+    /// Each Write's length, and its chunk if it is the last of a piece.
+    in_flight: VecDeque<(usize, Option<Chunk>)>,
+    in_flight_bytes: usize,
+    /// Records that wait for more to share their Send.
+    outbox: Vec<u8>,
+    notes: VecDeque<Vec<u8>>,
+    awaits_sync: bool,
+    must_pin_all: bool,
+    counters: Counters,
+}
+
+impl<'a> Writer<'a> {
+    /// A heartbeat may queue behind this many Writes, each of which may take the writer's whole
+    /// patience. So give the target that many times as much while memory moves.
+    pub const BACKLOG: u32 = 8;
+
+    /// Agrees on terms with the peer, which creates a [`Target`](super::Target).
+    pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
+        let terms = Terms::negotiate(channel, parts, pinning)?;
+        Ok(Self {
+            channel,
+            parts: parts.to_vec(),
+            ledger: Ledger::new(terms.slots, terms.chunk_len),
+            regions: HashMap::new(),
+            registered_bytes: 0,
+            asked: 0,
+            queued: VecDeque::new(),
+            queued_bytes: 0,
+            in_flight: VecDeque::new(),
+            in_flight_bytes: 0,
+            outbox: Vec::new(),
+            notes: VecDeque::new(),
+            awaits_sync: false,
+            must_pin_all: terms.pin_all,
+            counters: Counters::default(),
+            terms,
+        })
+    }
+
+    /// What the two ends agreed on.
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    /// What has been done so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// The channel, for its settings and its end.
+    pub fn channel(&mut self) -> &mut Channel {
+        self.channel
+    }
+
+    /// Starts copying `range` of memory `part`. It is read some time before the next
+    /// [`sync`](Self::sync) returns, and may change meanwhile.
+    pub fn write(&mut self, part: usize, range: Range<usize>) -> Result<()> {
+        let pieces = self.terms.split(part, range)?;
+        if std::mem::take(&mut self.must_pin_all) {
+            self.pin_all()?;
+        }
+        for (chunk, range) in pieces {
+            if !self.ledger.holds(chunk) && self.parts[part].is_zero(range.start, range.len())? {
+                self.zero(part, range)?;
+            } else {
+                self.route(chunk, range)?;
+            }
+            self.channel.poll()?;
+            self.advance()?;
+            let most = WINDOW.max(LOOKAHEAD * self.terms.chunk_len);
+            self.wait_until(|w| w.queued.len() < MAX_WRITES && w.queued_bytes <= most)?;
+        }
+        Ok(())
+    }
+
+    /// Zeroes each `(part, range)` at the target without reading it here, and syncs.
+    pub fn clear(&mut self, ranges: impl IntoIterator<Item = (usize, Range<usize>)>) -> Result<()> {
+        self.wait_until(|writer| writer.queued.is_empty())?;
+        for (part, range) in ranges {
+            drop(self.terms.split(part, range.clone())?);
+            self.zero(part, range)?;
+        }
+        // Otherwise a later Write could land before the target has got to the zeros.
+        self.sync()
+    }
+
+    /// Waits until everything so far is in the target's memory.
+    pub fn sync(&mut self) -> Result<()> {
+        self.awaits_sync = true;
+        self.send_behind_writes(&Record::Sync)?;
+        self.wait_until(|writer| !writer.awaits_sync && writer.in_flight.is_empty())
+    }
+
+    /// From now on neither end registers or releases anything: what falls outside the registered
+    /// chunks is copied through the channel. Call it before pausing a guest.
+    pub fn freeze(&mut self) -> Result<()> {
+        self.ledger.freeze();
+        self.must_pin_all = false;
+        self.wait_until(|writer| writer.asked == 0)
+    }
+
+    /// Sends a message, which the target gets once everything so far is in its memory.
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        self.send_behind_writes(&Record::Note(message))
+    }
+
+    /// Waits for the target's next message.
+    pub fn receive(&mut self) -> Result<Vec<u8>> {
+        self.wait_until(|writer| !writer.notes.is_empty())?;
+        Ok(self.notes.pop_front().unwrap_or_default())
+    }
+
+    fn pin_all(&mut self) -> Result<()> {
+        for chunk in self.terms.chunks() {
+            self.ledger.reserve(chunk);
+            self.register(chunk)?;
+            self.channel.poll()?;
+        }
+        self.wait_until(|writer| writer.asked == 0)
+    }
+
+    fn route(&mut self, chunk: Chunk, range: Range<usize>) -> Result<()> {
+        loop {
+            match self.ledger.admit(chunk, range.len()) {
+                Route::Write => break,
+                Route::Copy => return self.copy(chunk.part, range),
+                Route::Wait => self.channel.wait().and_then(|()| self.advance())?,
+                Route::Register { evict } => {
+                    evict.map_or(Ok(()), |idle| self.release(idle))?;
+                    break self.register(chunk)?;
+                }
+            }
+        }
+        let start = chunk.index * self.terms.chunk_len;
+        self.queued_bytes += range.len();
+        self.queued.push_back(Piece { chunk, range: range.start - start..range.end - start });
+        Ok(())
+    }
+
+    /// Asks first, so that both ends register at the same time.
+    fn register(&mut self, chunk: Chunk) -> Result<()> {
+        self.say(&Record::Register(chunk), 0)?;
+        self.flush_outbox()?;
+        self.asked += 1;
+        let domain = self.channel.domain();
+        let region = self.terms.register(domain, &self.parts, chunk, Access::empty())?;
+        self.registered_bytes += region.memory().len() as u64;
+        self.regions.insert(chunk, region);
+        let Counters { registrations, peak_registered_bytes: peak, .. } = &mut self.counters;
+        (*registrations, *peak) = (*registrations + 1, self.registered_bytes.max(*peak));
+        Ok(())
+    }
+
+    fn release(&mut self, chunk: Chunk) -> Result<()> {
+        let len = self.regions.remove(&chunk).map_or(0, |region| region.memory().len());
+        self.registered_bytes -= len as u64;
+        self.counters.evictions += 1;
+        self.say(&Record::Release(chunk), 0)
+    }
+
+    fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
+        self.counters.zeroed_bytes += range.len() as u64;
+        self.say(&Record::Zero { part, range }, 0)
+    }
+
+    fn copy(&mut self, part: usize, range: Range<usize>) -> Result<()> {
+        const STEP: usize = PAYLOAD_LEN - OVERHEAD;
+        let mut bytes = Vec::new();
+        for offset in range.clone().step_by(STEP) {
+            bytes.clear();
+            self.parts[part].append_to(offset, STEP.min(range.end - offset), &mut bytes)?;
+            self.say(&Record::Copy { part, offset, bytes: &bytes }, bytes.len())?;
+        }
+        self.counters.copied_bytes += range.len() as u64;
+        Ok(())
+    }
+
+    /// Adds a record that carries `len` bytes to the outbox.
+    fn say(&mut self, record: &Record<'_>, len: usize) -> Result<()> {
+        if self.outbox.len() + OVERHEAD + len > PAYLOAD_LEN {
+            self.flush_outbox()?;
+        }
+        record.append_to(&mut self.outbox);
+        Ok(())
+    }
+
+    fn flush_outbox(&mut self) -> Result<()> {
+        if !self.outbox.is_empty() {
+            self.channel.send(&self.outbox)?;
+            self.outbox.clear();
+        }
+        Ok(())
+    }
+
+    fn send_behind_writes(&mut self, record: &Record<'_>) -> Result<()> {
+        self.wait_until(|writer| writer.queued.is_empty())?;
+        self.say(record, if let Record::Note(bytes) = record { bytes.len() } else { 0 })?;
+        self.flush_outbox()
+    }
+
+    fn wait_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<()> {
+        self.advance()?;
+        while !done(self) {
+            self.channel.wait()?;
+            self.advance()?;
+        }
+        Ok(())
+    }
+
+    /// Takes in what the channel has gathered, and posts what may go now.
+    fn advance(&mut self) -> Result<()> {
+        for (len, finished) in self.in_flight.drain(..self.channel.take_completed_writes()) {
+            self.in_flight_bytes -= len;
+            self.counters.written_bytes += len as u64;
+            finished.into_iter().for_each(|chunk| self.ledger.finish(chunk));
+        }
+        while let Some(message) = self.channel.try_receive() {
+            self.hear(&message).ok_or(ChunkError::Protocol("an answer to nothing"))?;
+        }
+        while self.in_flight.len() < MAX_WRITES
+            && self.in_flight_bytes < WINDOW
+            && let Some(Piece { chunk, range }) = self.queued.front_mut()
+            && let (Some(to), Some(from)) = (self.ledger.grant(*chunk), self.regions.get(chunk))
+        {
+            let (start, len) = (range.start, range.len().min(WRITE_LEN));
+            self.channel.write(from.slice(start..start + len), to.offset(start))?;
+            range.start += len;
+            let finished = (range.start == range.end).then_some(*chunk);
+            if finished.is_some() {
+                self.queued.pop_front();
+            }
+            self.in_flight.push_back((len, finished));
+            self.in_flight_bytes += len;
+            self.queued_bytes -= len;
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, message: &[u8]) -> Option<()> {
+        match Record::parse(message).ok()? {
+            (Record::Grant(chunk, at), []) => {
+                self.ledger.granted(chunk, at)?;
+                self.asked -= 1;
+            }
+            (Record::Synced, []) if self.awaits_sync => self.awaits_sync = false,
+            (Record::Note(bytes), []) => self.notes.push_back(bytes.to_vec()),
+            _ => return None,
+        }
+        Some(())
+    }
+}
