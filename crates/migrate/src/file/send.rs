@@ -1,0 +1,95 @@
+//! The end that has the file.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::{DESCRIPTION, cannot, holes, map};
+use crate::error::{Error, Failure, Result};
+use crate::{DirtyPages, DirtyTracker, GuestRange, HookResult, Migration, Ram, Report, Vm};
+
+/// A file that is ready to be sent. Nothing may write to it meanwhile.
+#[derive(Debug)]
+pub struct Sender {
+    original: Original,
+    ram: Ram,
+    holes: Holes,
+}
+
+impl Sender {
+    /// Opens the file at `path`, and finds its holes.
+    pub fn open(path: &Path) -> Result<Self> {
+        // Without the flag, opening a pipe would wait for a writer.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let file = file.map_err(cannot("open", path))?;
+        let before = file.metadata().map_err(cannot("open", path))?;
+        let len = usize::try_from(before.len()).ok().filter(|_| before.is_file());
+        let len = len.ok_or(io::Error::other("it is not a regular file"));
+        let ram = map(&file, path, len.map_err(cannot("send", path))?, libc::PROT_READ)?;
+        let holes = Holes(holes::find(&file, before.len()).map_err(cannot("read", path))?);
+        Ok(Self { original: Original { file, path: path.to_owned(), before }, ram, holes })
+    }
+
+    /// The file's length.
+    pub fn total_bytes(&self) -> u64 {
+        self.ram.total_bytes()
+    }
+
+    /// Copies the file to the [`Receiver`](super::Receiver) that listens at `to`. Success means
+    /// that it is whole, flushed and under its name there.
+    pub fn send(mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
+        let migration = Migration { description: DESCRIPTION.to_vec(), ..migration.clone() };
+        migration.send(to, &self.ram, &mut self.holes, &mut self.original)
+    }
+}
+
+#[derive(Debug)]
+struct Holes(Vec<GuestRange>);
+
+impl DirtyTracker for Holes {
+    fn start(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn collect(&mut self, _: &mut DirtyPages) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn stop(&mut self) {}
+
+    fn take_untouched(&mut self) -> Vec<GuestRange> {
+        std::mem::take(&mut self.0)
+    }
+}
+
+#[derive(Debug)]
+struct Original {
+    file: File,
+    path: PathBuf,
+    before: Metadata,
+}
+
+impl Vm for Original {
+    fn pause(&mut self) -> HookResult {
+        Ok(())
+    }
+
+    fn save(&mut self) -> HookResult<Vec<u8>> {
+        let now = self.file.metadata()?;
+        if (now.len(), now.modified()?) == (self.before.len(), self.before.modified()?) {
+            return Ok(Vec::new());
+        }
+        let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");
+        Err(cannot("send", &self.path)(cause).into())
+    }
+
+    fn load(&mut self, _: &[u8]) -> HookResult {
+        Err(Error::Protocol.into())
+    }
+
+    fn resume(&mut self) -> HookResult {
+        Ok(())
+    }
+}

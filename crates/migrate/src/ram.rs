@@ -1,0 +1,125 @@
+//! A guest's memory, as the engine sees it.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use pageferry_verbs::memory::{HostAddr, HostRange, Memory};
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
+
+use crate::error::{Error, Result};
+
+/// Consecutive guest addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GuestRange {
+    /// The first address.
+    pub start: GuestAddress,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+impl GuestRange {
+    /// The part of `other` that is in this range, as offsets from its start.
+    pub(crate) fn offsets_of(self, other: Self) -> Option<Range<usize>> {
+        let offset = |address: u64| {
+            usize::try_from(address.saturating_sub(self.start.0))
+                .map_or(self.len, |n| n.min(self.len))
+        };
+        let end = other.start.0.saturating_add(other.len as u64);
+        Some(offset(other.start.0)..offset(end)).filter(|range| !range.is_empty())
+    }
+}
+
+impl fmt::Display for GuestRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes at {:#x}", self.len, self.start.0)
+    }
+}
+
+/// A guest's memory: any number of regions, with holes between them, on pages of any size. It
+/// keeps them mapped.
+#[derive(Clone, Debug, Default)]
+pub struct Ram {
+    pub(crate) layout: Vec<GuestRange>,
+    pub(crate) parts: Vec<Arc<Memory>>,
+    pub(crate) zeroed: bool,
+}
+
+impl Ram {
+    /// The regions of `memory`. If a userfaultfd is to supply its pages, register that first.
+    pub fn new<B: Bitmap + Send + Sync + 'static>(memory: &GuestMemoryMmap<B>) -> Result<Self> {
+        let mut ram = Self::default();
+        for region in memory.iter() {
+            // SAFETY: the region keeps its range mapped, and vm-memory lends no references to it.
+            let part = unsafe { Memory::foreign(host_range(region), Box::new(region.get_mmap())) }?;
+            ram.layout.push(GuestRange { start: region.start_addr(), len: part.len() });
+            ram.parts.push(Arc::new(part));
+        }
+        Ok(ram)
+    }
+
+    /// Regions that vm-memory did not map, each with its first address.
+    pub fn from_regions(regions: impl IntoIterator<Item = (GuestAddress, Arc<Memory>)>) -> Self {
+        let (layout, parts) = regions
+            .into_iter()
+            .map(|(start, part)| (GuestRange { start, len: part.len() }, part))
+            .unzip();
+        Self { layout, parts, zeroed: false }
+    }
+
+    /// Promises that a destination's memory is all zero, as it is when newly mapped. The engine
+    /// then need not make sure, which on hugetlb memory would allocate every page.
+    #[must_use]
+    pub fn assume_zeroed(self) -> Self {
+        Self { zeroed: true, ..self }
+    }
+
+    /// Where the regions are, in order.
+    pub fn layout(&self) -> &[GuestRange] {
+        &self.layout
+    }
+
+    /// The bytes in all regions.
+    pub fn total_bytes(&self) -> u64 {
+        self.layout.iter().map(|region| region.len as u64).sum()
+    }
+
+    /// Refuses a `source` of another layout.
+    pub(crate) fn check_matches(&self, source: &[GuestRange]) -> Result<()> {
+        let own = &self.layout;
+        let Some(index) = (0..own.len().max(source.len())).find(|&i| own.get(i) != source.get(i))
+        else {
+            return Ok(());
+        };
+        let describe =
+            |layout: &[GuestRange]| layout.get(index).map_or("missing".into(), ToString::to_string);
+        Err(Error::Layout { index, at_source: describe(source), at_destination: describe(own) })
+    }
+
+    /// Long runs of pages that were never touched, as `(region, offsets)`, found without reading.
+    pub(crate) fn absent_runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        /// Data is probed at growing steps. The transfer finds what lies between them.
+        const STEPS: Range<usize> = 64 << 10..4 << 20;
+        self.parts.iter().enumerate().flat_map(|(index, part)| {
+            let (mut offset, mut step) = (0, STEPS.start);
+            std::iter::from_fn(move || {
+                while offset < part.len() {
+                    let run = offset..offset + part.absent_len(offset);
+                    if run.len() >= STEPS.start {
+                        (offset, step) = (run.end, STEPS.start);
+                        return Some((index, run));
+                    }
+                    (offset, step) = (offset + step, (2 * step).min(STEPS.end));
+                }
+                None
+            })
+        })
+    }
+}
+
+pub(crate) fn host_range<B: Bitmap>(mapping: &MmapRegion<B>) -> HostRange {
+    let start = mapping.as_ptr().expose_provenance();
+    HostRange::between(HostAddr(start), HostAddr(start + mapping.size()))
+}

@@ -1,0 +1,161 @@
+//! Writes through this process's page tables, from userfaultfd's asynchronous write protection.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use pageferry_verbs::memory::{Backing, HostAddr, HostRange, PageSize};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use vm_memory::GuestAddress;
+
+use crate::{DirtyPages, DirtyTracker, GuestRange, Ram};
+
+// From <linux/userfaultfd.h> and <linux/fs.h>. Each structure is an array of 64-bit fields.
+const USER_MODE_ONLY: u32 = 1;
+const API: usize = 0xaa;
+const FEATURE_WP_UNPOPULATED: usize = 1 << 13;
+const FEATURE_WP_ASYNC: usize = 1 << 15;
+const REGISTER_MODE_WP: usize = 2;
+const UFFDIO_API: Opcode = opcode::read_write::<[usize; 3]>(0xaa, 0x3f);
+const UFFDIO_REGISTER: Opcode = opcode::read_write::<[usize; 4]>(0xaa, 0);
+
+const PAGEMAP_SCAN: Opcode = opcode::read_write::<[usize; 12]>(b'f', 16);
+const SCAN_WP_MATCHING: usize = 1;
+const SCAN_CHECK_WPASYNC: usize = 2;
+const WRITTEN: usize = 1 << 1;
+const PRESENT: usize = 1 << 3;
+const SWAPPED: usize = 1 << 4;
+
+/// Sees every write through this process's mappings, the kernel's included, with no help from
+/// the VMM and no privilege. It needs Linux 6.7.
+///
+/// It does not see other processes, or devices that write to pinned pages. It tracks base pages
+/// under transparent huge pages, but whole pages of hugetlb. It costs page tables for all memory,
+/// touched or not, and each round walks them.
+#[derive(Debug)]
+pub struct UserfaultTracker {
+    ram: Ram,
+    watch: Option<Watch>,
+    untouched: Vec<GuestRange>,
+}
+
+/// Closing the userfaultfd lifts the protection.
+#[derive(Debug)]
+struct Watch {
+    faults: OwnedFd,
+    pagemap: File,
+}
+
+impl UserfaultTracker {
+    /// Tracks `ram`, which no other userfaultfd may watch.
+    pub fn new(ram: &Ram) -> Self {
+        Self { ram: ram.clone(), watch: None, untouched: Vec::new() }
+    }
+}
+
+/// Each mapping's pages, where they start in the guest, and whether they are private and anonymous.
+fn mappings(ram: &Ram) -> impl Iterator<Item = (HostRange, GuestAddress, bool)> {
+    ram.layout.iter().zip(&ram.parts).flat_map(|(region, part)| {
+        part.layout().mappings().iter().map(|mapping| {
+            let offset = mapping.range.start().0 - part.start().0;
+            let pages = mapping.range.align_outward(mapping.page_size).unwrap_or(mapping.range);
+            let is_plain = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
+            (pages, GuestAddress(region.start.0 + offset as u64), is_plain)
+        })
+    })
+}
+
+fn in_guest(run: HostRange, pages: HostRange, start: GuestAddress) -> GuestRange {
+    let offset = run.start().0 - pages.start().0;
+    GuestRange { start: GuestAddress(start.0 + offset as u64), len: run.len() }
+}
+
+impl DirtyTracker for UserfaultTracker {
+    fn start(&mut self) -> io::Result<()> {
+        /// Shorter runs are not worth remembering.
+        const LEAST_PAGES: usize = 16;
+        self.stop();
+        let watch = self.watch.insert(Watch::new().map_err(|error| {
+            let cure = "it needs Linux 6.7 or later, and a seccomp filter that allows it";
+            io::Error::new(error.kind(), format!("userfaultfd is not available ({error}): {cure}"))
+        })?);
+        for (pages, start, is_plain) in mappings(&self.ram) {
+            watch.register(pages)?;
+            // Once protected, an empty entry looks like swap. So note them while protecting.
+            watch.protect(pages, 0, PRESENT | SWAPPED, |run, categories| {
+                if is_plain && categories == 0 && run.pages(PageSize::base()) >= LEAST_PAGES {
+                    self.untouched.push(in_guest(run, pages, start));
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self, dirty: &mut DirtyPages) -> io::Result<()> {
+        let watch = self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
+        mappings(&self.ram).try_for_each(|(pages, start, _)| {
+            watch.protect(pages, WRITTEN, WRITTEN, |run, _| dirty.mark(in_guest(run, pages, start)))
+        })
+    }
+
+    fn stop(&mut self) {
+        (self.watch, self.untouched) = (None, Vec::new());
+    }
+
+    fn take_untouched(&mut self) -> Vec<GuestRange> {
+        std::mem::take(&mut self.untouched)
+    }
+}
+
+impl Watch {
+    fn new() -> io::Result<Self> {
+        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY);
+        // SAFETY: the descriptor never leaves this type, which uses it to change no byte.
+        let faults = unsafe { userfaultfd(flags) }?;
+        let mut api = [API, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0];
+        // SAFETY: the array is `struct uffdio_api`.
+        unsafe { ioctl(&faults, Updater::<UFFDIO_API, _>::new(&mut api)) }?;
+        Ok(Self { faults, pagemap: File::open("/proc/self/pagemap")? })
+    }
+
+    fn register(&self, pages: HostRange) -> io::Result<()> {
+        let mut request = [pages.start().0, pages.len(), REGISTER_MODE_WP, 0];
+        // SAFETY: the array is `struct uffdio_register`. In this mode the kernel resolves each
+        // fault by itself, so no access blocks or changes.
+        unsafe { ioctl(&self.faults, Updater::<UFFDIO_REGISTER, _>::new(&mut request)) }.map_err(
+            |errno| {
+                let cure = "it must be writable, and under no other userfaultfd";
+                io::Error::new(errno.kind(), format!("cannot watch {pages} ({errno}): {cure}"))
+            },
+        )
+    }
+
+    /// Protects the pages that have all `wanted` categories, and in the same step tells `visit`
+    /// which of the `reported` ones each run had.
+    fn protect(
+        &self,
+        pages: HostRange,
+        wanted: usize,
+        reported: usize,
+        mut visit: impl FnMut(HostRange, usize),
+    ) -> io::Result<()> {
+        const WALK_END: usize = 4;
+        let (mut start, end) = (pages.start().0, pages.end().0);
+        while start < end {
+            // `struct page_region`: start, end and categories.
+            let mut runs = [[0_usize; 3]; 512];
+            let (size, flags) = (size_of::<[usize; 12]>(), SCAN_WP_MATCHING | SCAN_CHECK_WPASYNC);
+            let (at, room) = (runs.as_mut_ptr().expose_provenance(), runs.len());
+            let mut scan = [size, flags, start, end, 0, at, room, 0, 0, wanted, 0, reported];
+            // SAFETY: the array is `struct pm_scan_arg`, and `runs` has the room stated.
+            unsafe { ioctl(self.pagemap.as_fd(), Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
+            start = scan[WALK_END];
+            for &[from, to, categories] in runs.iter().take_while(|[_, to, _]| *to != 0) {
+                visit(HostRange::between(HostAddr(from), HostAddr(to)), categories);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,252 @@
+//! Guests without processors, and two hosts to move them between.
+
+use std::fmt::Display;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use pageferry_migrate::verbs::{Device, Listener, SoftConfig};
+use pageferry_migrate::vm_memory::bitmap::AtomicBitmap;
+use pageferry_migrate::vm_memory::{
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+};
+use pageferry_migrate::{
+    Arrival, BitmapTracker, DirtyTracker, Failure, HookResult, Migration, Pinning, Ram, Report, Vm,
+};
+
+pub(crate) type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
+
+pub(crate) const MIB: usize = 1 << 20;
+pub(crate) const HIGH: u64 = 4 << 30;
+/// Of each of the two regions.
+pub(crate) const REGION: usize = 16 * MIB;
+
+/// Skips a test that lacks `what`, unless CI is set.
+pub(crate) fn need<T>(what: &str, found: Result<T, impl Display>) -> Option<T> {
+    let lacking = |error| {
+        assert!(std::env::var_os("CI").is_none(), "this test needs {what}: {error}");
+        eprintln!("skipped: this test needs {what}: {error}");
+    };
+    found.map_err(lacking).ok()
+}
+
+/// The device under test, and its address.
+pub(crate) fn site() -> (Device, IpAddr) {
+    let Ok(name) = std::env::var("PAGEFERRY_TEST_DEVICE") else {
+        return (Device::soft(SoftConfig::default()), Ipv4Addr::LOCALHOST.into());
+    };
+    let ip = std::env::var("PAGEFERRY_TEST_ADDR").ok().and_then(|text| text.trim().parse().ok());
+    (
+        Device::nic(Some(name.trim())).unwrap(),
+        ip.expect("set PAGEFERRY_TEST_ADDR to the NIC's IP address"),
+    )
+}
+
+pub(crate) fn empty_memory() -> GuestMemory {
+    GuestMemory::from_ranges(&[(GuestAddress(0), REGION), (GuestAddress(HIGH), REGION)]).unwrap()
+}
+
+/// Runs of noise and of untouched pages.
+pub(crate) fn filled_memory(seed: u64) -> GuestMemory {
+    let (memory, mut dice) = (empty_memory(), fastrand::Rng::with_seed(seed));
+    let mut noise = vec![0; 2 * MIB];
+    dice.fill(&mut noise);
+    for start in [0, HIGH] {
+        for _ in 0..12 {
+            let (len, offset) = (dice.usize(1..2 * MIB), dice.usize(..REGION - 2 * MIB));
+            memory.write_slice(&noise[..len], GuestAddress(start + offset as u64)).unwrap();
+        }
+    }
+    memory
+}
+
+#[track_caller]
+pub(crate) fn assert_same(one: &GuestMemory, other: &GuestMemory) {
+    let mut pieces = [vec![0; MIB], vec![0; MIB]];
+    for region in one.iter() {
+        for offset in (0..region.len()).step_by(MIB) {
+            let at = GuestAddress(region.start_addr().0 + offset);
+            let lens =
+                [one.read(&mut pieces[0], at).unwrap(), other.read(&mut pieces[1], at).unwrap()];
+            assert!(lens[0] == lens[1] && pieces[0] == pieces[1], "the MiB at {:#x} differs", at.0);
+        }
+    }
+}
+
+type Script = Box<dyn FnMut(&'static str) -> HookResult + Send>;
+
+/// A machine that notes its hooks, and runs a script in each.
+pub(crate) struct Puppet {
+    pub(crate) calls: Vec<&'static str>,
+    pub(crate) state: Vec<u8>,
+    pub(crate) scribbler: Option<Scribbler>,
+    script: Script,
+}
+
+impl Puppet {
+    pub(crate) fn new() -> Self {
+        Self::scripted(|_| Ok(()))
+    }
+
+    pub(crate) fn scripted(
+        script: impl FnMut(&'static str) -> HookResult + Send + 'static,
+    ) -> Self {
+        Self { calls: Vec::new(), state: Vec::new(), scribbler: None, script: Box::new(script) }
+    }
+
+    pub(crate) fn failing_in(hook: &'static str) -> Self {
+        Self::scripted(move |called| if called == hook { Err("no luck".into()) } else { Ok(()) })
+    }
+
+    /// With a thread that writes `pages` pages of `memory` each millisecond.
+    pub(crate) fn writing(memory: &GuestMemory, pages: usize) -> Self {
+        Self { scribbler: Some(Scribbler::start(memory.clone(), pages)), ..Self::new() }
+    }
+
+    fn call(&mut self, hook: &'static str) -> HookResult {
+        self.calls.push(hook);
+        (self.script)(hook)
+    }
+
+    fn set_running(&self, running: bool) {
+        self.scribbler.iter().for_each(|writer| *writer.shared.running.lock().unwrap() = running);
+    }
+}
+
+impl Vm for Puppet {
+    fn pause(&mut self) -> HookResult {
+        self.set_running(false);
+        self.call("pause")
+    }
+
+    fn save(&mut self) -> HookResult<Vec<u8>> {
+        self.call("save").map(|()| self.state.clone())
+    }
+
+    fn load(&mut self, state: &[u8]) -> HookResult {
+        self.state = state.to_vec();
+        self.call("load")
+    }
+
+    fn resume(&mut self) -> HookResult {
+        self.set_running(true);
+        self.call("resume")
+    }
+
+    fn throttle(&mut self, percent: u8) {
+        self.scribbler.iter().for_each(|w| w.shared.throttle.store(percent, Ordering::Relaxed));
+    }
+}
+
+/// An emulated device that writes all over the guest's memory, zeros too.
+pub(crate) struct Scribbler {
+    pub(crate) shared: Arc<Controls>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Controls {
+    running: Mutex<bool>,
+    pub(crate) throttle: AtomicU8,
+    done: AtomicBool,
+}
+
+impl Scribbler {
+    fn start(memory: GuestMemory, pages: usize) -> Self {
+        let shared = Arc::new(Controls { running: Mutex::new(true), ..Controls::default() });
+        let (controls, mut dice) = (shared.clone(), fastrand::Rng::with_seed(7));
+        let thread = thread::spawn(move || {
+            while !controls.done.load(Ordering::Relaxed) {
+                let share = 100 - u32::from(controls.throttle.load(Ordering::Relaxed));
+                thread::sleep(Duration::from_millis(100) / share);
+                let running = controls.running.lock().unwrap();
+                for _ in 0..if *running { pages } else { 0 } {
+                    let at = dice.u64(0..2) * HIGH + dice.u64(..REGION as u64 - 4096);
+                    let bytes = [dice.u8(0..4); 4096];
+                    memory.write_slice(&bytes[..dice.usize(1..=4096)], GuestAddress(at)).unwrap();
+                }
+            }
+        });
+        Self { shared, thread: Some(thread) }
+    }
+}
+
+impl Drop for Scribbler {
+    fn drop(&mut self) {
+        self.shared.done.store(true, Ordering::Relaxed);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// The settings of both ends, and where the source calls.
+pub(crate) struct Hosts {
+    pub(crate) source: Migration,
+    pub(crate) destination: Migration,
+    pub(crate) listener: Listener,
+    pub(crate) address: SocketAddr,
+}
+
+pub(crate) type Outcomes = (Result<Report, Failure>, Result<Arrival, Failure>);
+
+impl Hosts {
+    pub(crate) fn new() -> Self {
+        let (device, ip) = site();
+        Self::on(&device, ip)
+    }
+
+    /// A device that pins gets a budget of a quarter of the usual guest.
+    pub(crate) fn on(device: &Device, ip: IpAddr) -> Self {
+        let listener = device.listen((ip, 0).into()).unwrap();
+        let mut source = Migration::new(device);
+        if device.attributes().pins() {
+            source.pinning = Pinning::Within(2 * REGION as u64 / 4);
+        }
+        // A loaded machine must not make a test throttle or give up.
+        source.max_downtime = Duration::from_secs(1);
+        Self { destination: source.clone(), source, address: listener.local_addr(), listener }
+    }
+
+    pub(crate) fn migrate(
+        &self,
+        (from, leaving): (&GuestMemory, &mut dyn Vm),
+        to: (&GuestMemory, &mut (dyn Vm + Send)),
+    ) -> Outcomes {
+        self.migrate_with(&mut BitmapTracker::new(from), (from, leaving), to)
+    }
+
+    pub(crate) fn migrate_with(
+        &self,
+        tracker: &mut dyn DirtyTracker,
+        (from, leaving): (&GuestMemory, &mut dyn Vm),
+        (to, arriving): (&GuestMemory, &mut (dyn Vm + Send)),
+    ) -> Outcomes {
+        let (from, to) = (Ram::new(from).unwrap(), Ram::new(to).unwrap());
+        thread::scope(|scope| {
+            let arrival = scope.spawn(|| self.destination.receive(&self.listener, &to, arriving));
+            let report = self.source.send(self.address, &from, tracker, leaving);
+            if let Err(failure) = &report {
+                eprintln!("the source says: {failure}");
+            }
+            (report, arrival.join().unwrap())
+        })
+    }
+}
+
+#[track_caller]
+pub(crate) fn moved((report, arrival): Outcomes) -> Report {
+    arrival.unwrap();
+    report.unwrap()
+}
+
+/// The two causes.
+#[track_caller]
+pub(crate) fn stayed(outcomes: Outcomes) -> [String; 2] {
+    match outcomes {
+        (Err(Failure::Stayed(one)), Err(Failure::Stayed(other))) => {
+            [one, other].map(|cause| cause.to_string())
+        }
+        other => panic!("it did not stay: {other:?}"),
+    }
+}

@@ -1,0 +1,67 @@
+//! The example's guest on real KVM.
+
+#[path = "../../examples/vmm/machine.rs"]
+mod machine;
+
+use machine::{Machine, guest_memory};
+use pageferry_migrate::vm_memory::{Bytes, GuestAddress};
+use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Pinning, Ram, Vm};
+
+use crate::fixture::{HIGH, Hosts, MIB, moved, need};
+
+fn machines() -> Option<[Machine; 2]> {
+    let new = || Machine::new(guest_memory(32 * MIB).unwrap(), 100 << 20);
+    let mut first = need("/dev/kvm", new())?;
+    first.boot(8 << 20).unwrap();
+    first.run_a_lap().unwrap();
+    Some([first, new().unwrap()])
+}
+
+fn migrate(hosts: &Hosts, tracker: &mut dyn DirtyTracker, from: &mut Machine, to: &mut Machine) {
+    let (here, there) = (from.memory.clone(), to.memory.clone());
+    moved(hosts.migrate_with(tracker, (&here, from), (&there, to)));
+}
+
+#[test]
+fn a_guest_that_checks_its_memory_goes_there_and_back() {
+    let Some([mut from, mut to]) = machines() else { return };
+    for pinning in
+        [Pinning::Auto, Pinning::Auto, Pinning::Within(8 << 20), Pinning::Within(2 << 20)]
+    {
+        let mut hosts = Hosts::new();
+        hosts.source.pinning = pinning;
+        migrate(&hosts, &mut from.tracker().unwrap(), &mut from, &mut to);
+        assert!(to.run_a_lap().unwrap() > from.lap().unwrap());
+        std::mem::swap(&mut from, &mut to);
+    }
+}
+
+#[test]
+fn the_guest_notices_when_its_writes_were_not_tracked() {
+    let Some([mut from, mut to]) = machines() else { return };
+    let mut hosts = Hosts::new();
+    hosts.source.pinning = Pinning::All;
+    hosts.destination.pinning = Pinning::All;
+    // So that the guest surely writes to pages that have already gone.
+    hosts.source.on_progress = Some(std::sync::Arc::new(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }));
+    migrate(&hosts, &mut BitmapTracker::new(&from.memory), &mut from, &mut to);
+    assert!(to.run_a_lap().unwrap_err().to_string().contains("stale"));
+}
+
+#[test]
+fn the_log_has_the_processors_writes_and_the_devices() {
+    let Some([mut machine, _]) = machines() else { return };
+    let mut tracker = machine.tracker().unwrap();
+    let mut dirty = DirtyPages::new(Ram::new(&machine.memory).unwrap().layout());
+    tracker.start().unwrap();
+    machine.run_a_lap().unwrap();
+    machine.pause().unwrap();
+    machine.memory.write_obj(1_u8, GuestAddress(HIGH)).unwrap();
+    tracker.collect(&mut dirty).unwrap();
+    // Some KVMs log the guest's page tables too.
+    let runs: Vec<_> =
+        dirty.runs().filter(|(region, run)| *region == 1 || run.start >= MIB).collect();
+    assert_eq!(runs, [(0, 2 * MIB..6 * MIB), (1, 0..4096), (1, 2 * MIB..6 * MIB)]);
+}

@@ -1,0 +1,171 @@
+//! Memory arrives byte for byte, however it is written, tracked and registered.
+
+use std::fs::File;
+use std::sync::{Arc, Mutex};
+
+use pageferry_migrate::verbs::memory::PageSize;
+use pageferry_migrate::vm_memory::{
+    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, MmapRegion,
+};
+use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Pinning, Ram, UserfaultTracker};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::fixture::{
+    GuestMemory, HIGH, Hosts, MIB, Puppet, REGION, assert_same, empty_memory, filled_memory, moved,
+    need, site,
+};
+
+fn userfault_tracker(memory: &GuestMemory) -> Option<UserfaultTracker> {
+    let mut tracker = UserfaultTracker::new(&Ram::new(memory).unwrap());
+    need("asynchronous userfaultfd", tracker.start())?;
+    tracker.stop();
+    Some(tracker)
+}
+
+fn shared_memory() -> GuestMemory {
+    let regions = [0, HIGH].map(|start| {
+        let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(REGION as u64).unwrap();
+        (GuestAddress(start), REGION, Some(FileOffset::new(file, 0)))
+    });
+    GuestMemory::from_ranges_with_files(regions).unwrap()
+}
+
+/// Pages that are in memory or mapped, as the zero page is once it has been read.
+#[allow(unsafe_code)]
+fn touched_bytes(memory: &GuestMemory) -> usize {
+    let page = PageSize::base().bytes();
+    let count = |region: &MmapRegion<_>| {
+        let mut pages = vec![0_u8; region.size().div_ceil(page)];
+        // SAFETY: the region is mapped, and there is a byte for each of its pages.
+        let status =
+            unsafe { libc::mincore(region.as_ptr().cast(), region.size(), pages.as_mut_ptr()) };
+        assert_eq!(status, 0);
+        pages.iter().filter(|&&state| state & 1 == 1).count()
+    };
+    memory.iter().map(|region| count(region) * page).sum()
+}
+
+#[test]
+fn device_writes_arrive_under_every_way_of_pinning_whatever_the_destination_held() {
+    let quarter = 2 * REGION as u64 / 4;
+    for pinning in [Pinning::Auto, Pinning::All, Pinning::OnFirstUse, Pinning::Within(quarter)] {
+        let mut hosts = Hosts::new();
+        (hosts.source.pinning, hosts.destination.pinning) = (Pinning::Auto, pinning);
+        let (from, to) = (filled_memory(1), filled_memory(2));
+        let mut guest = Puppet::writing(&from, 8);
+        let done = moved(hosts.migrate((&from, &mut guest), (&to, &mut Puppet::new()))).transfer;
+        assert_same(&from, &to);
+        let is_bounded = done.peak_registered_bytes <= quarter && done.evictions > 0;
+        assert_eq!(is_bounded, pinning == Pinning::Within(quarter), "{done:?}");
+    }
+}
+
+#[test]
+fn regions_that_end_in_clean_pages_are_placed_by_address() {
+    let (from, to) = (filled_memory(3), empty_memory());
+    let (memory, mut hosts) = (from.clone(), Hosts::new());
+    let rounds = Arc::new(Mutex::new(Vec::new()));
+    let seen = rounds.clone();
+    hosts.source.on_progress = Some(Arc::new(move |progress| {
+        seen.lock().unwrap().push((progress.round, progress.round_bytes));
+        if progress.round == 1 && progress.sent_bytes == progress.round_bytes {
+            [0, HIGH].into_iter().for_each(|at| memory.write_obj(!at, GuestAddress(at)).unwrap());
+        }
+    }));
+    moved(hosts.migrate((&from, &mut Puppet::new()), (&to, &mut Puppet::new())));
+    assert_eq!(rounds.lock().unwrap().last(), Some(&(2, 2 * PageSize::base().bytes() as u64)));
+    assert_same(&from, &to);
+}
+
+#[test]
+fn what_is_written_while_saving_arrives_with_no_registration() {
+    let (from, to, mut hosts) = (empty_memory(), empty_memory(), Hosts::new());
+    hosts.source.pinning = Pinning::Within(8 << 20);
+    let memory = from.clone();
+    let mut guest = Puppet::scripted(move |hook| match hook {
+        "save" => Ok(memory.write_slice(&vec![7; 3 * MIB], GuestAddress(HIGH))?),
+        _ => Ok(()),
+    });
+    let report = moved(hosts.migrate((&from, &mut guest), (&to, &mut Puppet::new())));
+    assert_eq!((report.transfer.registrations, report.blackout_bytes), (0, 3 << 20));
+    assert_same(&from, &to);
+}
+
+#[test]
+fn userfaultfd_sees_writes_to_private_and_shared_memory() {
+    for from in [filled_memory(4), shared_memory()] {
+        let Some(mut tracker) = userfault_tracker(&from) else { return };
+        let (to, mut guest) = (filled_memory(5), Puppet::writing(&from, 8));
+        let memory = from.clone();
+        let mut hosts = Hosts::new();
+        hosts.source.on_progress =
+            Some(Arc::new(move |_| memory.write_obj(fastrand::u64(..), GuestAddress(8)).unwrap()));
+        moved(hosts.migrate_with(&mut tracker, (&from, &mut guest), (&to, &mut Puppet::new())));
+        assert_same(&from, &to);
+    }
+}
+
+#[test]
+fn userfaultfd_tracks_base_pages_under_a_huge_one() {
+    let memory = empty_memory();
+    let start = memory.get_host_address(GuestAddress(0)).unwrap();
+    #[allow(unsafe_code)]
+    // SAFETY: the region is mapped, and the advice changes no byte.
+    let _ = unsafe { libc::madvise(start.cast(), REGION, libc::MADV_HUGEPAGE) };
+    memory.write_slice(&vec![1; REGION], GuestAddress(0)).unwrap();
+    let Some(mut tracker) = userfault_tracker(&memory) else { return };
+    let mut dirty = DirtyPages::new(Ram::new(&memory).unwrap().layout());
+    tracker.start().unwrap();
+    memory.write_obj(2_u8, GuestAddress(5 << 20)).unwrap();
+    tracker.collect(&mut dirty).unwrap();
+    assert!(dirty.runs().eq([(0, 5 * MIB..5 * MIB + PageSize::base().bytes())]));
+}
+
+#[test]
+fn memory_never_touched_is_touched_on_neither_host() {
+    for new_memory in [empty_memory, shared_memory] {
+        for by_userfault in [false, true] {
+            let (from, to) = (new_memory(), new_memory());
+            from.write_slice(&vec![9; MIB], GuestAddress(HIGH + (4 << 20))).unwrap();
+            let Some(userfault) = userfault_tracker(&from) else { return };
+            let mut tracker: Box<dyn DirtyTracker> = if by_userfault {
+                Box::new(userfault)
+            } else {
+                Box::new(BitmapTracker::new(&from))
+            };
+            let (leaving, arriving) = (&mut Puppet::new(), &mut Puppet::new());
+            moved(Hosts::new().migrate_with(&mut *tracker, (&from, leaving), (&to, arriving)));
+            // The host may use a huge page, and a NIC pins whole chunks.
+            let most = if site().0.attributes().pins() { 4 * MIB } else { 2 * MIB };
+            assert!(touched_bytes(&from) <= most && touched_bytes(&to) <= most);
+            assert_same(&from, &to);
+        }
+    }
+}
+
+#[test]
+fn a_large_sparse_guest_is_not_read() {
+    const SIZE: u64 = 64 << 30;
+    let new_memory = || GuestMemory::from_ranges(&[(GuestAddress(0), 64 << 30)]);
+    let (Some(from), Some(to)) = (need("overcommit", new_memory()), new_memory().ok()) else {
+        return;
+    };
+    let marks = [0, SIZE / 3, SIZE - 8].map(GuestAddress);
+    marks.into_iter().for_each(|at| from.write_obj(!at.0, at).unwrap());
+    let report =
+        moved(Hosts::new().migrate((&from, &mut Puppet::new()), (&to, &mut Puppet::new())));
+    assert!(report.transfer.zeroed_bytes > SIZE - (16 << 20), "{report:?}");
+    assert!(marks.iter().all(|&at| to.read_obj::<u64>(at).unwrap() == !at.0));
+}
+
+#[test]
+fn many_small_regions_of_odd_lengths_arrive() {
+    let regions: Vec<_> = (0..300).map(|n| (GuestAddress(n << 24), 4096 * 3 + 1)).collect();
+    let [from, to] = [0, 1].map(|_| GuestMemory::from_ranges(&regions).unwrap());
+    for (start, len) in regions {
+        from.write_slice(&vec![start.0.to_le_bytes()[3] | 1; len], start).unwrap();
+    }
+    moved(Hosts::new().migrate((&from, &mut Puppet::new()), (&to, &mut Puppet::new())));
+    assert_same(&from, &to);
+}
