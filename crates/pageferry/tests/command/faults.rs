@@ -47,6 +47,25 @@ fn faults(encrypted: bool) -> Vec<Fault> {
     always.into_iter().chain(encrypted.then_some(GarbleLink)).collect()
 }
 
+/// A while after an event of the source.
+#[derive(Clone, Copy, Debug)]
+struct Moment {
+    event: &'static str,
+    delay: Duration,
+}
+
+impl Moment {
+    /// Anywhere in a migration like the one of this `report`, but a third of the time in its short handover.
+    fn within(report: &Value, dice: &mut Rng) -> Self {
+        let (event, span) =
+            if dice.u8(..3) == 0 { ("STOP", "downtime_ms") } else { ("MIGRATION", "total_ms") };
+        Self {
+            event,
+            delay: Duration::from_secs_f64(report[span].as_f64().unwrap() / 1e3 * dice.f64()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Footprint {
     descriptors: usize,
@@ -88,19 +107,15 @@ struct Trial {
 
 impl Trial {
     /// Migrates once, checks where the guest is, and leaves it running on the source.
-    fn migrate(&mut self, fault: Option<(Fault, Duration)>, dice: &mut Rng) -> Value {
+    fn migrate(&mut self, fault: Option<(Fault, Moment)>, dice: &mut Rng) -> Value {
         let (source, mut destination, relay) =
             (&mut self.source, destination(&self.machine, &self.wrapper), Relay::new());
-        let mut options = vec![STALL_TIMEOUT, "--max-downtime=200ms"];
+        let mut options = vec![STALL_TIMEOUT];
         options.extend(relay.options().into_iter().chain(dice.bool().then_some("--pin-all=false")));
         let migration = Migration::start(source, &destination, &options);
         if let Some((fault, moment)) = fault {
-            // The source's first event says that it has been told to migrate.
-            wait_until("the command is at work", || {
-                source.monitor.collect_events().unwrap();
-                !source.monitor.take_events().is_empty()
-            });
-            std::thread::sleep(moment);
+            wait_for_event(source, moment.event);
+            std::thread::sleep(moment.delay);
             let pause = |pid| {
                 signal(pid, Signal::STOP);
                 std::thread::sleep(Duration::from_millis(200));
@@ -158,17 +173,21 @@ fn run_trials(options: &[&str], count: u64, seed: u64) {
     let (mut dice, mut outcomes) = (Rng::with_seed(seed), BTreeMap::<String, u32>::new());
 
     // The first migration starts the device's threads, and shows how long one takes.
-    let usual =
-        Duration::from_secs_f64(trial.migrate(None, &mut dice)["total_ms"].as_f64().unwrap() / 1e3);
+    let mut quickest = trial.migrate(None, &mut dice);
     let baseline = Footprint::of(&trial.source);
     let mut faults = faults(!options.is_empty());
     dice.shuffle(&mut faults);
     for (number, &fault) in (0..count).zip(faults.iter().cycle()) {
-        let moment = usual.mul_f64(dice.f64());
-        println!("seed {seed}, number {number}: {fault:?} after {moment:?}");
-        *outcomes
-            .entry(trial.migrate(Some((fault, moment)), &mut dice)["outcome"].to_string())
-            .or_default() += 1;
+        let moment = Moment::within(&quickest, &mut dice);
+        println!("seed {seed}, number {number}: {fault:?} at {moment:?}");
+        let report = trial.migrate(Some((fault, moment)), &mut dice);
+        *outcomes.entry(report["outcome"].as_str().unwrap().to_owned()).or_default() += 1;
+        // One slow migration must not push the later faults past the end of theirs.
+        if report["outcome"] == "moved"
+            && report["total_ms"].as_f64() < quickest["total_ms"].as_f64()
+        {
+            quickest = report;
+        }
 
         let deadline = Instant::now() + Duration::from_secs(15);
         while !Footprint::of(&trial.source).within(baseline) {

@@ -85,10 +85,7 @@ fn strike(
         wait_for_status(&mut source, "completed");
     } else if stage == Stage::Switchover {
         lift_the_limit(&mut source);
-        while !source.monitor.take_events().iter().any(|(event, _)| event.name == "STOP") {
-            pageferry::qmp::Monitor::wait_for_any([&source.monitor], PATIENCE);
-            source.monitor.collect_events().unwrap();
-        }
+        wait_for_event(&mut source, "STOP");
     }
     inflict(fault, victim);
     if victim != migration.pid() {

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use pageferry::lab::{self, Backing, Block, Machine, Mix, Qemu};
+use pageferry::qmp::Monitor;
 use rustix::process::{Pid, Signal};
 
 pub(crate) use migration::Migration;
@@ -84,6 +85,17 @@ pub(crate) fn wait_for_status(qemu: &mut Qemu, status: &str) {
     wait_until(&format!("the migration is {status}"), || {
         qemu.monitor.run("query-migrate").unwrap()["status"] == status
     });
+}
+
+/// Returns as soon as an event called `name` has come, which polling would not.
+#[track_caller]
+pub(crate) fn wait_for_event(qemu: &mut Qemu, name: &str) {
+    let deadline = Instant::now() + PATIENCE;
+    while !qemu.monitor.take_events().iter().any(|(event, _)| event.name == name) {
+        assert!(Instant::now() < deadline, "waited in vain for {name}");
+        Monitor::wait_for_any([&qemu.monitor], PATIENCE);
+        qemu.monitor.collect_events().unwrap();
+    }
 }
 
 /// Waits until guest memory is on its way.
