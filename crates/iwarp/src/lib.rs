@@ -16,6 +16,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod by_hand;
 pub mod credit;
 mod frame;
 mod inbound;

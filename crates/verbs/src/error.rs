@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pageferry_memory::MemoryError;
 
-use crate::{NoNic, RegisterError, Status};
+use crate::{KeyError, NoNic, RegisterError, Status};
 
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -50,6 +50,8 @@ pub enum Error {
     #[error(transparent)]
     Connection(#[from] ConnectionError),
     #[error(transparent)]
+    Key(#[from] KeyError),
+    #[error(transparent)]
     Memory(#[from] MemoryError),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -62,7 +64,7 @@ impl Error {
             Self::QueueFull | Self::Exhausted { .. } => libc::ENOMEM,
             Self::Invalid(_) | Self::OverLimit { .. } => libc::EINVAL,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
-            Self::BeyondLoopback { .. } => libc::EACCES,
+            Self::BeyondLoopback { .. } | Self::Key(_) => libc::EACCES,
             Self::ReadOnly | Self::Memory(_) => libc::EFAULT,
             Self::TimedOut(_) => libc::ETIMEDOUT,
             Self::Failed { .. } => libc::EIO,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pageferry_iwarp::lane::MAX_LANES;
 
-use super::reactor;
+use super::{KeyFile, reactor};
 use crate::{Error, Result};
 
 /// Whom the soft device talks to, and how.
@@ -16,14 +16,21 @@ pub enum Security {
     LoopbackOnly,
     /// Clear text, to anyone.
     Insecure,
+    /// Encrypted, to anyone who has a key of this file. It never falls back to clear text.
+    Key(KeyFile),
 }
 
 impl Security {
+    pub(super) fn key(&self) -> Option<&KeyFile> {
+        if let Self::Key(key) = self { Some(key) } else { None }
+    }
+    /// Checks what can be known before any packet is sent.
     pub(super) fn permit(&self, action: &'static str, addr: SocketAddr) -> Result<()> {
         match self {
             Self::LoopbackOnly if !addr.ip().to_canonical().is_loopback() => {
                 Err(Error::BeyondLoopback { action, addr })
             }
+            Self::Key(key) => Ok(key.read().map(drop)?),
             _ => Ok(()),
         }
     }

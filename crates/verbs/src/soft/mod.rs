@@ -17,22 +17,26 @@ mod link;
 mod queues;
 mod reactor;
 mod revocable;
+mod secure;
 mod setup;
 mod stream;
 mod tally;
+mod tcp_info;
 
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use pageferry_memory::{Intent, Memory, PageSize};
+use parking_lot::Mutex;
 
 pub use config::{Security, SoftConfig};
+pub use secure::{KeyError, KeyFile, Keyring};
 
 use self::tally::{Meter, Quota};
 use crate::backend::{self, own};
 use crate::{
-    Abilities, Access, DeviceAddr, DeviceAttributes, Error, Gid, LocalSlice, OnDemand,
+    Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand,
     QueuePairConfig, Result, Traffic, Transport,
 };
 
@@ -49,6 +53,17 @@ struct Shared {
     regions: Arc<Quota>,
     queue_pairs: Arc<Quota>,
     last_number: AtomicU32,
+    rendezvous: Mutex<Option<Arc<setup::Rendezvous>>>,
+}
+
+impl Shared {
+    /// Opened when first needed, as most programs never connect by hand.
+    fn rendezvous(self: &Arc<Self>) -> Result<Arc<setup::Rendezvous>> {
+        match &mut *self.rendezvous.lock() {
+            Some(open) => Ok(open.clone()),
+            closed => Ok(closed.insert(Arc::new(setup::Rendezvous::open(self)?)).clone()),
+        }
+    }
 }
 
 pub(crate) struct Device {
@@ -64,6 +79,7 @@ impl Device {
             regions: Quota::new("regions", MAX_REGIONS),
             queue_pairs: Quota::new("queue pairs", MAX_QUEUE_PAIRS),
             last_number: AtomicU32::new(0),
+            rendezvous: Mutex::new(None),
         };
         let attributes = DeviceAttributes {
             name: "pageferry0".into(),
@@ -87,6 +103,13 @@ impl Device {
     }
 }
 
+impl Drop for Device {
+    fn drop(&mut self) {
+        // Its port refers back to `shared`.
+        let _rendezvous = self.shared.rendezvous.lock().take();
+    }
+}
+
 impl backend::Device for Device {
     fn attributes(&self) -> &DeviceAttributes {
         &self.attributes
@@ -97,7 +120,7 @@ impl backend::Device for Device {
     }
 
     fn gids(&self) -> Result<Vec<Gid>> {
-        Err(Error::Unsupported("connecting by hand"))
+        Ok(self.shared.rendezvous()?.gids.clone())
     }
 
     fn domain(&self) -> Result<Arc<dyn backend::Domain>> {

@@ -1,26 +1,41 @@
-//! One non-blocking TCP connection. Its calls return `None` where they would block.
+//! One non-blocking TCP connection, in clear or under TLS. Calls return `None` where they would block.
 
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use pageferry_memory::{Source, Target};
+use parking_lot::Mutex;
+use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
 use super::fault::{Fault, Outcome};
+use super::secure::Tls;
+use super::tcp_info;
 
 /// What is queued at switchover is downtime, and a short queue stays in the cache.
 const MAX_UNSENT: u32 = 512 << 10;
 
 pub(super) struct Stream {
     socket: Socket,
+    tls: Option<Box<Mutex<Tls>>>,
 }
 
 impl Stream {
     pub(super) fn new(socket: Socket) -> Outcome<Self> {
         socket.set_tcp_nodelay(true).map_err(Fault::socket)?;
         socket.set_tcp_notsent_lowat(MAX_UNSENT).map_err(Fault::socket)?;
-        Ok(Self { socket })
+        Ok(Self { socket, tls: None })
+    }
+
+    /// From here on everything is encrypted. [`shake_hands`](Self::shake_hands) comes first.
+    pub(super) fn encrypt(&mut self, tls: Tls) {
+        self.tls = Some(Box::new(Mutex::new(tls)));
+    }
+
+    pub(super) fn shake_hands(&self) -> Outcome<Option<()>> {
+        self.tls.as_ref().map_or(Ok(Some(())), |tls| tls.lock().shake_hands(&self.socket))
     }
 
     pub(super) fn socket(&self) -> &Socket {
@@ -29,29 +44,44 @@ impl Stream {
 
     /// How many bytes have been copied out of `sources`.
     pub(super) fn send(&self, sources: &[Source<'_>]) -> Outcome<Option<usize>> {
-        unless_blocked(pageferry_memory::send(self.as_fd(), sources))
+        match &self.tls {
+            None => unless_blocked(pageferry_memory::send(self.as_fd(), sources)),
+            Some(tls) => tls.lock().send(&self.socket, sources),
+        }
     }
 
-    /// How many bytes have arrived in `targets`; 0 at the end of the stream.
+    /// How many bytes have arrived in `targets`, which are used up; 0 at the end of the stream.
     pub(super) fn receive(&self, targets: &mut [Target<'_>]) -> Outcome<Option<usize>> {
-        unless_blocked(pageferry_memory::receive(self.as_fd(), targets))
+        match &self.tls {
+            None => unless_blocked(pageferry_memory::receive(self.as_fd(), targets)),
+            Some(tls) => tls.lock().receive(&self.socket, targets),
+        }
     }
 
-    /// Leaves the socket's next byte where it is; `Some(None)` at the end of the stream.
+    /// The next byte on the wire, left where it is; `Some(None)` at the end of the stream.
     pub(super) fn peek(&self) -> Outcome<Option<Option<u8>>> {
         let mut byte = [0];
-        let peeked = rustix::net::recv(self, &mut byte, rustix::net::RecvFlags::PEEK);
-        unless_blocked(peeked.map(|(len, _)| (len > 0).then_some(byte[0])).map_err(io::Error::from))
+        let peeked = recv(self, &mut byte, RecvFlags::PEEK).map_err(io::Error::from);
+        unless_blocked(peeked.map(|(len, _)| (len > 0).then_some(byte[0])))
     }
 
     /// Hands on what an earlier `send` has held back.
     pub(super) fn flush(&self) -> Outcome<Option<()>> {
-        Ok(Some(()))
+        self.tls.as_ref().map_or(Ok(Some(())), |tls| tls.lock().flush(&self.socket))
     }
 
     /// Ends the sending direction, behind all that has been sent.
     pub(super) fn finish(&self) -> Outcome<Option<()>> {
+        if let Some(tls) = &self.tls
+            && tls.lock().finish(&self.socket)?.is_none()
+        {
+            return Ok(None);
+        }
         unless_blocked(self.socket.shutdown(Shutdown::Write))
+    }
+
+    pub(super) fn time_held_by_peer(&self) -> Duration {
+        tcp_info::time_held_by_peer(self.as_fd())
     }
 }
 

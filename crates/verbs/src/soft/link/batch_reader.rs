@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 
 use pageferry_iwarp::Violation;
-use pageferry_iwarp::lane::{Batch, MIN_BATCH_LEN, Run, TAIL};
+use pageferry_iwarp::lane::{Batch, Run, TAIL};
 use pageferry_iwarp::order::LaneOrder;
 use pageferry_memory::Target;
 use smallvec::SmallVec;
 
 use super::input::{Input, Next};
+use super::unpacker::Unpacker;
 use super::{Flow, Link};
 use crate::Access;
 use crate::soft::fault::{Fault, Outcome};
@@ -61,11 +62,18 @@ pub(super) struct BatchReader {
     due: VecDeque<Due>,
     /// Of the piece that is arriving.
     tails: Tails,
+    unpacker: Unpacker,
 }
 
 impl BatchReader {
     pub(super) fn new(index: usize) -> Self {
-        Self { index, order: LaneOrder::default(), due: VecDeque::new(), tails: Tails::new() }
+        Self {
+            index,
+            order: LaneOrder::default(),
+            due: VecDeque::new(),
+            tails: Tails::new(),
+            unpacker: Unpacker::default(),
+        }
     }
 
     pub(super) fn step(
@@ -98,9 +106,7 @@ impl BatchReader {
     }
 
     fn admit(&mut self, link: &Link, batch: &Batch) -> Outcome {
-        if batch.compressed_len.is_some() {
-            return Err(Violation::Malformed("a batch is compressed").into());
-        }
+        self.unpacker.expect(batch);
         link.expect_reply();
         let keys = &link.queues.keys;
         for &run in &batch.runs {
@@ -135,7 +141,7 @@ impl BatchReader {
             targets.extend(memory.targets(*offset, *len).ok_or_else(super::read_only)?);
             targets.push(Target::from(&mut **tail));
         }
-        input.place(stream, targets, MIN_BATCH_LEN)
+        self.unpacker.place(stream, input, targets)
     }
 
     /// Accounts for `arrived` bytes of the runs at the front, and finishes the pieces that they end.

@@ -4,11 +4,14 @@ use std::ops::Range;
 
 use pageferry_iwarp::lane::{Batch, MAX_RUNS, Run, STRIPE, Stripes};
 
+use super::compressor::Compressor;
 use super::outbox::{Errand, Job, Outbox, Payload};
 use super::output::Output;
 use crate::Traffic;
 use crate::soft::fault::Outcome;
 use crate::soft::keys::cut;
+use crate::soft::queues::Serial;
+use crate::soft::stream::Stream;
 
 /// A batch ends with the piece that takes its payload to this.
 const PAYLOAD: usize = 256 << 10;
@@ -21,15 +24,24 @@ pub(super) struct Batcher {
     lanes: usize,
     batch: Batch,
     zeros: Vec<Range<usize>>,
+    pub(super) compressor: Compressor,
+    spare: Vec<u8>,
 }
 
 impl Batcher {
     pub(super) fn new(lanes: usize) -> Self {
-        Self { lanes, batch: Batch { runs: Vec::new(), compressed_len: None }, zeros: Vec::new() }
+        let batch = Batch { runs: Vec::new(), compressed_len: None };
+        Self { lanes, batch, zeros: Vec::new(), compressor: Compressor::new(), spare: Vec::new() }
     }
 
     /// Moves a batch of `backlog` to `output`, which is empty.
-    pub(super) fn encode(&mut self, backlog: &mut Outbox, output: &mut Output) -> Outcome<Traffic> {
+    pub(super) fn encode(
+        &mut self,
+        stream: &Stream,
+        backlog: &mut Outbox,
+        output: &mut Output,
+        copied: &mut Vec<Serial>,
+    ) -> Outcome<Traffic> {
         let mut traffic = Traffic::default();
         self.batch.runs.clear();
         while traffic.payload_bytes - traffic.zero_bytes < PAYLOAD as u64
@@ -41,6 +53,15 @@ impl Batcher {
             if self.encode_piece(job, &backlog.gathered, output, &mut traffic)? {
                 output.mark(job.reports_to());
                 backlog.jobs.pop_front();
+            }
+        }
+        self.batch.compressed_len = None;
+        if traffic.payload_bytes > traffic.zero_bytes && self.compressor.is_wanted(stream) {
+            output.flatten(&backlog.gathered, &mut self.spare, copied)?;
+            if self.compressor.compress(&output.own, &mut self.spare)? {
+                traffic.compression_saved_bytes = (output.own.len() - self.spare.len()) as u64;
+                std::mem::swap(&mut output.own, &mut self.spare);
+                self.batch.compressed_len = Some(output.own.len());
             }
         }
         if !self.batch.runs.is_empty() {

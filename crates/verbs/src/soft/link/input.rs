@@ -138,7 +138,7 @@ impl Input {
 }
 
 /// Copies as much of `bytes` as fits to `targets`, and returns how much that was.
-pub(in crate::soft) fn fill(targets: &mut [Target<'_>], bytes: &[u8]) -> Outcome<usize> {
+pub(super) fn fill(targets: &mut [Target<'_>], bytes: &[u8]) -> Outcome<usize> {
     let mut placed = 0;
     for target in targets {
         if placed == bytes.len() {

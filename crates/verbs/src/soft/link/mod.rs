@@ -5,6 +5,7 @@
 
 mod batch_reader;
 mod batcher;
+mod compressor;
 mod driver;
 mod exit;
 mod frame_reader;
@@ -12,6 +13,7 @@ mod framer;
 mod input;
 mod outbox;
 mod output;
+mod unpacker;
 mod watchdog;
 mod writer;
 
@@ -124,7 +126,10 @@ impl Link {
         let first =
             (Encoder::Frames(parts.outbound), Decoder::Frames(FrameReader::new(parts.inbound)));
         let others = (1..).map(|index| {
-            (Encoder::Batches(Batcher::new(lanes)), Decoder::Batches(BatchReader::new(index)))
+            (
+                Encoder::Batches(Box::new(Batcher::new(lanes))),
+                Decoder::Batches(BatchReader::new(index)),
+            )
         });
         let streams = parts.streams.into_iter().zip(tasks).zip([first].into_iter().chain(others));
         let streams = streams.map(|((stream, task), (encoder, decoder))| Lane {

@@ -12,7 +12,7 @@ use crate::soft::queues::Serial;
 
 pub(super) enum Encoder {
     Frames(Outbound),
-    Batches(Batcher),
+    Batches(Box<Batcher>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +69,9 @@ impl Writer {
             return self.idle(lane);
         }
         let sent = self.output.send(&lane.stream, &self.backlog.gathered, &mut self.copied)?;
+        if let Encoder::Batches(batcher) = &mut self.encoder {
+            batcher.compressor.observe(sent);
+        }
         traffic.wire_bytes = sent.unwrap_or(0) as u64;
         link.count(traffic);
         Ok(match sent {
@@ -84,7 +87,9 @@ impl Writer {
             std::mem::swap(&mut self.backlog, &mut lane.outbox.lock());
         }
         match &mut self.encoder {
-            Encoder::Batches(batcher) => batcher.encode(&mut self.backlog, &mut self.output),
+            Encoder::Batches(batcher) => {
+                batcher.encode(&lane.stream, &mut self.backlog, &mut self.output, &mut self.copied)
+            }
             Encoder::Frames(outbound) => {
                 match &mut self.stage {
                     Stage::Draining(tell) if self.backlog.jobs.is_empty() => {

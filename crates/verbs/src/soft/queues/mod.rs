@@ -122,8 +122,8 @@ impl backend::QueuePair for QueuePair {
         })
     }
 
-    fn connect_by_hand(&self, _peer: Gid, _number: QueuePairNumber) -> Result<()> {
-        Err(Error::Unsupported("connecting by hand"))
+    fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {
+        self.queues.device.rendezvous()?.connect(&self.queues, peer, number)
     }
 
     fn fail(&self) -> Result<()> {
@@ -195,6 +195,10 @@ impl Queues {
         }
         state.phase = Phase::Connecting(task.clone());
         Ok(state.life)
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        !self.state.lock().send.is_empty()
     }
 
     /// Returns false if the program has disconnected meanwhile.

@@ -94,6 +94,10 @@ impl SendQueue {
         })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.posted.is_empty()
+    }
+
     pub(super) fn oldest(&self) -> Serial {
         self.oldest
     }

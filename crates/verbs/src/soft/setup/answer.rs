@@ -28,6 +28,7 @@ pub(super) struct Caller {
     pub(super) stream: Option<Stream>,
     pub(super) request: Request,
     pub(super) local_addr: SocketAddr,
+    pub(super) peer_addr: SocketAddr,
     /// Its lanes need the port, even if the program stops listening.
     pub(super) port: Arc<OpenPort>,
     pub(super) _share: Share,

@@ -4,16 +4,19 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use pageferry_iwarp::lane::{Join, Secret};
-use pageferry_iwarp::setup::{self, Enhanced, Ready, Reply, Request, Verdict};
+use pageferry_iwarp::setup::{self, Enhanced, REQUEST_KEY, Ready, Reply, Request, Verdict};
 use pageferry_iwarp::{
     Control, Destination, Inbound, Outbound, Place, Segment, VERSION, Violation,
 };
 use socket2::Socket;
 
 use super::talk::{Talk, all};
-use super::{Wishes, claim_lanes, greeting, inet, keep_alive, milliseconds, new_socket};
+use super::{
+    Wishes, claim_lanes, greeting, inet, keep_alive, key_at_one_end, milliseconds, new_socket,
+};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::link::{Parts, Terms};
+use crate::soft::secure::Tls;
 use crate::soft::stream::Stream;
 use crate::{ConnectionError, Greeting};
 
@@ -56,7 +59,8 @@ pub(super) async fn dial(
             Some(invitation)
         }
         Verdict::Extended(_) => return Err(Violation::Version.into()),
-        Verdict::Rejected | Verdict::KeyAtOneEnd => {
+        Verdict::KeyAtOneEnd => return Err(key_at_one_end(false)),
+        Verdict::Rejected => {
             return Err(ConnectionError::Rejected { private_data: theirs.private_data }.into());
         }
     };
@@ -103,14 +107,27 @@ pub(super) async fn dial(
     Ok((parts, greeting))
 }
 
-/// Waits until `socket` is connected.
+/// Waits until `socket` is connected and, with a key, the peer has proved that it has it.
 async fn open(talk: &Talk, socket: Socket) -> Outcome<Stream> {
-    let stream = talk.adopt(socket)?;
+    let mut stream = talk.adopt(socket)?;
     talk.until(|| match stream.socket().take_error() {
         Ok(None) => Ok(stream.socket().peer_addr().ok().map(drop)),
         Ok(Some(error)) | Err(error) => Err(Fault::socket(error)),
     })
     .await?;
+    if let Some(key) = talk.device.config.security.key() {
+        stream.encrypt(Tls::new(key, true)?);
+        talk.until(|| stream.flush()).await?;
+        match talk.until(|| stream.peek()).await {
+            Ok(Some(byte)) if byte == REQUEST_KEY[0] => return Err(key_at_one_end(true)),
+            Ok(Some(_)) => talk.until(|| stream.shake_hands()).await?,
+            Ok(None) | Err(Fault { error: ConnectionError::Lost { .. }, .. }) => {
+                let why = "the peer hung up on encryption: is it pageferry, and can it read its key file?";
+                return Err(ConnectionError::Security(why.into()).into());
+            }
+            Err(fault) => return Err(fault),
+        }
+    }
     Ok(stream)
 }
 

@@ -1,6 +1,7 @@
 //! Making connections: `dial` on one end; a `port` and `answer` on the other.
 
 mod answer;
+mod by_hand;
 mod dial;
 mod port;
 mod talk;
@@ -11,6 +12,8 @@ use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
+use self::answer::Caller;
+pub(super) use self::by_hand::Rendezvous;
 use super::Shared;
 use super::fault::{Fault, Outcome};
 use super::link::{Link, Owner, Parts};
@@ -19,7 +22,10 @@ use super::reactor::Task;
 use super::stream::Stream;
 use super::tally::{Meter, Quota, Share};
 use crate::backend::{self, Handler, own};
-use crate::{ConnectParams, ConnectRequest, ConnectionEvent, Error, Greeting, Result, Traffic};
+use crate::{
+    ConnectParams, ConnectRequest, ConnectionError, ConnectionEvent, Error, Greeting, Result,
+    Traffic,
+};
 
 /// Lanes cost descriptors, and a process with many connections has its cores busy without them.
 static CONNECTIONS_WITH_LANES: LazyLock<Arc<Quota>> =
@@ -62,6 +68,16 @@ impl Endpoint {
         };
         bind().map_err(|source| Error::Socket { action: "bind to", addr, source })
     }
+
+    fn listen_for_callers(self, handler: Handler<Caller>) -> Result<port::Listening> {
+        let Self { device, socket, addr } = self;
+        device.config.security.permit("listen on", addr)?;
+        port::listen(device, socket, handler).map_err(|source| Error::Socket {
+            action: "listen on",
+            addr,
+            source,
+        })
+    }
 }
 
 impl backend::Endpoint for Endpoint {
@@ -70,14 +86,11 @@ impl backend::Endpoint for Endpoint {
     }
 
     fn listen(self: Box<Self>, handler: Handler<ConnectRequest>) -> Result<Box<dyn Send + Sync>> {
-        let Self { device, socket, addr } = *self;
-        device.config.security.permit("listen on", addr)?;
-        let listening = port::listen(device, socket, handler);
-        Ok(Box::new(listening.map_err(|source| Error::Socket {
-            action: "listen on",
-            addr,
-            source,
-        })?))
+        Ok(Box::new(self.listen_for_callers(Arc::new(move |caller: Caller| {
+            let (greeting, local_addr, peer_addr) =
+                (greeting(&caller.request.terms), caller.local_addr, caller.peer_addr);
+            handler(ConnectRequest { caller: Box::new(caller), greeting, local_addr, peer_addr });
+        }))?))
     }
 
     fn connect(
@@ -179,6 +192,14 @@ fn inet(addr: &SockAddr) -> SocketAddr {
 fn greeting(terms: &pageferry_iwarp::setup::Terms) -> Greeting {
     let (responder_resources, initiator_depth) = terms.read_depths(super::MAX_READS);
     Greeting { private_data: terms.private_data.clone(), responder_resources, initiator_depth }
+}
+
+fn key_at_one_end(here: bool) -> Fault {
+    let (with, without) = if here { ("this end", "the peer") } else { ("the peer", "this end") };
+    let message = format!(
+        "{with} has a key, but {without} has none: give both ends `--key` with the same file"
+    );
+    ConnectionError::Security(message).into()
 }
 
 fn milliseconds(timeout: Duration) -> u32 {

@@ -10,19 +10,20 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use pageferry_iwarp::lane::{Join, Secret};
-use pageferry_iwarp::setup::{Invitation, Request};
+use pageferry_iwarp::setup::{Invitation, REQUEST_KEY, Reply, Request, Terms, Verdict};
 use pageferry_iwarp::{Parsed, Violation};
 use parking_lot::Mutex;
 use socket2::Socket;
 
 use super::answer::Caller;
 use super::talk::Talk;
-use super::{greeting, inet};
-use crate::ConnectRequest;
+use super::{inet, key_at_one_end};
+use crate::ConnectionError;
 use crate::backend::Handler;
 use crate::soft::Shared;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::reactor::Task;
+use crate::soft::secure::Tls;
 use crate::soft::stream::Stream;
 use crate::soft::tally::Quota;
 
@@ -40,7 +41,7 @@ struct Port {
     task: Arc<Task>,
     socket: Mutex<Option<Socket>>,
     /// The handler runs under this lock, so it never runs after listening has stopped.
-    program: Mutex<Option<(Handler<ConnectRequest>, Arc<OpenPort>)>>,
+    program: Mutex<Option<(Handler<Caller>, Arc<OpenPort>)>>,
     invited: Mutex<HashMap<Secret, Party>>,
     callers: Arc<Quota>,
 }
@@ -61,7 +62,7 @@ pub(super) struct Invited(Arc<Port>, Secret);
 pub(super) fn listen(
     device: Arc<Shared>,
     socket: Socket,
-    handler: Handler<ConnectRequest>,
+    handler: Handler<Caller>,
 ) -> io::Result<Listening> {
     socket.listen(BACKLOG)?;
     let task = Task::new()?;
@@ -193,8 +194,12 @@ impl Door {
         self.newcomers.push_back(Arc::downgrade(&newcomer));
         let port = self.port.clone();
         task.start(async move {
-            if let Err(fault) = port.sort(&newcomer, socket).await {
-                tracing::debug!("turned a connection away: {}", fault.error);
+            match port.sort(&newcomer, socket).await.map_err(|fault| fault.error) {
+                Ok(()) => {}
+                Err(error @ ConnectionError::Security(_)) => {
+                    tracing::warn!("refused a peer: {error}")
+                }
+                Err(error) => tracing::debug!("turned a connection away: {error}"),
             }
         });
         Ok(())
@@ -219,9 +224,19 @@ impl Opening {
 impl Port {
     async fn sort(&self, newcomer: &Newcomer, socket: Socket) -> Outcome {
         let talk = Talk::new(&newcomer.task, &self.device);
-        let stream = talk.adopt(socket)?;
-        talk.until(|| stream.peek()).await?;
+        let mut stream = talk.adopt(socket)?;
+        let first_byte = talk.until(|| stream.peek()).await?.ok_or(ConnectionError::Abandoned)?;
         newcomer.spoke.store(true, Ordering::Relaxed);
+        match (self.device.config.security.key(), first_byte) {
+            (Some(key), Tls::OPENING) => stream.encrypt(Tls::new(key, false)?),
+            (Some(_), byte) if byte == REQUEST_KEY[0] => {
+                return refuse_mismatch(&talk, &stream, true).await;
+            }
+            (Some(_), _) => return Err(Violation::Malformed("it does not speak TLS").into()),
+            (None, Tls::OPENING) => return refuse_mismatch(&talk, &stream, false).await,
+            (None, _) => {}
+        }
+        talk.until(|| stream.shake_hands()).await?;
         let opening = talk.receive(&stream, Opening::parse).await?;
         let stream = talk.release(stream)?;
         match opening {
@@ -244,18 +259,26 @@ impl Port {
     fn announce(&self, stream: Stream, request: Request) -> Outcome {
         let local_addr = inet(&stream.socket().local_addr().map_err(Fault::socket)?);
         let peer_addr = inet(&stream.socket().peer_addr().map_err(Fault::socket)?);
-        let (greeting, _share) =
-            (greeting(&request.terms), self.callers.take().map_err(Fault::local)?);
+        let _share = self.callers.take().map_err(Fault::local)?;
         if let Some((handler, port)) = &*self.program.lock() {
-            let caller = Box::new(Caller {
+            handler(Caller {
                 stream: Some(stream),
                 request,
                 local_addr,
+                peer_addr,
                 port: port.clone(),
                 _share,
             });
-            handler(ConnectRequest { caller, greeting, local_addr, peer_addr });
         }
         Ok(())
     }
+}
+
+/// Tells a peer, in clear, that only one of us has a key.
+async fn refuse_mismatch(talk: &Talk, stream: &Stream, key_is_here: bool) -> Outcome {
+    talk.send(stream, &Reply { terms: Terms::default(), verdict: Verdict::KeyAtOneEnd }.encode())
+        .await?;
+    // Closing with its first message unread would reset the connection, and lose ours.
+    talk.until(|| stream.receive(&mut [[0; 4096].as_mut_slice().into()])).await?;
+    Err(key_at_one_end(key_is_here))
 }

@@ -48,14 +48,23 @@ impl Talk {
         .await
     }
 
-    /// Waits until `stream` has input, but no longer than `limit`.
-    pub(super) async fn pause(&self, stream: &Stream, limit: Duration) -> Outcome {
+    /// Like [`until`](Self::until), but gives up without an error after `limit`.
+    pub(super) async fn within<T>(
+        &self,
+        limit: Duration,
+        mut attempt: impl FnMut() -> Outcome<Option<T>>,
+    ) -> Outcome<Option<T>> {
         let end = self.deadline.min(Instant::now() + limit);
         self.until(|| {
             self.task.wake_at(end);
-            Ok((Instant::now() >= end || stream.peek()?.is_some()).then_some(()))
+            Ok(attempt()?.map(Some).or((Instant::now() >= end).then_some(None)))
         })
         .await
+    }
+
+    /// Waits until `stream` has input, but no longer than `limit`.
+    pub(super) async fn pause(&self, stream: &Stream, limit: Duration) -> Outcome {
+        self.within(limit, || stream.peek()).await.map(drop)
     }
 
     pub(super) fn adopt(&self, socket: Socket) -> Outcome<Stream> {

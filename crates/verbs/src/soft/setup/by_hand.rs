@@ -1,0 +1,180 @@
+//! Connects queue pairs from exchanged GIDs and numbers.
+//!
+//! As on InfiniBand, the two ends may be told in any order and at any time. The end that dials
+//! keeps trying, and an absent peer is an error only once a request has waited for it.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pageferry_iwarp::by_hand::{Introduction, Party, Token, decode_gid, encode_gid};
+use parking_lot::Mutex;
+
+use super::answer::Caller;
+use super::talk::Talk;
+use super::{Endpoint, Wishes, conclude, dial, new_socket, port};
+use crate::soft::fault::{Fault, Outcome};
+use crate::soft::link::{Owner, Parts};
+use crate::soft::queues::Queues;
+use crate::soft::reactor::Task;
+use crate::soft::{Security, Shared, random};
+use crate::{ConnectParams, ConnectionError, Error, Gid, QueuePairNumber, Result, Status};
+
+/// The queue pairs that wait to be called, and the caller that has come for each.
+type Seats = Mutex<HashMap<Introduction, (Arc<Task>, Option<Caller>)>>;
+
+/// A device's port for such connections.
+pub(in crate::soft) struct Rendezvous {
+    token: Token,
+    pub(in crate::soft) gids: Vec<Gid>,
+    seats: Arc<Seats>,
+    _listening: port::Listening,
+}
+
+impl Rendezvous {
+    pub(in crate::soft) fn open(device: &Arc<Shared>) -> Result<Self> {
+        let (bound, mut ips) = match device.config.security {
+            Security::LoopbackOnly => (Ipv4Addr::LOCALHOST, Vec::new()),
+            _ => (Ipv4Addr::UNSPECIFIED, outward_addresses()?),
+        };
+        ips.push(Ipv4Addr::LOCALHOST);
+        let endpoint = Endpoint::bind(device.clone(), (bound, 0).into())?;
+        let (token, port) = (random()?, endpoint.addr.port());
+        let gids =
+            ips.into_iter().map(|ip| Gid(encode_gid(token, SocketAddrV4::new(ip, port)))).collect();
+        let seats = Arc::<Seats>::default();
+        let waiting = seats.clone();
+        let _listening = endpoint.listen_for_callers(Arc::new(move |caller: Caller| {
+            let introduction = Introduction::parse(&caller.request.terms.private_data);
+            let mut seats = waiting.lock();
+            if let Some((task, seat)) =
+                introduction.and_then(|introduction| seats.get_mut(&introduction))
+            {
+                *seat = Some(caller);
+                task.wake();
+            }
+        }))?;
+        Ok(Self { token, gids, seats, _listening })
+    }
+
+    pub(in crate::soft) fn connect(
+        &self,
+        queues: &Arc<Queues>,
+        peer: Gid,
+        number: QueuePairNumber,
+    ) -> Result<()> {
+        let (token, addr) = decode_gid(peer.0)
+            .ok_or(Error::Invalid("that is no GID of a pageferry soft device"))?;
+        queues.device.config.security.permit("connect to", addr.into())?;
+        let (here, there) = (Party::new(self.token, queues.number.0), Party::new(token, number.0));
+        let task = Task::new()?;
+        let life = queues.begin(&task)?;
+        let owner = Owner {
+            queues: queues.clone(),
+            life,
+            meter: Arc::default(),
+            handler: Arc::new(|_| {}),
+        };
+        let role = if here < there {
+            Role::Dial(addr.into(), Introduction { from: here, to: there })
+        } else {
+            Role::Answer(Seat::take(&self.seats, Introduction { from: there, to: here }, &task))
+        };
+        task.clone().start(async move {
+            let parts = role.persist(&task, &owner.queues).await;
+            conclude(owner, false, parts);
+        });
+        Ok(())
+    }
+}
+
+fn outward_addresses() -> Result<Vec<Ipv4Addr>> {
+    let interfaces =
+        if_addrs::get_if_addrs()?.into_iter().filter(|interface| !interface.is_loopback());
+    Ok(interfaces
+        .filter_map(|interface| if let IpAddr::V4(ip) = interface.ip() { Some(ip) } else { None })
+        .collect())
+}
+
+struct Seat {
+    seats: Arc<Seats>,
+    introduction: Introduction,
+    task: usize,
+}
+
+impl Seat {
+    fn take(seats: &Arc<Seats>, introduction: Introduction, task: &Arc<Task>) -> Self {
+        seats.lock().insert(introduction, (task.clone(), None));
+        Self { seats: seats.clone(), introduction, task: task.id() }
+    }
+
+    fn caller(&self) -> Option<Caller> {
+        self.seats
+            .lock()
+            .get_mut(&self.introduction)
+            .filter(|(task, _)| task.id() == self.task)?
+            .1
+            .take()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut seats = self.seats.lock();
+        // The queue pair may have been reset, and have taken the seat anew.
+        if seats.get(&self.introduction).is_some_and(|(task, _)| task.id() == self.task) {
+            seats.remove(&self.introduction);
+        }
+    }
+}
+
+enum Role {
+    Dial(SocketAddr, Introduction),
+    Answer(Seat),
+}
+
+impl Role {
+    async fn persist(&self, task: &Arc<Task>, queues: &Queues) -> Outcome<Parts> {
+        let (began, patience) = (Instant::now(), queues.device.config.patience());
+        let mut needed_since = None;
+        loop {
+            let pause = (began.elapsed() / 8).clamp(Duration::from_millis(1), patience / 8);
+            let fault = match self.attempt(&Talk::new(task, &queues.device), pause).await {
+                Ok(parts) => return Ok(parts),
+                Err(fault) => fault,
+            };
+            needed_since = needed_since.or_else(|| queues.has_requests().then(Instant::now));
+            let hopeless =
+                task.is_cancelled() || matches!(fault.error, ConnectionError::Security(_));
+            if hopeless || needed_since.is_some_and(|since: Instant| since.elapsed() >= patience) {
+                return Err(fault.of_request(Status::RetriesExceeded));
+            }
+        }
+    }
+
+    /// If it fails, it has taken at least `pause`, or dealt with a caller.
+    async fn attempt(&self, talk: &Talk, pause: Duration) -> Outcome<Parts> {
+        match self {
+            Self::Dial(peer, introduction) => {
+                let wishes = Wishes::from(&ConnectParams::new(&introduction.encode()));
+                let dialled = async {
+                    let socket = new_socket(*peer).map_err(Fault::socket)?;
+                    dial::start_connecting(&socket, *peer)?;
+                    dial::dial(talk, socket, *peer, &wishes).await
+                };
+                let dialled = dialled.await;
+                if dialled.is_err() {
+                    Talk::new(&talk.task, &talk.device).within(pause, || Ok(None::<()>)).await?;
+                }
+                Ok(dialled?.0)
+            }
+            Self::Answer(seat) => {
+                let caller = talk.within(pause, || Ok(seat.caller())).await?;
+                let caller =
+                    caller.ok_or(ConnectionError::Stalled(talk.device.config.patience()))?;
+                caller.answer(talk, &Wishes::from(&ConnectParams::new(&[])), drop).await
+            }
+        }
+    }
+}
