@@ -30,6 +30,8 @@ enum Command {
     Run(crate::run::Args),
     /// Move a guest from one QEMU to another, and say where it runs afterwards
     Migrate(crate::migrate::Args),
+    /// Write a new key file, for encrypted migration
+    Keygen(crate::keygen::Args),
     /// Measure pageferry on this host
     #[command(subcommand)]
     Bench(crate::bench::Benchmark),
@@ -41,6 +43,7 @@ impl Command {
             Self::Demo(args) => crate::demo::run(args),
             Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
+            Self::Keygen(args) => crate::keygen::run(&args),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
         }
     }

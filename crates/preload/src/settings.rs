@@ -5,7 +5,7 @@
 use std::env::{self, VarError};
 use std::io;
 
-use pageferry_verbs::{Security, SoftConfig};
+use pageferry_verbs::{KeyFile, Security, SoftConfig};
 use tracing::level_filters::LevelFilter;
 
 /// The device's settings, or what is wrong with them.
@@ -19,7 +19,11 @@ pub(crate) fn soft_config() -> Result<SoftConfig, String> {
         text.parse().ok().filter(|lanes| *lanes <= 16)
     })?;
     let mut config = usual.clone();
-    config.security = if insecure { Security::Insecure } else { Security::LoopbackOnly };
+    config.security = match env::var_os("PAGEFERRY_KEY_FILE") {
+        Some(path) => Security::Key(KeyFile::open(path).map_err(|error| error.to_string())?),
+        None if insecure => Security::Insecure,
+        None => Security::LoopbackOnly,
+    };
     config.stall_timeout = stall_timeout.unwrap_or(usual.stall_timeout);
     config.lanes = lanes.or(usual.lanes);
     config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(usual.extensions);

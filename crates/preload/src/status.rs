@@ -33,6 +33,7 @@ impl Status {
     pub(crate) fn new(device: Device, security: &Security) -> Self {
         let security = match security {
             Security::LoopbackOnly | Security::Insecure => "clear",
+            Security::Key(_) => "encrypted",
         };
         let file = memfd_create("pageferry-status", MemfdFlags::CLOEXEC).ok();
         let status = Self { device, security, file, facts: Mutex::default() };

@@ -74,6 +74,9 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     fn post(&self, request: &Request<'_>) -> Result<()>;
     fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()>;
     fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()>;
+    fn allow(&self, _access: Access) -> Result<()> {
+        Err(Error::Unsupported("narrowing a queue pair's access"))
+    }
     fn fail(&self) -> Result<()>;
     fn reset(&self) -> Result<()>;
 }

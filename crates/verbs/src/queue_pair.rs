@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::backend::{self, Handler};
 use crate::request::total_len;
 use crate::{
-    CompletionQueue, ConnectionError, Data, Device, Error, Gid, LocalSlice, Operation,
+    Access, CompletionQueue, ConnectionError, Data, Device, Error, Gid, LocalSlice, Operation,
     QueuePairNumber, RemoteAddr, Request, RequestFlags, Result,
 };
 
@@ -150,6 +150,12 @@ impl QueuePair {
     /// a listener. The peer does the same; requests may be posted at once.
     pub fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {
         self.backend.connect_by_hand(peer, number)
+    }
+
+    /// Limits the peer to the remote rights in `access`, whatever the regions grant. At first it
+    /// has them all. Only the soft device supports this.
+    pub fn allow(&self, access: Access) -> Result<()> {
+        self.backend.allow(access)
     }
 
     /// Enters the error state, which disconnects and flushes all that is posted.

@@ -2,6 +2,7 @@
 
 use pageferry_verbs::Device;
 
+use crate::exit::UsageError;
 use crate::output::note;
 
 /// The value of `--device`.
@@ -17,10 +18,15 @@ pub(super) enum Choice {
 
 impl Choice {
     /// Whether it comes to a NIC. `Auto` says which, on standard error.
-    pub(super) fn is_nic(self) -> pageferry_verbs::Result<bool> {
+    pub(super) fn is_nic(self, has_key: bool) -> anyhow::Result<bool> {
         match self {
+            Self::Nic if has_key => Err(UsageError(
+                "a NIC's traffic is not encrypted: drop --device nic, or --key".into(),
+            )
+            .into()),
+            Self::Nic => Ok(Device::nic(None).map(|_| true)?),
             Self::Soft => Ok(false),
-            Self::Nic => Device::nic(None).map(|_| true),
+            Self::Auto if has_key => Ok(false),
             Self::Auto => {
                 let nic = Device::nic(None);
                 match nic.as_ref().map(Device::attributes) {

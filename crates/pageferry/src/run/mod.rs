@@ -11,12 +11,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
-use pageferry_verbs::Policy;
+use pageferry_verbs::{Policy, Security};
 
 use self::device::Choice;
 use self::library::Library;
 use crate::exit::{Exit, UsageError};
 use crate::input;
+use crate::security::SecurityArgs;
 
 /// Replaces libibverbs and librdmacm with the soft device.
 static SOFT_DEVICE: Library = Library::new("soft", pageferry_embed::cdylib!(pageferry_preload));
@@ -34,9 +35,8 @@ pub struct Args {
     #[arg(long, value_name = "POLICY", env = Policy::VARIABLE, default_value_t)]
     registration: Policy,
 
-    /// Allow clear text beyond loopback: anyone on the network can read and write what is shared
-    #[arg(long)]
-    insecure: bool,
+    #[command(flatten)]
+    security: SecurityArgs,
 
     /// Fail a connection whose peer makes no progress for this long [default: 10s]
     #[arg(long, value_name = "TIME", env = "PAGEFERRY_STALL_TIMEOUT", value_parser = input::duration)]
@@ -60,21 +60,30 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     command.arg0(name).args(arguments);
 
     pass_settings(&args, &mut command)?;
-    let (device, library) =
-        if args.device.is_nic()? { ("nic", &TUNER) } else { ("soft", &SOFT_DEVICE) };
+    let (device, library) = if args.device.is_nic(args.security.key.is_some())? {
+        ("nic", &TUNER)
+    } else {
+        ("soft", &SOFT_DEVICE)
+    };
     command.env("PAGEFERRY_DEVICE", device);
     let library = library.install()?;
     command.env("LD_PRELOAD", preload_list(library.path.as_os_str()));
     Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
 }
 
-fn pass_settings(args: &Args, command: &mut Command) -> Result<(), UsageError> {
+fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     command.env(Policy::VARIABLE, args.registration.to_string());
     // Only the command line decides on security, never an inherited variable.
-    command.env("PAGEFERRY_INSECURE", if args.insecure { "1" } else { "0" });
+    command.env("PAGEFERRY_INSECURE", if args.security.insecure { "1" } else { "0" });
+    match args.security.load()? {
+        Security::Key(key) => command.env("PAGEFERRY_KEY_FILE", key.path()),
+        _ => command.env_remove("PAGEFERRY_KEY_FILE"),
+    };
     if let Some(timeout) = args.stall_timeout {
         if timeout.is_zero() {
-            return Err(UsageError("--stall-timeout must be more than zero, such as 10s".into()));
+            return Err(
+                UsageError("--stall-timeout must be more than zero, such as 10s".into()).into()
+            );
         }
         command.env("PAGEFERRY_STALL_TIMEOUT", humantime::format_duration(timeout).to_string());
     }

@@ -36,8 +36,8 @@ pub use secure::{KeyError, KeyFile, Keyring};
 use self::tally::{Meter, Quota};
 use crate::backend::{self, own};
 use crate::{
-    Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand,
-    QueuePairConfig, Result, Traffic, Transport,
+    Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, QueuePairConfig,
+    Result, Traffic, Transport,
 };
 
 const MAX_READS: u8 = 128;

@@ -108,12 +108,14 @@ impl BatchReader {
     fn admit(&mut self, link: &Link, batch: &Batch) -> Outcome {
         self.unpacker.expect(batch);
         link.expect_reply();
-        let keys = &link.queues.keys;
+
         for &run in &batch.runs {
-            let to =
-                keys.resolve(run.to, run.len, Access::REMOTE_WRITE).map_err(Violation::Write)?;
+            let to = link
+                .queues
+                .resolve(run.to, run.len, Access::REMOTE_WRITE)
+                .map_err(Violation::Write)?;
             let by_address = self.order.admit(&run, link.effective())?;
-            let needs = if keys.has_aliases() { run.ticket } else { by_address };
+            let needs = if link.queues.keys.has_aliases() { run.ticket } else { by_address };
             self.due.push_back(Due { run, needs, to, tail: [0; TAIL], arrived: 0 });
         }
         Ok(())

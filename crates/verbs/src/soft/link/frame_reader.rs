@@ -98,12 +98,8 @@ impl FrameReader {
         let target = match destination {
             Destination::Write(_) if len == 0 => Some(Slices::new()),
             Destination::Write(to) => Some(
-                [link
-                    .queues
-                    .keys
-                    .resolve(to, len, Access::REMOTE_WRITE)
-                    .map_err(Violation::Write)?]
-                .into(),
+                [link.queues.resolve(to, len, Access::REMOTE_WRITE).map_err(Violation::Write)?]
+                    .into(),
             ),
             Destination::Response(to) => {
                 Some(link.queues.answer_buffer(Answer::Read { to, len, last })?)
@@ -221,7 +217,7 @@ fn deliver(link: &Link, delivery: Delivery) -> Outcome {
 }
 
 fn serve_read(link: &Link, sink: Place, len: usize, source: Place) -> Outcome {
-    let resolve = || link.queues.keys.resolve(source, len, Access::REMOTE_READ);
+    let resolve = || link.queues.resolve(source, len, Access::REMOTE_READ);
     let slice = (len > 0).then(resolve).transpose().map_err(Violation::Read)?;
     link.answer(Errand::Response(sink), Cargo::Registered(slice.as_slice(), len))
 }
@@ -230,7 +226,7 @@ fn apply(link: &Link, at: Place, operation: Atomic) -> Outcome<u64> {
     if !at.addr.is_multiple_of(8) {
         return Err(Violation::Misaligned.into());
     }
-    let word = link.queues.keys.resolve(at, 8, Access::REMOTE_ATOMIC).map_err(Violation::Read)?;
+    let word = link.queues.resolve(at, 8, Access::REMOTE_ATOMIC).map_err(Violation::Read)?;
     let memory = word.lease()?;
     let old = match operation {
         Atomic::FetchAdd(add) => memory.fetch_add(word.offset, add),

@@ -5,9 +5,9 @@ mod send_queue;
 mod session;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use pageferry_iwarp::Control;
+use pageferry_iwarp::{Control, Place, Refusal};
 use parking_lot::Mutex;
 
 use self::receive_queue::ReceiveQueue;
@@ -18,14 +18,14 @@ pub(super) use self::session::Answer;
 use self::session::Session;
 use super::Shared;
 use super::fault::{Fault, Outcome};
-use super::keys::{Keys, Slices};
+use super::keys::{Keys, Slice, Slices};
 use super::link::Link;
 use super::reactor::Task;
 use super::tally::Share;
 use crate::backend::{self, Handler};
 use crate::{
-    ConnectionError, Error, Gid, LocalSlice, QueuePairConfig, QueuePairNumber, QueuePairState,
-    Request, Result, Status,
+    Access, ConnectionError, Error, Gid, LocalSlice, QueuePairConfig, QueuePairNumber,
+    QueuePairState, Request, Result, Status,
 };
 
 /// The program's handle. The queues live on while their link drains.
@@ -39,6 +39,8 @@ pub(super) struct Queues {
     pub(super) keys: Arc<Keys>,
     pub(super) number: QueuePairNumber,
     on_fault: Option<Handler<ConnectionError>>,
+    /// The bits of the [`Access`] that the peer may use.
+    allowed: AtomicU32,
     state: Mutex<State>,
 }
 
@@ -77,7 +79,14 @@ impl QueuePair {
             receive: ReceiveQueue::new(number, config)?,
         };
         let on_fault = config.on_fault.clone();
-        let queues = Queues { device, keys, number, on_fault, state: Mutex::new(state) };
+        let queues = Queues {
+            device,
+            keys,
+            number,
+            on_fault,
+            allowed: AtomicU32::new(u32::MAX),
+            state: Mutex::new(state),
+        };
         Ok(Self { queues: Arc::new(queues), _share: share })
     }
 
@@ -124,6 +133,11 @@ impl backend::QueuePair for QueuePair {
 
     fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {
         self.queues.device.rendezvous()?.connect(&self.queues, peer, number)
+    }
+
+    fn allow(&self, access: Access) -> Result<()> {
+        self.queues.allowed.store(access.bits(), Ordering::SeqCst);
+        Ok(())
     }
 
     fn fail(&self) -> Result<()> {
@@ -246,6 +260,16 @@ impl Queues {
 
 /// What the link asks and reports. It stops calling once [`Link::close`] has returned.
 impl Queues {
+    /// Checks an access by the peer.
+    pub(super) fn resolve(&self, at: Place, len: usize, needs: Access) -> Result<Slice, Refusal> {
+        let allowed = Access::from_bits_retain(self.allowed.load(Ordering::SeqCst));
+        if allowed.contains(needs) {
+            self.keys.resolve(at, len, needs)
+        } else {
+            Err(Refusal::Rights)
+        }
+    }
+
     pub(super) fn oldest_incomplete(&self) -> Serial {
         self.state.lock().send.oldest()
     }

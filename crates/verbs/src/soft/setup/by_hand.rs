@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 
 use super::answer::Caller;
 use super::talk::Talk;
-use super::{Endpoint, Wishes, conclude, dial, new_socket, port};
-use crate::soft::fault::{Fault, Outcome};
+use super::{Endpoint, Wishes, conclude, dial, port};
+use crate::soft::fault::Outcome;
 use crate::soft::link::{Owner, Parts};
 use crate::soft::queues::Queues;
 use crate::soft::reactor::Task;
@@ -67,6 +67,13 @@ impl Rendezvous {
         let (token, addr) = decode_gid(peer.0)
             .ok_or(Error::Invalid("that is no GID of a pageferry soft device"))?;
         queues.device.config.security.permit("connect to", addr.into())?;
+        // The port of a device on this host is open on loopback too, which no firewall filters.
+        let is_here = self
+            .gids
+            .iter()
+            .filter_map(|gid| decode_gid(gid.0))
+            .any(|(_, own)| own.ip() == addr.ip());
+        let addr = if is_here { SocketAddrV4::new(Ipv4Addr::LOCALHOST, addr.port()) } else { addr };
         let (here, there) = (Party::new(self.token, queues.number.0), Party::new(token, number.0));
         let task = Task::new()?;
         let life = queues.begin(&task)?;
@@ -158,14 +165,10 @@ impl Role {
         match self {
             Self::Dial(peer, introduction) => {
                 let wishes = Wishes::from(&ConnectParams::new(&introduction.encode()));
-                let dialled = async {
-                    let socket = new_socket(*peer).map_err(Fault::socket)?;
-                    dial::start_connecting(&socket, *peer)?;
-                    dial::dial(talk, socket, *peer, &wishes).await
-                };
-                let dialled = dialled.await;
+                let dialled =
+                    dial::from(talk, (Ipv4Addr::UNSPECIFIED, 0).into(), *peer, &wishes).await;
                 if dialled.is_err() {
-                    Talk::new(&talk.task, &talk.device).within(pause, || Ok(None::<()>)).await?;
+                    Talk::new(&talk.task, &talk.device).sleep(pause).await?;
                 }
                 Ok(dialled?.0)
             }

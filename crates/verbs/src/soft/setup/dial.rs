@@ -12,7 +12,7 @@ use socket2::Socket;
 
 use super::talk::{Talk, all};
 use super::{
-    Wishes, claim_lanes, greeting, inet, keep_alive, key_at_one_end, milliseconds, new_socket,
+    Wishes, bound_socket, claim_lanes, greeting, inet, keep_alive, key_at_one_end, milliseconds,
 };
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::link::{Parts, Terms};
@@ -30,8 +30,42 @@ pub(super) fn start_connecting(socket: &Socket, peer: SocketAddr) -> Outcome {
     }
 }
 
+fn connecting(local: SocketAddr, peer: SocketAddr) -> Outcome<Socket> {
+    let socket = bound_socket(local).map_err(Fault::socket)?;
+    start_connecting(&socket, peer).map(|()| socket)
+}
+
+pub(super) async fn from(
+    talk: &Talk,
+    local: SocketAddr,
+    peer: SocketAddr,
+    wishes: &Wishes,
+) -> Outcome<(Parts, Greeting)> {
+    dial(talk, connecting(local, peer)?, peer, wishes).await
+}
+
+/// Dials again for a moment if nobody listens: qperf and perftest tell their client to connect
+/// just before they listen, and count on its being slower than we are.
+pub(super) async fn patiently(
+    talk: &Talk,
+    connecting: Outcome<Socket>,
+    local: SocketAddr,
+    peer: SocketAddr,
+    wishes: &Wishes,
+) -> Outcome<(Parts, Greeting)> {
+    let mut dialled = async { dial(talk, connecting?, peer, wishes).await }.await;
+    for pause in [1, 2, 4, 8, 16, 32, 64].map(Duration::from_millis) {
+        if !matches!(&dialled, Err(Fault { error: ConnectionError::NobodyListens, .. })) {
+            break;
+        }
+        talk.sleep(pause).await?;
+        dialled = from(talk, local, peer, wishes).await;
+    }
+    dialled
+}
+
 /// `socket` has started connecting.
-pub(super) async fn dial(
+async fn dial(
     talk: &Talk,
     socket: Socket,
     peer: SocketAddr,
@@ -139,10 +173,12 @@ async fn join(
     lane: u8,
 ) -> Outcome<Stream> {
     local.set_port(0);
-    let socket = new_socket(peer).map_err(Fault::socket)?;
-    socket.bind(&local.into()).map_err(Fault::socket)?;
-    start_connecting(&socket, peer)?;
-    let stream = open(talk, socket).await?;
+    // Its peer did listen, so this must not pass for a reason to dial again.
+    let refused = |fault: Fault| match fault.error {
+        ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
+        _ => fault,
+    };
+    let stream = async { open(talk, connecting(local, peer)?).await }.await.map_err(refused)?;
     talk.send(&stream, &Join::encode(secret, lane)).await?;
     talk.release(stream)
 }

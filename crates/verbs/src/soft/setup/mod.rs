@@ -61,9 +61,7 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub(super) fn bind(device: Arc<Shared>, addr: SocketAddr) -> Result<Self> {
         let bind = || {
-            let socket = new_socket(addr)?;
-            socket.set_reuse_address(true)?;
-            socket.bind(&addr.into())?;
+            let socket = bound_socket(addr)?;
             Ok(Self { device, addr: inet(&socket.local_addr()?), socket })
         };
         bind().map_err(|source| Error::Socket { action: "bind to", addr, source })
@@ -100,7 +98,7 @@ impl backend::Endpoint for Endpoint {
         params: &ConnectParams<'_>,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
-        let Self { device, socket, .. } = *self;
+        let Self { device, socket, addr } = *self;
         device.config.security.permit("connect to", peer)?;
         let (task, owner) = begin(&device, queue_pair, handler)?;
         // An error is reported like any later one, by an event.
@@ -108,11 +106,8 @@ impl backend::Endpoint for Endpoint {
         let connection = Connection::new(&owner, inet(&socket.local_addr()?));
         let (talk, wishes) = (talk::Talk::new(&task, &device), Wishes::from(params));
         task.start(async move {
-            let dialled = async {
-                connecting?;
-                dial::dial(&talk, socket, peer, &wishes).await
-            }
-            .await;
+            let dialled =
+                dial::patiently(&talk, connecting.map(|()| socket), addr, peer, &wishes).await;
             let parts = dialled.map(|(parts, greeting)| {
                 (owner.handler)(ConnectionEvent::Established(greeting));
                 parts
@@ -181,8 +176,11 @@ impl backend::Connection for Connection {
     }
 }
 
-fn new_socket(addr: SocketAddr) -> std::io::Result<Socket> {
-    Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)
+fn bound_socket(addr: SocketAddr) -> std::io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&addr.into())?;
+    Ok(socket)
 }
 
 fn inet(addr: &SockAddr) -> SocketAddr {

@@ -62,6 +62,10 @@ impl Talk {
         .await
     }
 
+    pub(super) async fn sleep(&self, time: Duration) -> Outcome {
+        self.within(time, || Ok(None::<()>)).await.map(drop)
+    }
+
     /// Waits until `stream` has input, but no longer than `limit`.
     pub(super) async fn pause(&self, stream: &Stream, limit: Duration) -> Outcome {
         self.within(limit, || stream.peek()).await.map(drop)
