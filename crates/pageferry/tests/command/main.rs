@@ -4,6 +4,7 @@ mod bench;
 mod faults;
 mod handover;
 mod migrate;
+mod nic;
 mod parsers;
 mod preflight;
 mod qemu;

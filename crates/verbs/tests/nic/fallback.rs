@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use libc::{EFAULT, EINVAL, ENOMEM, EOPNOTSUPP};
-use pageferry_verbs::memory::{Intent, Memory, PageSize, Pages, Part, huge_pools};
+use pageferry_verbs::memory::{Intent, Memory, PageSize, Pages, Part};
 use pageferry_verbs::{
     Access, Device, Error, Policy, Reason, Region, RegisterError, SoftConfig, Strategy, Transport,
 };
@@ -148,12 +148,9 @@ fn when_all_is_refused_every_attempt_is_named_and_nothing_is_kept() {
 #[test]
 fn an_empty_pool_is_named() {
     let Some((_device, domain)) = StandIn::new(&format!("pin={EFAULT}")) else { return };
-    let empty = huge_pools().into_iter().rfind(|pool| pool.available() == 0).ok_or("none");
-    let Some(pool) = crate::need("a huge-page pool that is empty", empty) else { return };
-    let Some(page) = hugetlb(pool.page_size.bytes(), pool.page_size) else { return };
-    let said =
-        message(domain.register(Memory::slice(&page, 0, 4096).unwrap(), Access::LOCAL_WRITE));
-    assert!(said.contains("the pool has 0") && said.contains("nr_hugepages"), "{said}");
+    let Some(more_than_any_pool) = hugetlb(1 << 40, PageSize::HUGE_2M) else { return };
+    let said = message(domain.register(more_than_any_pool, Access::LOCAL_WRITE));
+    assert!(said.contains("524288 huge pages of 2 MiB") && said.contains("nr_hugepages"), "{said}");
 }
 
 #[test]

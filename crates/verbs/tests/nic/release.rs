@@ -123,8 +123,15 @@ fn a_registration_that_lacks_locked_memory_waits_for_it() {
 }
 
 #[test]
-fn a_small_region_is_released_at_once() {
+fn a_small_region_is_deferred_only_once_the_program_has_ended_its_connections() {
     let Some((device, domain)) = StandIn::new("") else { return };
-    drop(domain.allocate(4096, Access::LOCAL_WRITE).unwrap());
-    assert_eq!(device.calls(), ["pin", "release"]);
+    let last_call = || {
+        drop(domain.allocate(4096, Access::LOCAL_WRITE).unwrap());
+        device.finish_releases().pop().unwrap()
+    };
+    assert_eq!(last_call(), "release");
+    let queue_pair = device.connected(&domain);
+    assert_eq!(last_call(), "release");
+    queue_pair.fail().unwrap();
+    assert_eq!(last_call(), "release later");
 }

@@ -29,6 +29,7 @@ pub(super) struct Ledger {
 pub(super) struct DomainEntry {
     pub(super) device: Arc<DeviceAttributes>,
     pub(super) last_release: Ticket,
+    pub(super) has_had_queue_pairs: bool,
     context: Raw<ibv_context>,
     /// Those that are listed: small ones are not.
     regions: usize,
@@ -111,7 +112,10 @@ impl Ledger {
 
     /// Lists `qp` as alive, whatever was known of it.
     pub(super) fn add_queue_pair(&mut self, qp: Raw<ibv_qp>, entry: QueuePairEntry) {
-        self.each(entry.domains, |domain| _ = domain.alive.insert(qp));
+        self.each(entry.domains, |domain| {
+            domain.alive.insert(qp);
+            domain.has_had_queue_pairs = true;
+        });
         self.queue_pairs.insert(qp, entry);
     }
 
@@ -157,6 +161,14 @@ impl Ledger {
 impl DomainEntry {
     pub(super) fn new(context: Raw<ibv_context>, device: Arc<DeviceAttributes>) -> Self {
         let (last_release, alive) = (Ticket::default(), BTreeSet::new());
-        Self { device, last_release, context, regions: 0, alive, changes: 0 }
+        Self {
+            device,
+            last_release,
+            has_had_queue_pairs: false,
+            context,
+            regions: 0,
+            alive,
+            changes: 0,
+        }
     }
 }

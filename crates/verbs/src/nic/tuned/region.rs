@@ -19,8 +19,8 @@ use crate::{
     Access, DeviceAddr, DeviceAttributes, Error, LocalKey, LocalSlice, Policy, Result, Transport,
 };
 
-/// A smaller region is released sooner than its queue pairs can be queried and a thread woken,
-/// and is not worth an entry in the ledger.
+/// A smaller region is released sooner than its queue pairs can be queried and a thread woken.
+/// It gets no entry in the ledger, and is deferred only after the program has ended its connections.
 const WORTH_DEFERRING: usize = 128 << 10;
 
 /// `ibv_reg_mr_iova2`, by the plan for `policy`.
@@ -177,7 +177,8 @@ pub(in crate::nic) unsafe fn release(
     mut memory: Option<Arc<Memory>>,
 ) -> io::Result<()> {
     // SAFETY: the region is registered.
-    let (pd, len) = unsafe { (Raw((*mr.0).pd), (*mr.0).length) };
+    let (pd, len, has_address) =
+        unsafe { (Raw((*mr.0).pd), (*mr.0).length, !(*mr.0).addr.is_null()) };
     let mut ledger = Ledger::lock();
     let entry = ledger.remove_region(mr);
     let cover = entry.and_then(|entry| entry.cover);
@@ -187,10 +188,16 @@ pub(in crate::nic) unsafe fn release(
         cover.map(|cover| (lib.ibv_dereg_mr)(cover.0));
         Ok(())
     };
-    if entry.is_some()
-        && len >= WORTH_DEFERRING
-        // SAFETY: a queue pair leaves the ledger before it is destroyed.
-        && let Some(domain) = ledger.unreachable_domain(pd, |qp, on| unsafe { is_dead(lib, qp, on) })
+    let small = len < WORTH_DEFERRING;
+    // A queue pair's own field shows what the program did to it, without asking the device.
+    // SAFETY: a queue pair leaves the ledger before it is destroyed.
+    let ended = |qp: Raw<ibv_qp>| matches!(unsafe { (*qp.0).state }, IBV_QPS_ERR | IBV_QPS_SQD);
+    // SAFETY: as above.
+    let dead = |qp, device: &_| (!small || ended(qp)) && unsafe { is_dead(lib, qp, device) };
+    // A region of the device's own memory has no address, and its owner is freed right after it.
+    if (entry.is_some() || small && has_address)
+        && let Some(domain) = ledger.unreachable_domain(pd, dead)
+        && (!small || domain.has_had_queue_pairs)
     {
         // Another owner may count on being the only one once the region is gone.
         let last_owner = memory.take_if(|memory| Arc::strong_count(memory) == 1);
