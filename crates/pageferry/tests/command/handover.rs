@@ -3,9 +3,10 @@
 use std::process::Command;
 use std::sync::mpsc;
 
-use pageferry::lab::Qemu;
+use pageferry::lab::{Machine, Qemu};
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use crate::support::*;
 
@@ -34,6 +35,21 @@ fn cases() -> impl Iterator<Item = (Stage, Fault)> {
     stages.into_iter().flat_map(|stage| [(stage, Fault::Kill), (stage, Fault::Freeze)])
 }
 
+/// What outlives the processes of one case.
+struct Scene {
+    address: String,
+    /// Whichever side runs the guest has to get the lock on it.
+    disk: NamedTempFile,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let disk = NamedTempFile::new().unwrap();
+        disk.as_file().set_len(MIB).unwrap();
+        Self { address: free_address(), disk }
+    }
+}
+
 fn inflict(fault: Fault, pid: u32) {
     signal(pid, if fault == Fault::Kill { Signal::KILL } else { Signal::STOP });
     wait_until("the signal takes effect", || {
@@ -44,12 +60,15 @@ fn inflict(fault: Fault, pid: u32) {
 
 /// Starts a migration, brings it to `stage`, and inflicts `fault` on the process that `victim` picks.
 fn strike(
-    address: &str,
+    scene: &Scene,
     stage: Stage,
     fault: Fault,
     victim: fn([u32; 3]) -> u32,
 ) -> (Qemu, Qemu, Migration) {
-    let (mut source, mut destination) = pair(&machine(), &soft(&["--stall-timeout=3s"]));
+    let Scene { address, disk } = scene;
+    let drive = format!("if=virtio,format=raw,file.locking=on,file={}", disk.path().display());
+    let machine = Machine { extra_arguments: vec!["-drive".into(), drive], ..machine() };
+    let (mut source, mut destination) = pair(&machine, &soft(&["--stall-timeout=3s"]));
     let ((reached, is_held), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     let hold = move |qemu: &Qemu, name: &'static str| {
         MonitorRelay::start(qemu, move |command| {
@@ -121,8 +140,9 @@ fn resume_as_advised(report: &Value, monitor: &std::path::Path) {
 #[test]
 fn the_guest_stays_when_the_destination_is_lost_before_it_is_resumed() {
     for_all(cases(), |(stage, fault)| {
+        let scene = Scene::new();
         let (mut source, mut destination, migration) =
-            strike(&free_address(), stage, fault, |[_, destination, _]| destination);
+            strike(&scene, stage, fault, |[_, destination, _]| destination);
         let ended = migration.end();
         signal(destination.pid(), Signal::CONT);
         match (stage, ended.status) {
@@ -142,8 +162,9 @@ fn the_guest_stays_when_the_destination_is_lost_before_it_is_resumed() {
 #[test]
 fn the_guest_moves_when_the_source_is_lost_only_if_all_of_it_has_arrived() {
     for_all(cases(), |(stage, fault)| {
+        let scene = Scene::new();
         let (mut source, mut destination, migration) =
-            strike(&free_address(), stage, fault, |[source, ..]| source);
+            strike(&scene, stage, fault, |[source, ..]| source);
         let ended = migration.end();
         signal(source.pid(), Signal::CONT);
         if matches!(
@@ -163,11 +184,13 @@ fn the_guest_moves_when_the_source_is_lost_only_if_all_of_it_has_arrived() {
 #[test]
 fn the_handover_can_be_finished_after_the_command_itself_is_lost() {
     for_all(cases(), |(stage, fault)| {
-        let address = free_address();
+        let scene = Scene::new();
         let (mut source, mut destination, migration) =
-            strike(&address, stage, fault, |[.., command]| command);
+            strike(&scene, stage, fault, |[.., command]| command);
         if (stage, fault) == (Stage::Connecting, Fault::Kill) {
-            Migration::start(&source, &destination, &["--address", &address]).end().expect("moved");
+            Migration::start(&source, &destination, &["--address", &scene.address])
+                .end()
+                .expect("moved");
             return assert_moved(&mut source, &mut destination);
         }
         lift_the_limit(&mut source);
