@@ -211,3 +211,14 @@ fn setting(name: &str, default: u64) -> u64 {
 fn in_clear() {
     run_trials(&[], setting("PAGEFERRY_FAULTS", 12) / 2, setting("PAGEFERRY_FAULT_SEED", 1));
 }
+
+#[test]
+fn with_a_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let count = setting("PAGEFERRY_FAULTS", 12).div_ceil(2);
+    run_trials(
+        &["--key", &keygen(folder.path(), "key")],
+        count,
+        !setting("PAGEFERRY_FAULT_SEED", 1),
+    );
+}

@@ -215,6 +215,21 @@ fn a_peer_that_talks_nonsense_leaves_the_guest_running() {
 }
 
 #[test]
+fn a_key_must_be_the_same_on_both_sides() {
+    let folder = tempfile::tempdir().unwrap();
+    let [ours, theirs] =
+        ["ours", "theirs"].map(|name| soft(&["--key", &keygen(folder.path(), name)]));
+    let mut source = source(&machine(), &ours);
+    for wrapper in [theirs, soft(&[])] {
+        let mut destination = destination(&machine(), &wrapper);
+        let report = Migration::start(&source, &destination, &[]).end().expect("stayed");
+        assert_says(&report["source"]["device_error"], "key");
+        assert_stayed(&mut source, &mut destination);
+    }
+    migrate(&transfer(PIN_ALL), &mut source, &mut destination(&machine(), &ours));
+}
+
+#[test]
 fn beyond_loopback_each_side_needs_insecure() {
     let unshare = ["unshare", "--map-root-user", "--net"];
     let allowed = Command::new(unshare[0])

@@ -6,6 +6,7 @@ mod relay;
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::process::Command;
 
 use std::time::{Duration, Instant};
 
@@ -64,6 +65,13 @@ pub(crate) fn pair(machine: &Machine, wrapper: &[OsString]) -> (Qemu, Qemu) {
 
 pub(crate) fn free_address() -> String {
     lab::free_port(Ipv4Addr::LOCALHOST.into()).unwrap().to_string()
+}
+
+/// Makes a key file in `folder`.
+pub(crate) fn keygen(folder: &std::path::Path, name: &str) -> String {
+    let path = folder.join(name).to_str().unwrap().to_owned();
+    assert!(Command::new(PAGEFERRY).args(["keygen", &path]).output().unwrap().status.success());
+    path
 }
 
 /// Signals a child of ours that has not been waited for.
