@@ -10,7 +10,10 @@ use crate::boundary::{INVALID, Out, Result, UNSUPPORTED, give, or_errno, or_minu
 use crate::object::Owned;
 use crate::verbs::{Channel, Cq, PORT, Pd, Qp, Srq, extend_init_attr};
 
-const QP_ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+const QP_ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE
+    | IBV_ACCESS_REMOTE_WRITE
+    | IBV_ACCESS_REMOTE_READ
+    | IBV_ACCESS_REMOTE_ATOMIC;
 
 impl Id {
     /// Creates the id's queue pair, with the id's domain and queues where `init` names none.

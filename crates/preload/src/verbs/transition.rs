@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
-use pageferry_verbs::{Gid, QueuePairNumber, QueuePairState};
+use pageferry_verbs::{Access, Gid, QueuePairNumber, QueuePairState};
 
 use super::{PORT, Qp};
 use crate::boundary::{INVALID, Out, Result, UNSUPPORTED, give, or_errno, require};
@@ -39,6 +39,9 @@ impl Qp {
         let mut kept = self.attributes.lock();
         if has(IBV_QP_STATE) {
             self.change_state(new, mask)?;
+        }
+        if has(IBV_QP_ACCESS_FLAGS) {
+            self.pair.allow(Access::from_bits_truncate(new.qp_access_flags))?;
         }
         macro_rules! keep {
             ($($bit:ident => $field:ident,)*) => {$(

@@ -53,6 +53,7 @@ struct Shared {
     regions: Arc<Quota>,
     queue_pairs: Arc<Quota>,
     last_number: AtomicU32,
+    dials: Arc<setup::Line>,
     rendezvous: Mutex<Option<Arc<setup::Rendezvous>>>,
 }
 
@@ -79,6 +80,7 @@ impl Device {
             regions: Quota::new("regions", MAX_REGIONS),
             queue_pairs: Quota::new("queue pairs", MAX_QUEUE_PAIRS),
             last_number: AtomicU32::new(0),
+            dials: Arc::default(),
             rendezvous: Mutex::new(None),
         };
         let attributes = DeviceAttributes {

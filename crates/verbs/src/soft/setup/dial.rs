@@ -41,38 +41,37 @@ pub(super) async fn from(
     peer: SocketAddr,
     wishes: &Wishes,
 ) -> Outcome<(Parts, Greeting)> {
-    dial(talk, connecting(local, peer)?, peer, wishes).await
+    dial(talk, reach(talk, connecting(local, peer)?).await?, peer, wishes).await
 }
 
 /// Dials again for a moment if nobody listens: qperf and perftest tell their client to connect
 /// just before they listen, and count on its being slower than we are.
-pub(super) async fn patiently(
+pub(super) async fn reach_patiently(
     talk: &Talk,
-    connecting: Outcome<Socket>,
+    connecting_first: Outcome<Socket>,
     local: SocketAddr,
     peer: SocketAddr,
-    wishes: &Wishes,
-) -> Outcome<(Parts, Greeting)> {
-    let mut dialled = async { dial(talk, connecting?, peer, wishes).await }.await;
+) -> Outcome<Stream> {
+    let mut reached = async { reach(talk, connecting_first?).await }.await;
     for pause in [1, 2, 4, 8, 16, 32, 64].map(Duration::from_millis) {
-        if !matches!(&dialled, Err(Fault { error: ConnectionError::NobodyListens, .. })) {
+        if !matches!(&reached, Err(Fault { error: ConnectionError::NobodyListens, .. })) {
             break;
         }
         talk.sleep(pause).await?;
-        dialled = from(talk, local, peer, wishes).await;
+        reached = async { reach(talk, connecting(local, peer)?).await }.await;
     }
-    dialled
+    reached
 }
 
-/// `socket` has started connecting.
-async fn dial(
+/// `first` has just connected.
+pub(super) async fn dial(
     talk: &Talk,
-    socket: Socket,
+    first: Stream,
     peer: SocketAddr,
     wishes: &Wishes,
 ) -> Outcome<(Parts, Greeting)> {
     let config = &talk.device.config;
-    let first = open(talk, socket).await?;
+    let first = secure(talk, first).await?;
     let enhanced = Enhanced {
         inbound_reads: wishes.responder_resources.into(),
         outbound_reads: wishes.initiator_depth.into(),
@@ -142,13 +141,18 @@ async fn dial(
 }
 
 /// Waits until `socket` is connected and, with a key, the peer has proved that it has it.
-async fn open(talk: &Talk, socket: Socket) -> Outcome<Stream> {
-    let mut stream = talk.adopt(socket)?;
+async fn reach(talk: &Talk, socket: Socket) -> Outcome<Stream> {
+    let stream = talk.adopt(socket)?;
     talk.until(|| match stream.socket().take_error() {
         Ok(None) => Ok(stream.socket().peer_addr().ok().map(drop)),
         Ok(Some(error)) | Err(error) => Err(Fault::socket(error)),
     })
     .await?;
+    Ok(stream)
+}
+
+/// Starts encryption, if there is a key.
+async fn secure(talk: &Talk, mut stream: Stream) -> Outcome<Stream> {
     if let Some(key) = talk.device.config.security.key() {
         stream.encrypt(Tls::new(key, true)?);
         talk.until(|| stream.flush()).await?;
@@ -173,12 +177,13 @@ async fn join(
     lane: u8,
 ) -> Outcome<Stream> {
     local.set_port(0);
-    // Its peer did listen, so this must not pass for a reason to dial again.
+    // Its peer did listen, so this must not read as if nobody did.
     let refused = |fault: Fault| match fault.error {
         ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
         _ => fault,
     };
-    let stream = async { open(talk, connecting(local, peer)?).await }.await.map_err(refused)?;
+    let stream = async { reach(talk, connecting(local, peer)?).await }.await.map_err(refused)?;
+    let stream = secure(talk, stream).await?;
     talk.send(&stream, &Join::encode(secret, lane)).await?;
     talk.release(stream)
 }

@@ -3,6 +3,7 @@
 mod answer;
 mod by_hand;
 mod dial;
+mod line;
 mod port;
 mod talk;
 
@@ -14,6 +15,7 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use self::answer::Caller;
 pub(super) use self::by_hand::Rendezvous;
+pub(super) use self::line::Line;
 use super::Shared;
 use super::fault::{Fault, Outcome};
 use super::link::{Link, Owner, Parts};
@@ -102,12 +104,20 @@ impl backend::Endpoint for Endpoint {
         device.config.security.permit("connect to", peer)?;
         let (task, owner) = begin(&device, queue_pair, handler)?;
         // An error is reported like any later one, by an event.
-        let connecting = dial::start_connecting(&socket, peer);
+        let turn = device.dials.join(peer, &task);
+        let started = turn.has_come().then(|| dial::start_connecting(&socket, peer));
         let connection = Connection::new(&owner, inet(&socket.local_addr()?));
         let (talk, wishes) = (talk::Talk::new(&task, &device), Wishes::from(params));
         task.start(async move {
-            let dialled =
-                dial::patiently(&talk, connecting.map(|()| socket), addr, peer, &wishes).await;
+            let dialled = async {
+                turn.wait(&talk).await?;
+                let started = started.unwrap_or_else(|| dial::start_connecting(&socket, peer));
+                let first =
+                    dial::reach_patiently(&talk, started.map(|()| socket), addr, peer).await?;
+                drop(turn);
+                dial::dial(&talk, first, peer, &wishes).await
+            }
+            .await;
             let parts = dialled.map(|(parts, greeting)| {
                 (owner.handler)(ConnectionEvent::Established(greeting));
                 parts

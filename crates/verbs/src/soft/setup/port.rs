@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use socket2::Socket;
 
 use super::answer::Caller;
+use super::line::{Line, Turn};
 use super::talk::Talk;
 use super::{inet, key_at_one_end};
 use crate::ConnectionError;
@@ -77,7 +78,7 @@ pub(super) fn listen(
         callers: Quota::new("callers", MAX_CALLERS),
     });
     *port.program.lock() = Some((handler, Arc::new(OpenPort(port.clone()))));
-    let mut door = Door { port: port.clone(), newcomers: VecDeque::new() };
+    let mut door = Door { port: port.clone(), newcomers: VecDeque::new(), line: Arc::default() };
     port.task.start(poll_fn(move |_| door.turn()));
     Ok(Listening(port))
 }
@@ -131,12 +132,14 @@ struct Newcomer {
     task: Arc<Task>,
     came: Instant,
     spoke: AtomicBool,
+    turn: Turn,
 }
 
 struct Door {
     port: Arc<Port>,
     /// Oldest first. Each is kept alive by its own task.
     newcomers: VecDeque<Weak<Newcomer>>,
+    line: Arc<Line>,
 }
 
 impl Door {
@@ -190,6 +193,7 @@ impl Door {
             task: task.clone(),
             came: Instant::now(),
             spoke: AtomicBool::new(false),
+            turn: self.line.join(inet(&socket.local_addr()?), &task),
         });
         self.newcomers.push_back(Arc::downgrade(&newcomer));
         let port = self.port.clone();
@@ -240,7 +244,10 @@ impl Port {
         let opening = talk.receive(&stream, Opening::parse).await?;
         let stream = talk.release(stream)?;
         match opening {
-            Opening::Caller(request) => self.announce(stream, request),
+            Opening::Caller(request) => {
+                newcomer.turn.wait(&talk).await?;
+                self.announce(stream, request)
+            }
             Opening::Lane(Join { secret, lane, .. }) => {
                 let unknown = Violation::Malformed("its lane was not invited");
                 let mut invited = self.invited.lock();
