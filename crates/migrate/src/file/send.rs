@@ -39,7 +39,7 @@ impl Sender {
 
     /// Copies the file to the [`Receiver`](super::Receiver) that listens at `to`. Success means
     /// that it is whole, flushed and under its name there.
-    pub fn send(mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
+    pub fn send(&mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
         let migration = Migration { description: DESCRIPTION.to_vec(), ..migration.clone() };
         migration.send(to, &self.ram, &mut self.holes, &mut self.original)
     }
@@ -60,7 +60,7 @@ impl DirtyTracker for Holes {
     fn stop(&mut self) {}
 
     fn take_untouched(&mut self) -> Vec<GuestRange> {
-        std::mem::take(&mut self.0)
+        self.0.clone()
     }
 }
 

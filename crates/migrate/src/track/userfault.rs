@@ -84,6 +84,7 @@ impl DirtyTracker for UserfaultTracker {
         for (pages, start, is_plain) in mappings(&self.ram) {
             watch.register(pages)?;
             // Once protected, an empty entry looks like swap. So note them while protecting.
+            // Linux 6.12 skips those in existing page tables here, and later calls them written.
             watch.protect(pages, 0, PRESENT | SWAPPED, |run, categories| {
                 if is_plain && categories == 0 && run.pages(PageSize::base()) >= LEAST_PAGES {
                     self.untouched.push(in_guest(run, pages, start));

@@ -20,7 +20,7 @@ fn hosts() -> Hosts {
 
 /// The sender's and the receiver's errors.
 fn copy(hosts: &Hosts, from: &Path, receiver: Receiver) -> Result<(), [String; 2]> {
-    let sender = Sender::open(from).unwrap();
+    let mut sender = Sender::open(from).unwrap();
     thread::scope(|scope| {
         let received = scope.spawn(|| receiver.receive(&hosts.destination, &hosts.listener));
         match (sender.send(&hosts.source, hosts.address), received.join().unwrap()) {

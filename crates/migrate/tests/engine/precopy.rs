@@ -16,10 +16,9 @@ use crate::fixture::{
 };
 
 fn userfault_tracker(memory: &GuestMemory) -> Option<UserfaultTracker> {
-    let mut tracker = UserfaultTracker::new(&Ram::new(memory).unwrap());
-    need("asynchronous userfaultfd", tracker.start())?;
-    tracker.stop();
-    Some(tracker)
+    let tracker = |memory: &GuestMemory| UserfaultTracker::new(&Ram::new(memory).unwrap());
+    need("asynchronous userfaultfd", tracker(&empty_memory()).start())?;
+    Some(tracker(memory))
 }
 
 fn shared_memory() -> GuestMemory {
@@ -119,7 +118,8 @@ fn userfaultfd_tracks_base_pages_under_a_huge_one() {
     tracker.start().unwrap();
     memory.write_obj(2_u8, GuestAddress(5 << 20)).unwrap();
     tracker.collect(&mut dirty).unwrap();
-    assert!(dirty.runs().eq([(0, 5 * MIB..5 * MIB + PageSize::base().bytes())]));
+    let runs: Vec<_> = dirty.runs().collect();
+    assert_eq!(runs, [(0, 5 * MIB..5 * MIB + PageSize::base().bytes())]);
 }
 
 #[test]
@@ -138,7 +138,8 @@ fn memory_never_touched_is_touched_on_neither_host() {
             moved(Hosts::new().migrate_with(&mut *tracker, (&from, leaving), (&to, arriving)));
             // The host may use a huge page, and a NIC pins whole chunks.
             let most = if site().0.attributes().pins() { 4 * MIB } else { 2 * MIB };
-            assert!(touched_bytes(&from) <= most && touched_bytes(&to) <= most);
+            let touched = [&from, &to].map(touched_bytes);
+            assert!(touched.iter().all(|&bytes| bytes <= most), "{touched:?}, {by_userfault}");
             assert_same(&from, &to);
         }
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use pageferry_verbs::chunked::{
     Channel, Chunk, ChunkError, Counters, Pinning, Record, Target, Writer,
 };
-use pageferry_verbs::memory::{Memory, Pages};
+use pageferry_verbs::memory::{FileAccess, Memory, Pages};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use crate::fixture::{PATIENCE, address, device};
 
@@ -102,7 +103,12 @@ fn a_frozen_writer_registers_nothing() {
 #[test]
 fn the_last_page_of_three_gibibytes_is_reachable() {
     const LEN: usize = 3 << 30;
-    let (from, to) = (memory(LEN, 0), memory(LEN, 0));
+    // Unlike anonymous memory, a memfd may be larger than the host's.
+    let [from, to] = [(); 2].map(|()| {
+        let file = memfd_create("sparse", MemfdFlags::CLOEXEC).unwrap();
+        ftruncate(&file, LEN as u64).unwrap();
+        Arc::new(Memory::map_file(&file, 0, LEN, FileAccess::Shared).unwrap())
+    });
     from.write_at(LEN - 4, b"last").unwrap();
     let done = transfer([&from, &to], Pinning::Within(16 << 20), |w| w.write(0, 0..LEN).unwrap());
     let mut last = [0; 4];
