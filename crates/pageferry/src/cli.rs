@@ -32,6 +32,10 @@ enum Command {
     Migrate(crate::migrate::Args),
     /// Write a new key file, for encrypted migration
     Keygen(crate::keygen::Args),
+    /// Send a memory file to `pageferry receive`, holes kept
+    Send(crate::transfer::send::Args),
+    /// Wait for a memory file from `pageferry send`
+    Receive(crate::transfer::receive::Args),
     /// Measure pageferry on this host
     #[command(subcommand)]
     Bench(crate::bench::Benchmark),
@@ -44,6 +48,8 @@ impl Command {
             Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
             Self::Keygen(args) => crate::keygen::run(&args),
+            Self::Send(args) => crate::transfer::send::run(&args),
+            Self::Receive(args) => crate::transfer::receive::run(&args),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
         }
     }

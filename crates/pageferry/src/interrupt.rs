@@ -29,3 +29,9 @@ impl Interrupt {
         self.0.load(Ordering::Relaxed)
     }
 }
+
+impl From<Interrupt> for pageferry_migrate::Cancel {
+    fn from(interrupt: Interrupt) -> Self {
+        interrupt.0.into()
+    }
+}

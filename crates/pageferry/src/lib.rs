@@ -15,3 +15,4 @@ pub mod output;
 pub mod qmp;
 pub mod run;
 pub mod security;
+pub mod transfer;

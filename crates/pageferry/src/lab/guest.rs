@@ -12,7 +12,8 @@ pub const WORKING_SET_START: u64 = 1 << 20;
 /// The guest runs in 32-bit mode, and a large PC has a hole at 3 GiB.
 pub const LARGEST_WORKING_SET: u64 = (3 << 30) - WORKING_SET_START;
 
-const TICKS_PER_SECOND: u64 = 256;
+/// How often the guest makes some writes.
+pub const TICKS_PER_SECOND: u64 = 256;
 /// A prime above any count of pages, so multiplying by it shuffles them.
 const SHUFFLE: u64 = 0x9e37_79b1;
 /// The firmware ends at 4 GiB, so offset 0 is address 0xffff_0000.

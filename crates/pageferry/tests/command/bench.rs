@@ -13,12 +13,12 @@ fn bench(line: &str) -> Output {
 #[test]
 fn every_way_delivers_the_same_ram() {
     let output = bench(
-        "--size=32M --backing=thp --dirty=8MiB/s --rounds=1 --json tcp,multifd,multifd-zstd,multifd-tls,rdma,rdma-pin-all",
+        "--size=32M --backing=thp --dirty=8MiB/s --rounds=1 --json tcp,multifd,multifd-zstd,multifd-tls,rdma,rdma-pin-all,engine,bare-tcp",
     );
     assert!(output.status.success(), "{output:?}");
     let standings: Value = serde_json::from_slice(&output.stdout).unwrap();
     let ways = standings["ways"].as_array().unwrap();
-    assert_eq!(ways.len(), 6);
+    assert_eq!(ways.len(), 8);
     for way in ways {
         assert!(
             way["ram_identical"] == true && way["blackout_ms"].as_f64() < way["total_ms"].as_f64(),

@@ -9,3 +9,4 @@ mod parsers;
 mod preflight;
 mod qemu;
 mod support;
+mod transfer;

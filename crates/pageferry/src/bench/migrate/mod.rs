@@ -1,5 +1,8 @@
 //! `pageferry bench migrate`: moves the same guest in several ways and compares them.
 
+mod bare_tcp;
+mod engine;
+mod hosts;
 mod standings;
 mod ways;
 
@@ -26,7 +29,7 @@ const SMALLEST_GUEST: u64 = 16 * MIB;
 #[derive(Debug, clap::Parser)]
 pub struct Args {
     /// The ways to compare; speeds are relative to the first
-    #[arg(value_name = "WAY", value_delimiter = ',', default_values = ["tcp", "multifd", "rdma", "rdma-pin-all"])]
+    #[arg(value_name = "WAY", value_delimiter = ',', default_values = ["tcp", "multifd", "rdma", "rdma-pin-all", "engine"])]
     pub ways: Vec<Way>,
     /// The QEMU to run
     #[arg(long, value_name = "PROGRAM", env = "PAGEFERRY_QEMU", default_value = lab::DEFAULT_QEMU)]
@@ -55,13 +58,13 @@ pub struct Args {
     /// When a migration counts as not converging
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = input::duration)]
     pub timeout: Duration,
-    /// Connections for the multifd ways [default: one for each processor, from 2 to 8]
+    /// Connections for the multifd ways and bare-tcp [default: one for each processor, from 2 to 8]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]
     pub channels: Option<u8>,
     /// Migrations by each way, taken in turns
     #[arg(long, value_name = "COUNT", default_value = "3", value_parser = clap::value_parser!(u32).range(1..))]
     pub rounds: u32,
-    /// Encrypt the rdma ways with this key from `pageferry keygen`
+    /// Encrypt the rdma ways and the engine with this key from `pageferry keygen`
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
     /// How to print the result.

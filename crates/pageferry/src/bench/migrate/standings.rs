@@ -67,6 +67,9 @@ impl Entry {
 
     fn name(&self) -> String {
         let value = self.way.to_possible_value().unwrap_or_default();
+        if self.way == Way::BareTcp {
+            return "bare TCP".into();
+        }
         format!("{} {}", if self.way.is_ours() { "pageferry" } else { "QEMU" }, value.get_name())
     }
 }

@@ -12,7 +12,7 @@ use crate::interrupt::Interrupt;
 use crate::lab::{Machine, Mix, Qemu, Timing, Transfer, free_port};
 
 /// The same in every round, so that all ways move the same bytes.
-const SEED: u64 = 1;
+pub(super) const SEED: u64 = 1;
 /// The quickest cipher that GnuTLS has.
 const TLS_PRIORITY: &str = "NORMAL:-CIPHER-ALL:+AES-128-GCM";
 
@@ -32,6 +32,10 @@ pub enum Way {
     Rdma,
     /// pageferry's soft device, as `pageferry migrate` uses it
     RdmaPinAll,
+    /// pageferry's engine for Rust VMMs, with a thread that writes as the guest does
+    Engine,
+    /// No migration: only the non-zero bytes, over plain sockets
+    BareTcp,
 }
 
 /// What every way is given.
@@ -57,7 +61,7 @@ pub(super) struct Lap {
 
 impl Way {
     pub(super) fn is_ours(self) -> bool {
-        matches!(self, Self::Rdma | Self::RdmaPinAll)
+        matches!(self, Self::Rdma | Self::RdmaPinAll | Self::Engine)
     }
 
     pub(super) fn run(self, course: &Course) -> anyhow::Result<Lap> {
@@ -67,6 +71,8 @@ impl Way {
                 self.run_qemu(course, &["multifd"])
             }
             Self::RdmaPinAll => self.run_qemu(course, &["rdma-pin-all"]),
+            Self::Engine => super::engine::run(course),
+            Self::BareTcp => super::bare_tcp::run(course),
         }
     }
 

@@ -1,0 +1,66 @@
+//! `pageferry receive`.
+
+use std::fmt::{self, Display};
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use pageferry_migrate::Error;
+use pageferry_migrate::file::Receiver;
+use serde::Serialize;
+
+use super::{Common, fail, resolve, with_port};
+use crate::exit::Exit;
+use crate::input::Address;
+use crate::output::{self, human};
+
+/// The arguments of `pageferry receive`.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The file to create; it appears only when it is whole
+    file: PathBuf,
+    /// Where to wait for `pageferry send`; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", value_parser = with_port)]
+    listen: Address,
+    /// Replace the file if it exists
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Serialize)]
+struct Received {
+    file_bytes: u64,
+    #[serde(rename = "total_ms", serialize_with = "output::as_milliseconds")]
+    total: Duration,
+}
+
+impl Display for Received {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Received {} in {}.", human::size(self.file_bytes), human::duration(self.total))
+    }
+}
+
+/// Takes one file from the first sender that calls.
+pub fn run(args: &Args) -> anyhow::Result<Exit> {
+    let receiver = match Receiver::create(&args.file, args.overwrite) {
+        Err(Error::File { cause, .. }) if cause.kind() == ErrorKind::AlreadyExists => {
+            bail!("{} exists; choose another name, or add --overwrite", args.file.display())
+        }
+        other => other?,
+    };
+    let (device, migration) = args.common.open()?;
+    let listener = device.listen(resolve(&args.listen)?.0).map_err(|error| anyhow!("{error}"))?;
+    output::note(format_args!("Listening on {}", listener.local_addr()));
+    match receiver.receive(&migration, &listener) {
+        Ok(file) => {
+            args.common
+                .format
+                .print(&Received { file_bytes: file.total_bytes, total: file.total })?;
+            Ok(Exit::Done)
+        }
+        Err(cause) => fail(cause, format!("{} was not received", args.file.display())),
+    }
+}
