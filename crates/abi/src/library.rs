@@ -76,6 +76,7 @@ macro_rules! library {
 }
 
 library!(LibVerbs = c"libibverbs.so.1" {
+    ibv_fork_init() -> c_int;
     ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
     ibv_free_device_list(*mut *mut ibv_device);
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;

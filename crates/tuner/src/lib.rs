@@ -96,6 +96,11 @@ unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ibv_fork_init() -> c_int {
+    or_errno(|| Ok(tuned::fork_init(real()?)?))
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the C contract.
     or_null(|| Ok(unsafe { tuned::alloc_pd(real()?, context) }?))

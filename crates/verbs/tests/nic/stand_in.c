@@ -3,12 +3,11 @@
  * kernel's documented rules for registration, logs every call that concerns it, and can tell
  * whether a peer's access would land.
  *
- * The script comes from stand_in_script() or $STAND_IN, as words:
+ * The script comes from stand_in_script(), as words:
  *   odp            pages on demand              iwarp          is an iWARP device
  *   pin=ERRNO      refuses to pin               hugetlb=ERRNO  refuses ON_DEMAND|HUGETLB
  *   prefetch=ERRNO refuses to prefetch          largest=BYTES  its largest region
- *   memlock=BYTES  limits pinning               forksafe       as after ibv_fork_init()
- *   down           its link is down             verbose        copies the log to stderr
+ *   memlock=BYTES  limits pinning               down           its link is down
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -41,7 +40,7 @@ struct queue_pair {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t gate_opened = PTHREAD_COND_INITIALIZER;
-static bool gate_closed;
+static bool gate_closed, fork_safe;
 static char script[256], journal[1 << 16];
 static struct region regions[SLOTS];
 static struct queue_pair queue_pairs[SLOTS];
@@ -53,8 +52,7 @@ static void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
     __attribute__((cleanup(unlock), unused)) pthread_mutex_t *held = (pthread_mutex_lock(&lock), &lock)
 
 static const char *word(const char *name) {
-    const char *text = getenv("STAND_IN");
-    return strstr(text ? text : script, name);
+    return strstr(script, name);
 }
 
 static uint64_t setting(const char *name, uint64_t otherwise) {
@@ -76,8 +74,6 @@ __attribute__((format(printf, 1, 2))) static void record(const char *format, ...
     va_end(arguments);
     size_t used = strlen(journal);
     snprintf(journal + used, sizeof journal - used, "%s%s\n", line, in_background() ? " later" : "");
-    if (word("verbose"))
-        fputs(journal + used, stderr);
 }
 
 /* ---- What the test calls ---- */
@@ -124,6 +120,12 @@ bool stand_in_reaches(uint32_t key, uint64_t address, uint64_t length) {
 
 /* ---- Registration ---- */
 
+int ibv_fork_init(void) {
+    LOCKED;
+    fork_safe = true;
+    return 0;
+}
+
 struct pages {
     bool mapped, writable;
     uint64_t smallest, largest;
@@ -166,7 +168,7 @@ static int refusal_to_pin(uint64_t start, uint64_t length, unsigned access) {
         marked |= (uintptr_t)r->mr.addr <= start && start + length <= (uintptr_t)r->mr.addr + r->mr.length;
     }
     bool splits_huge_page = pages.largest > (uint64_t)getpagesize() && (start | length) % pages.largest;
-    if (word("forksafe") && splits_huge_page && !marked)
+    if (fork_safe && splits_huge_page && !marked)
         return EINVAL;
     if (pinned > setting("memlock=", UINT64_MAX))
         return ENOMEM;
@@ -206,10 +208,6 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
     uint32_t key = next_key++;
     *r = (struct region){{pd->context, pd, addr, length, key, key, key}, true, access, iova, 0};
     return &r->mr;
-}
-
-struct ibv_mr *(ibv_reg_mr)(struct ibv_pd *pd, void *addr, size_t length, int access) {
-    return ibv_reg_mr_iova2(pd, addr, length, (uintptr_t)addr, access);
 }
 
 static int refusal_to_prefetch(enum ibv_advise_mr_advice advice, uint32_t flags, const struct ibv_sge *piece) {

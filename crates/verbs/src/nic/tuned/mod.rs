@@ -19,7 +19,7 @@ use std::sync::Arc;
 use pageferry_abi::*;
 
 use self::ledger::{DomainEntry, Ledger, QueuePairEntry};
-pub use self::region::{dereg_mr, reg_mr};
+pub use self::region::{dereg_mr, fork_init, reg_mr};
 pub(super) use self::region::{prefetch, register_once, release};
 use super::ffi::{Raw, created, succeeded};
 use super::query;

@@ -5,7 +5,8 @@ use std::ffi::{c_uint, c_void};
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use pageferry_abi::*;
 use pageferry_memory::{HostAddr, HostRange, Intent, Layout, Memory, MemoryError};
@@ -22,6 +23,18 @@ use crate::{
 /// A smaller region is released sooner than its queue pairs can be queried and a thread woken.
 /// It gets no entry in the ledger, and is deferred only after the program has ended its connections.
 const WORTH_DEFERRING: usize = 128 << 10;
+
+/// Whether libibverbs keeps pinned pages out of forked children. No call of its own tells.
+static FORK_SAFE: LazyLock<AtomicBool> = LazyLock::new(|| {
+    ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some()).into()
+});
+
+/// `ibv_fork_init`.
+pub fn fork_init(lib: &LibVerbs) -> io::Result<()> {
+    // SAFETY: it takes no argument.
+    succeeded(unsafe { (lib.ibv_fork_init)() })
+        .inspect(|()| FORK_SAFE.store(true, Ordering::Relaxed))
+}
 
 /// `ibv_reg_mr_iova2`, by the plan for `policy`.
 ///
@@ -123,19 +136,16 @@ pub(in crate::nic) unsafe fn register_once(
             (outcome, _) => outcome,
         }
     };
-    let (mr, cover) = match register(range, addr.0, access) {
-        Ok(mr) => (mr, None),
-        // After `ibv_fork_init` the library marks the range's base pages, which the kernel refuses
-        // inside a huge page. It skips pages that another region has marked already.
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-            let Some(wide) = whole_huge_pages(range) else { return Err(error) };
-            let cover = register(wide, wide.start().0 as u64, Access::empty())?;
-            // SAFETY: nobody else has the cover.
-            let uncover = |_: &io::Error| _ = unsafe { (lib.ibv_dereg_mr)(cover.0) };
-            (register(range, addr.0, access).inspect_err(uncover)?, Some(cover))
-        }
-        Err(error) => return Err(error),
-    };
+    // After `ibv_fork_init` the library marks the range's base pages, which the kernel refuses
+    // inside a huge page. It skips pages that another region has marked already. The cover has to
+    // come first, because a refusal leaves the library's records cut at the same places.
+    let marks_pages = FORK_SAFE.load(Ordering::Relaxed) && !access.contains(Access::ON_DEMAND);
+    let wide = marks_pages.then(|| whole_huge_pages(range)).flatten();
+    let cover =
+        wide.map(|wide| register(wide, wide.start().0 as u64, Access::empty())).transpose()?;
+    // SAFETY: nobody else has the cover.
+    let uncover = |_: &io::Error| _ = cover.map(|cover| unsafe { (lib.ibv_dereg_mr)(cover.0) });
+    let mr = register(range, addr.0, access).inspect_err(uncover)?;
     if range.len() >= WORTH_DEFERRING || cover.is_some() {
         Ledger::lock().add_region(mr, RegionEntry { domain: pd, cover });
         releases::prepare();
