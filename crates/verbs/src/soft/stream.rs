@@ -12,10 +12,12 @@ use socket2::Socket;
 
 use super::fault::{Fault, Outcome};
 use super::secure::Tls;
-use super::tcp_info;
+use super::tcp_info::TcpInfo;
 
 /// What is queued at switchover is downtime, and a short queue stays in the cache.
 const MAX_UNSENT: u32 = 512 << 10;
+/// The round trip within one site.
+const NEARBY: Duration = Duration::from_millis(1);
 
 pub(super) struct Stream {
     socket: Socket,
@@ -27,6 +29,16 @@ impl Stream {
         socket.set_tcp_nodelay(true).map_err(Fault::socket)?;
         socket.set_tcp_notsent_lowat(MAX_UNSENT).map_err(Fault::socket)?;
         Ok(Self { socket, tls: None })
+    }
+
+    /// BBR paces with a timer for each 64 KiB, which costs more than copying them, and gains nothing
+    /// where the round trip is this short. Reno is the one algorithm that any user may choose.
+    pub(super) fn avoid_pacing_nearby(&self) {
+        let paces = self.socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
+        if paces && TcpInfo::of(self.as_fd()).shortest_round_trip() < NEARBY {
+            // If it is refused, the stream is only slower.
+            let _ = self.socket.set_tcp_congestion(b"reno");
+        }
     }
 
     /// From here on everything is encrypted. [`shake_hands`](Self::shake_hands) comes first.
@@ -81,7 +93,7 @@ impl Stream {
     }
 
     pub(super) fn time_held_by_peer(&self) -> Duration {
-        tcp_info::time_held_by_peer(self.as_fd())
+        TcpInfo::of(self.as_fd()).time_held_by_peer()
     }
 }
 

@@ -1,25 +1,35 @@
-//! The one figure of `TCP_INFO` that no library exposes.
+//! The figures of `TCP_INFO` that no library exposes. Each is zero if the kernel does not say.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-/// `tcpi_rwnd_limited` is this `u64` of `struct tcp_info`, whose layout only ever grows.
-const RWND_LIMITED: usize = 176 / 8;
+/// The start of `struct tcp_info`, whose layout only ever grows.
+#[repr(C)]
+pub(super) struct TcpInfo {
+    _earlier: [u32; 37],
+    min_rtt_us: u32,
+    _between: [u64; 3],
+    rwnd_limited_us: u64,
+}
 
-/// How long, in all, sending has waited for the peer's receive window. Zero if it is not known.
-pub(super) fn time_held_by_peer(socket: BorrowedFd<'_>) -> Duration {
-    let mut info = [0u64; RWND_LIMITED + 1];
-    let mut len = libc::socklen_t::try_from(size_of_val(&info)).expect("a small number");
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `info`.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            info.as_mut_ptr().cast(),
-            &raw mut len,
-        )
-    };
-    Duration::from_micros(info[RWND_LIMITED])
+impl TcpInfo {
+    pub(super) fn of(socket: BorrowedFd<'_>) -> Self {
+        let mut info =
+            Self { _earlier: [0; 37], min_rtt_us: 0, _between: [0; 3], rwnd_limited_us: 0 };
+        let mut len = libc::socklen_t::try_from(size_of::<Self>()).expect("a small number");
+        let (fd, room) = (socket.as_raw_fd(), (&raw mut info).cast());
+        // SAFETY: the kernel writes at most `len` bytes, the size of `info`, which is all integers.
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, room, &raw mut len) };
+        info
+    }
+
+    pub(super) fn shortest_round_trip(&self) -> Duration {
+        Duration::from_micros(self.min_rtt_us.into())
+    }
+
+    /// How long, in all, sending has waited for the peer's receive window.
+    pub(super) fn time_held_by_peer(&self) -> Duration {
+        Duration::from_micros(self.rwnd_limited_us)
+    }
 }

@@ -10,4 +10,5 @@ mod fixture;
 mod ordering;
 mod protection;
 mod registration;
+mod soft;
 mod transfers;

@@ -122,6 +122,7 @@ impl Link {
     /// Connects `parts` to their queue pair and sets them going.
     pub(super) fn start(owner: Owner, parts: Parts) -> Outcome {
         let lanes = parts.streams.len() - 1;
+        parts.streams.iter().for_each(Stream::avoid_pacing_nearby);
         let tasks = Task::spread(1 + lanes).map_err(Fault::socket)?;
         let first =
             (Encoder::Frames(parts.outbound), Decoder::Frames(FrameReader::new(parts.inbound)));
