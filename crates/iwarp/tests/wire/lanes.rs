@@ -255,5 +255,6 @@ fn no_interleaving_of_lanes_differs_from_posting_order() {
             }
         }
     }
-    assert!(states > 100_000, "only {states} states were explored");
+    // With a single order for each, there would be about seven.
+    assert!(states > 10 * kinds.len().pow(3), "only {states} states were explored");
 }

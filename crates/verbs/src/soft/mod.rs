@@ -87,7 +87,7 @@ impl Device {
             name: "pageferry0".into(),
             transport: Transport::Soft,
             active: true,
-            abilities: Abilities::all() - Abilities::CONNECT_BY_HAND,
+            abilities: Abilities::all(),
             on_demand: OnDemand::all(),
             page_sizes: !(PageSize::base().bytes() as u64 - 1),
             max_region_len: u64::MAX,

@@ -186,18 +186,17 @@ fn any_two_wishes_for_lanes_agree() {
 }
 
 #[test]
-fn compressed_and_incompressible_batches_arrive_intact() {
-    let (pair, relay) = relayed(&config());
-    let mut bytes = noise(1, 16 << 20);
-    bytes[..12 << 20].iter_mut().for_each(|byte| *byte &= 1);
-    bytes[5 << 20..][..100_000].fill(0);
-    // Compression is for slow links. A relay looks like a slow peer instead, unless it is paced.
-    relay.set_all(Mode::Slow(20_000_000));
+fn a_slow_link_gets_compressed_what_shrinks() {
+    if !super::process::is_behind_slow_link() {
+        return;
+    }
+    let pair = pair(&config(), &config());
+    let mut bytes = noise(1, 24 << 20);
+    bytes[..20 << 20].iter_mut().for_each(|byte| *byte &= 1);
+    bytes[15 << 20..][..100_000].fill(0);
     carry(&pair, &bytes);
     let traffic = pair.dialled.traffic();
-    assert_eq!(traffic.payload_bytes, bytes.len() as u64 + 1);
-    assert!(
-        traffic.wire_bytes + traffic.zero_bytes + traffic.compression_saved_bytes
-            >= traffic.payload_bytes
-    );
+    assert!(traffic.compression_saved_bytes > 5 << 20, "{traffic:?}");
+    let accounted = traffic.wire_bytes + traffic.zero_bytes + traffic.compression_saved_bytes;
+    assert!((traffic.payload_bytes..traffic.payload_bytes + 20_000).contains(&accounted));
 }

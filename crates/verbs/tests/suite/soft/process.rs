@@ -12,14 +12,35 @@ use crate::fixture::{PATIENCE, assert_holds, noise};
 const ROLE: &str = "PAGEFERRY_TEST_CHILD";
 
 fn rerun(argument: &str) -> Child {
+    rerun_under(Command::new("env"), argument)
+}
+
+fn rerun_under(mut wrapper: Command, argument: &str) -> Child {
     let test = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command
-        .args(["--exact", &test, "--nocapture"])
-        .env(ROLE, argument)
-        .stdout(Stdio::null())
-        .spawn()
-        .unwrap()
+    wrapper.arg(std::env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]);
+    wrapper.env(ROLE, argument).stdout(Stdio::null()).spawn().unwrap()
+}
+
+/// Runs the calling test again where loopback carries 80 Mbit/s, and is true only there.
+pub(super) fn is_behind_slow_link() -> bool {
+    if std::env::var(ROLE).is_ok() {
+        return true;
+    }
+    let shape = "PATH=$PATH:/usr/sbin; ip link set lo up mtu 9000 && \
+                 tc qdisc add dev lo root tbf rate 80mbit burst 256k latency 5ms && exec \"$@\"";
+    let namespace = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--net", "sh", "-c", shape, "sh"]);
+        command
+    };
+    if namespace().arg("true").status().is_ok_and(|status| status.success()) {
+        assert!(rerun_under(namespace(), "").wait().unwrap().success());
+    } else {
+        let lack = "this test needs user namespaces, iproute2 and the tbf queue";
+        assert!(std::env::var_os("CI").is_none(), "{lack}");
+        eprintln!("skipped: {lack}");
+    }
+    false
 }
 
 pub(super) fn allow_many_descriptors() {
