@@ -157,7 +157,12 @@ impl Monitor {
                 Message::Reply { id, result } if id == Some(ticket.0) => {
                     return result.map_err(Error::Refused);
                 }
-                Message::Event(event) => self.events.push((event, Instant::now())),
+                Message::Event(event) => {
+                    self.events.push((event, Instant::now()));
+                    if !patience.is_zero() && self.unread.trim_ascii().is_empty() {
+                        self.nudge();
+                    }
+                }
                 _ => {}
             }
         }
@@ -187,6 +192,12 @@ impl Monitor {
         }
     }
 
+    /// QEMU and sshd hold an answer back until TCP has acknowledged the event before it, which a
+    /// delayed acknowledgement turns into 40 ms of downtime. A space carries one at once.
+    fn nudge(&self) {
+        let _ = rustix::net::send(&self.socket, b" ", SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    }
+
     fn read(&mut self, deadline: Instant) -> Result<Option<Message>, Error> {
         loop {
             if let Some((message, length)) = Message::parse(&self.unread)? {
@@ -207,9 +218,6 @@ impl Monitor {
                 if !matches!(rustix::io::read(&self.socket, room), Ok(1..)) {
                     return Err(Error::Closed);
                 }
-                // On TCP, QEMU holds an answer back until the event before it is acknowledged. A delayed
-                // acknowledgement would add 40 ms to the guest's downtime, twice. Unix sockets refuse this.
-                let _ = rustix::net::sockopt::set_tcp_quickack(&self.socket, true);
             } else if Instant::now() >= deadline {
                 return Ok(None);
             }
