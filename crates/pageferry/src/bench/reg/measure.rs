@@ -15,8 +15,8 @@ use super::report::{Figures, Row};
 
 const ACCESS: Access = Access::all_remote();
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Each round of a small size is repeated until it has covered this much, or 100 times.
-const BYTES_PER_ROUND: usize = 8 << 20;
+/// Small regions are timed in batches of up to this many bytes, and this many regions.
+const BATCH: (usize, usize) = (4 << 20, 32);
 
 /// Where the memory comes from.
 #[derive(Clone, Copy)]
@@ -84,6 +84,11 @@ impl Way {
     }
 }
 
+fn batch_len(size: usize) -> usize {
+    (BATCH.0 / size).clamp(1, BATCH.1)
+}
+
+/// The times for one region.
 struct Sample {
     register: Duration,
     release: Duration,
@@ -114,7 +119,7 @@ impl Bench {
         ways: &[Way],
         rounds: u16,
     ) -> Vec<Row> {
-        let repeats = usize::from(rounds) * (BYTES_PER_ROUND / size).clamp(1, 100);
+        let repeats = usize::from(rounds) * batch_len(size);
         let mut results: Vec<anyhow::Result<Vec<Sample>>> =
             ways.iter().map(|_| Ok(Vec::new())).collect();
         let mut reports = vec![None; ways.len()];
@@ -144,13 +149,16 @@ impl Bench {
         way: Way,
         report: &mut Option<RegionReport>,
     ) -> anyhow::Result<Sample> {
-        let memory = source.prepare(size)?;
+        // These handles stay, so that a release does not include unmapping.
+        let batch: Vec<_> =
+            (0..batch_len(size)).map(|_| source.prepare(size)).collect::<Result<_, _>>()?;
         match way {
             Way::Plain => {
                 let domain = self.plain.as_ref().context("the soft device has no plain library")?;
                 self.time(
+                    &batch,
                     |_| {},
-                    || match &memory {
+                    |memory| match memory {
                         Some(memory) => Ok(domain.register(memory, ACCESS)?),
                         None => Ok(domain.allocate(size, ACCESS)?),
                     },
@@ -161,10 +169,8 @@ impl Bench {
                 let inspect = |region: &pageferry_verbs::Region| {
                     report.get_or_insert_with(|| region.report());
                 };
-                // Our own handle stays, so that the release does not include unmapping.
-                let handle = memory.clone();
-                self.time(inspect, || match handle {
-                    Some(memory) => Ok(domain.register(memory, ACCESS)?),
+                self.time(&batch, inspect, |memory| match memory {
+                    Some(memory) => Ok(domain.register(memory.clone(), ACCESS)?),
                     None => Ok(domain.allocate(size, ACCESS)?),
                 })
             }
@@ -173,19 +179,23 @@ impl Bench {
 
     fn time<R>(
         &self,
+        batch: &[Option<Arc<Memory>>],
         inspect: impl FnOnce(&R),
-        register: impl FnOnce() -> anyhow::Result<R>,
+        register: impl Fn(&Option<Arc<Memory>>) -> anyhow::Result<R>,
     ) -> anyhow::Result<Sample> {
+        let (count, mut regions) = (u32::try_from(batch.len())?, Vec::with_capacity(batch.len()));
         let began = Instant::now();
-        let region = register()?;
-        let register = began.elapsed();
-        inspect(&region);
+        for memory in batch {
+            regions.push(register(memory)?);
+        }
+        let register = began.elapsed() / count;
+        inspect(&regions[0]);
         let _queue_pairs = self.ended_connection()?;
         let began = Instant::now();
-        drop(region);
-        let release = began.elapsed();
+        regions.clear();
+        let release = began.elapsed() / count;
         tuned::wait_for_releases()?;
-        Ok(Sample { register, release, unpin: began.elapsed() })
+        Ok(Sample { register, release, unpin: began.elapsed() / count })
     }
 
     /// What a domain holds when a migration has just ended. Without an address, a queue pair is
