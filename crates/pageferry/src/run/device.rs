@@ -26,7 +26,10 @@ impl Choice {
             .into()),
             Self::Nic => Ok(Device::nic(None).map(|_| true)?),
             Self::Soft => Ok(false),
-            Self::Auto if has_key => Ok(false),
+            Self::Auto if has_key => {
+                note("pageferry: using the soft device, as a NIC cannot encrypt");
+                Ok(false)
+            }
             Self::Auto => {
                 let nic = Device::nic(None);
                 match nic.as_ref().map(Device::attributes) {

@@ -152,6 +152,17 @@ fn auto_takes_a_nic_if_there_is_one_and_says_which_on_standard_error_alone() {
 }
 
 #[test]
+fn a_key_never_goes_with_a_nic() {
+    let folder = tempfile::tempdir().unwrap();
+    let key = keygen(folder.path(), "key");
+    assert_eq!(
+        stdout(&with_a_nic(&format!("run --key {key} -- printenv PAGEFERRY_DEVICE"))),
+        "soft"
+    );
+    assert_eq!(with_a_nic(&format!("run --key {key} --device nic -- true")).status.code(), Some(2));
+}
+
+#[test]
 fn bench_reg_compares_with_the_plain_library_and_plots() {
     let folder = tempfile::tempdir().unwrap();
     let plot = folder.path().join("reg.svg");
