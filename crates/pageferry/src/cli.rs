@@ -36,9 +36,28 @@ enum Command {
     Send(crate::transfer::send::Args),
     /// Wait for a memory file from `pageferry send`
     Receive(crate::transfer::receive::Args),
+    /// Show this host's RDMA devices, limits and pages, and what a process costs to register
+    Doctor(crate::doctor::Args),
+    /// Set up other software to use pageferry
+    #[command(subcommand)]
+    Setup(crate::setup::Target),
+    /// Start QEMU for libvirt
+    #[command(hide = true)]
+    Emulator(crate::setup::emulator::Args),
     /// Measure pageferry on this host
     #[command(subcommand)]
     Bench(crate::bench::Benchmark),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages
+    ManPages {
+        /// Where to, such as /usr/local/share/man/man1
+        folder: std::path::PathBuf,
+    },
 }
 
 impl Command {
@@ -50,7 +69,12 @@ impl Command {
             Self::Keygen(args) => crate::keygen::run(&args),
             Self::Send(args) => crate::transfer::send::run(&args),
             Self::Receive(args) => crate::transfer::receive::run(&args),
+            Self::Doctor(args) => crate::doctor::run(&args),
+            Self::Setup(target) => crate::setup::run(target),
+            Self::Emulator(args) => crate::setup::emulator::run(args),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
+            Self::Completions { shell } => crate::manual::completions(shell),
+            Self::ManPages { folder } => crate::manual::man_pages(&folder),
         }
     }
 }

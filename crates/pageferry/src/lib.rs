@@ -5,14 +5,17 @@
 pub mod bench;
 pub mod cli;
 pub mod demo;
+pub mod doctor;
 pub mod exit;
 pub mod input;
 pub mod interrupt;
 pub mod keygen;
 pub mod lab;
+pub mod manual;
 pub mod migrate;
 pub mod output;
 pub mod qmp;
 pub mod run;
 pub mod security;
+pub mod setup;
 pub mod transfer;

@@ -28,7 +28,7 @@ const PREFIX: &str = "libpageferry-";
 /// A shared library inside this binary.
 pub(super) struct Library {
     name: &'static str,
-    bytes: &'static [u8],
+    pub(super) bytes: &'static [u8],
     hash: u64,
 }
 
@@ -43,8 +43,24 @@ impl Library {
         Self { name, bytes, hash }
     }
 
+    pub(super) fn file_name(&self) -> String {
+        format!("{PREFIX}{}-{:016x}.so", self.name, self.hash)
+    }
+
+    fn is_whole(&self, path: &Path) -> bool {
+        path.symlink_metadata().is_ok_and(|file| {
+            file.is_file()
+                && is_ours(&file)
+                && !is_shared(&file)
+                && file.len() == self.bytes.len() as u64
+        })
+    }
+
     pub(super) fn install(&self) -> anyhow::Result<Installed> {
-        for folder in candidate_folders() {
+        // `setup libvirt` puts it there, as a confined QEMU may not load what it can write.
+        let beside = env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+        let beside = beside.filter(|folder| self.is_whole(&folder.join(self.file_name())));
+        for folder in beside.into_iter().chain(candidate_folders()) {
             match self.install_in(&folder) {
                 Ok(installed) => return Ok(installed),
                 Err(error) => tracing::debug!("not using {}: {error:#}", folder.display()),
@@ -72,14 +88,8 @@ impl Library {
         // If a cleaner removed the folder from /tmp, anyone could make a new one in its place.
         // systemd-tmpfiles leaves a locked folder alone.
         let lock = is_in_shared_folder.then(|| lock(&folder)).transpose()?;
-        let path = folder.join(format!("{PREFIX}{}-{:016x}.so", self.name, self.hash));
-        let is_whole = |file: fs::Metadata| {
-            file.is_file()
-                && is_ours(&file)
-                && !is_shared(&file)
-                && file.len() == self.bytes.len() as u64
-        };
-        if !path.symlink_metadata().is_ok_and(is_whole) {
+        let path = folder.join(self.file_name());
+        if !self.is_whole(&path) {
             remove_unused(&folder);
             let mut file = tempfile::Builder::new().prefix(PREFIX).tempfile_in(&folder)?;
             file.write_all(self.bytes)?;

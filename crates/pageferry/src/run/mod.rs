@@ -24,6 +24,11 @@ static SOFT_DEVICE: Library = Library::new("soft", pageferry_embed::cdylib!(page
 /// Wraps registration in the real libibverbs.
 static TUNER: Library = Library::new("tuner", pageferry_embed::cdylib!(pageferry_tuner));
 
+/// The libraries, with the names under which [`run`] finds them beside this program.
+pub(crate) fn libraries() -> [(String, &'static [u8]); 2] {
+    [&SOFT_DEVICE, &TUNER].map(|library| (library.file_name(), library.bytes))
+}
+
 /// Arguments of `pageferry run`.
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,12 +1,15 @@
 //! Tests of the `pageferry` command, most of them against real QEMUs: `PAGEFERRY_QEMU`, or the one on the path.
 
 mod bench;
+mod doctor;
 mod faults;
 mod handover;
+mod manual;
 mod migrate;
 mod nic;
 mod parsers;
 mod preflight;
 mod qemu;
+mod setup;
 mod support;
 mod transfer;

@@ -83,6 +83,13 @@ impl RegionReport {
     }
 }
 
+impl DeviceAttributes {
+    /// What one entry of its translation table covers, at best, in memory of such `pages`.
+    pub fn entry_size(&self, pages: PageSize) -> PageSize {
+        entry_size(pages, 0, self.page_sizes)
+    }
+}
+
 /// The largest of the `supported` sizes that fits in one of `pages`, and at which addresses that
 /// were moved by `shift` still line up.
 fn entry_size(pages: PageSize, shift: u64, supported: u64) -> PageSize {

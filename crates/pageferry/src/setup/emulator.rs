@@ -1,0 +1,50 @@
+//! `pageferry emulator`, which the wrappers call: `pageferry run`, with options from a file.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow};
+use clap::Parser;
+
+use super::config;
+use crate::exit::Exit;
+
+/// The arguments of `pageferry emulator`.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The configuration file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// QEMU and its arguments
+    #[arg(required = true, last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Parser)]
+#[command(no_binary_name = true, disable_help_flag = true)]
+struct Run {
+    #[command(flatten)]
+    args: crate::run::Args,
+}
+
+/// Becomes QEMU, and so returns only an error.
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let settings = fs::read_to_string(&args.config)
+        .map_err(anyhow::Error::from)
+        .and_then(|text| settings(&text, args.command))
+        .with_context(|| format!("cannot use {}", args.config.display()))?;
+    crate::run::run(settings)
+}
+
+/// The arguments with which a configuration runs `command`.
+pub(super) fn settings(text: &str, command: Vec<OsString>) -> anyhow::Result<crate::run::Args> {
+    let options = config::parse(text).map_err(anyhow::Error::msg)?.into_iter().map(OsString::from);
+    let run =
+        Run::try_parse_from(options.chain(["--".into()]).chain(command)).map_err(|error| {
+            let message = error.to_string();
+            let cause = message.lines().next().unwrap_or_default().trim_start_matches("error: ");
+            anyhow!("{cause}; its settings are the options in `pageferry run --help`")
+        })?;
+    Ok(run.args)
+}

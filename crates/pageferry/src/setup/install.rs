@@ -1,0 +1,139 @@
+//! Setting up: first the files, then the guests that use them.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::Context;
+use pageferry_verbs::Security;
+
+use super::files::{Manifest, Wanted};
+use super::layout::{Layout, can_wrap};
+use super::report::Report;
+use super::virsh::{self, Guest};
+use super::xml::Confinement;
+use super::{Args, config, emulator, remaining};
+use crate::exit::UsageError;
+
+const RULES: [(&str, &str); 3] = [
+    ("apparmor-daemon", include_str!("rules/apparmor-daemon")),
+    ("apparmor-guest", include_str!("rules/apparmor-guest")),
+    ("pageferry.cil", include_str!("rules/pageferry.cil")),
+];
+
+pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+    let mut manifest = Manifest::load(layout.manifest())?;
+    let security = args.security.load()?;
+    let config = configuration(&security, layout)?;
+    let confinement = virsh::confinement()?;
+    let guests = chosen_guests(&args.guest)?;
+    let emulators = emulators(args, layout, &guests)?;
+
+    let mut files = programs(layout)?;
+    files.extend(key(&security, layout, &confinement)?);
+    let options = config::parse(&config).map_err(anyhow::Error::msg)?;
+    files.push(Wanted::new(layout.config(), config, 0o644, &options.join(" ")));
+    files.extend(emulators.iter().map(|emulator| {
+        let purpose = format!("starts {emulator} under pageferry");
+        Wanted::new(layout.wrapper(emulator), layout.script(emulator), 0o755, &purpose)
+    }));
+    manifest.install(&files, report)?;
+    report.left_to_do.extend(remaining::for_old_settings(layout, &guests, report));
+    let is_old_library = |path: &Path| {
+        path.parent() == Some(Path::new(&layout.installed("")))
+            && path.extension().is_some_and(|extension| extension == "so")
+            && files.iter().all(|file| file.path != path)
+    };
+    manifest.remove(is_old_library, report)?;
+
+    // A guest that its confinement keeps from running the wrapper could not start.
+    if let Some(step) = remaining::rules(layout, &confinement) {
+        report.left_to_do.push(step);
+        return Ok(());
+    }
+    for guest in guests.iter().filter_map(|guest| guest.defined.as_ref()) {
+        if emulators.contains(&guest.emulator) {
+            virsh::set_emulator(guest, &layout.wrapper(&guest.emulator), report)?;
+        }
+    }
+    report.left_to_do.extend(guests.iter().flat_map(|guest| remaining::for_guest(guest, layout)));
+    report.left_to_do.extend(remaining::for_hosts(layout, &emulators, &options));
+    Ok(())
+}
+
+/// The present configuration, or a new one, with the security that was asked for.
+fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<String> {
+    let path = layout.config();
+    let present = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        read => Some(read.with_context(|| format!("cannot read {path}"))?),
+    };
+    let start = present.as_deref().unwrap_or(config::TEMPLATE);
+    let text = match security {
+        Security::Key(_) => config::with_security(start, Some(&layout.key())),
+        Security::Insecure => config::with_security(start, None),
+        Security::LoopbackOnly => present.ok_or_else(|| {
+            UsageError(
+                "give --key FILE to encrypt (`pageferry keygen FILE` makes one), or --insecure for clear text"
+                    .into(),
+            )
+        })?,
+    };
+    emulator::settings(&text, vec!["qemu".into()]).with_context(|| format!("cannot use {path}"))?;
+    Ok(text)
+}
+
+fn chosen_guests(names: &[String]) -> anyhow::Result<Vec<Guest>> {
+    let mut guests = virsh::guests()?;
+    if let Some(name) = names.iter().find(|&name| guests.iter().all(|guest| guest.name != *name)) {
+        return Err(
+            UsageError(format!("there is no guest {name:?}; see `virsh list --all`")).into()
+        );
+    }
+    guests.retain(|guest| names.is_empty() || names.contains(&guest.name));
+    Ok(guests)
+}
+
+/// Those that need a wrapper: the usual ones, the guests' own and any that were named.
+fn emulators(args: &Args, layout: &Layout, guests: &[Guest]) -> anyhow::Result<BTreeSet<String>> {
+    let unwrapped = |path: &str| layout.wrapped(path).unwrap_or(path).to_owned();
+    let mut emulators = BTreeSet::from_iter(layout.usual_emulators());
+    for path in &args.emulator {
+        let usable = path.to_str().map(unwrapped).filter(|path| can_wrap(path));
+        emulators.insert(usable.ok_or_else(|| {
+            UsageError(format!(
+                "--emulator {}: give a QEMU's full path, as in <emulator>",
+                path.display()
+            ))
+        })?);
+    }
+    let definitions = guests.iter().flat_map(|guest| guest.defined.iter().chain(&guest.running));
+    emulators
+        .extend(definitions.map(|guest| unwrapped(&guest.emulator)).filter(|path| can_wrap(path)));
+    Ok(emulators)
+}
+
+/// Copies, since QEMU's user may not reach this program, and guests must start even after it is removed.
+fn programs(layout: &Layout) -> anyhow::Result<Vec<Wanted>> {
+    let command = fs::read("/proc/self/exe").context("cannot read this program")?;
+    let libraries = crate::run::libraries().map(|(name, bytes)| {
+        Wanted::new(layout.installed(&name), bytes, 0o644, "loaded into QEMU")
+    });
+    let rules = RULES
+        .map(|(name, text)| Wanted::new(layout.installed(name), text, 0o644, "security rules"));
+    let command =
+        Wanted::new(layout.installed("pageferry"), command, 0o755, "a copy of this program");
+    Ok(libraries.into_iter().chain([command]).chain(rules).collect())
+}
+
+fn key(
+    security: &Security,
+    layout: &Layout,
+    confinement: &Confinement,
+) -> anyhow::Result<Option<Wanted>> {
+    let Security::Key(key) = security else { return Ok(None) };
+    let group = confinement.group.context("libvirt does not say under which group QEMU runs")?;
+    let purpose = format!("a copy of the key, which QEMU's group ({group}) can read");
+    let file = Wanted::new(layout.key(), fs::read(key.path())?, 0o640, &purpose);
+    Ok(Some(Wanted { group: Some(group), ..file }))
+}

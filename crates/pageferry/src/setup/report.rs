@@ -1,0 +1,62 @@
+//! What was changed, and what is left to do.
+
+use std::fmt;
+
+use serde::Serialize;
+
+#[derive(Debug, Serialize)]
+pub(super) struct Report {
+    pub dry_run: bool,
+    pub changes: Vec<Change>,
+    pub left_to_do: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Change {
+    /// `create`, `update`, `remove` or `redefine`.
+    pub action: &'static str,
+    /// A path, or a guest's name.
+    pub subject: String,
+    pub detail: String,
+}
+
+impl Report {
+    pub(super) fn new(dry_run: bool) -> Self {
+        Self { dry_run, changes: Vec::new(), left_to_do: Vec::new() }
+    }
+
+    /// Makes a change, unless this is a dry run, and records it.
+    pub(super) fn change(
+        &mut self,
+        change: Change,
+        make: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        if !self.dry_run {
+            make().map_err(|why| {
+                why.context(format!("cannot {} {}", change.action, change.subject))
+            })?;
+        }
+        self.changes.push(change);
+        Ok(())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match (self.changes.is_empty(), self.dry_run) {
+            (true, _) => "Nothing to change.\n",
+            (false, true) => "Without --dry-run, this would:\n",
+            (false, false) => "Changes:\n",
+        })?;
+        for Change { action, subject, detail } in &self.changes {
+            let joint = if detail.is_empty() { "" } else { ": " };
+            writeln!(f, "  {action:8} {subject}{joint}{detail}")?;
+        }
+        if !self.left_to_do.is_empty() {
+            f.write_str("\nLeft to do:\n")?;
+        }
+        self.left_to_do
+            .iter()
+            .try_for_each(|step| writeln!(f, "- {}", step.replace('\n', "\n    ")))
+    }
+}

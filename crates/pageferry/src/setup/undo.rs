@@ -1,0 +1,31 @@
+//! Undoing: first the guests, so that none is left with an emulator that is gone.
+
+use std::path::Path;
+
+use super::files::Manifest;
+use super::layout::Layout;
+use super::report::Report;
+use super::{quoted, remaining, virsh};
+
+pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+    let mut manifest = Manifest::load(layout.manifest())?;
+    let guests = if virsh::is_installed() { virsh::guests()? } else { Vec::new() };
+    for guest in guests {
+        if let Some(defined) = &guest.defined
+            && let Some(emulator) = layout.wrapped(&defined.emulator)
+        {
+            virsh::set_emulator(defined, emulator, report)?;
+        }
+        if guest.running.is_some_and(|running| layout.wrapped(&running.emulator).is_some()) {
+            report.left_to_do.push(format!(
+                "{} runs on, but by a wrapper that is gone. Before you save it, snapshot it or move it:\n{}",
+                guest.name,
+                remaining::restart(&quoted(&guest.name))
+            ));
+        }
+    }
+    if manifest.paths().any(|path| path == Path::new(&layout.config())) {
+        report.left_to_do.extend(remaining::after_undo(layout));
+    }
+    manifest.remove(|_| true, report)
+}
