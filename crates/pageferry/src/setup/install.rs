@@ -26,7 +26,8 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
     let security = args.security.load()?;
     let config = configuration(&security, layout)?;
     let confinement = virsh::confinement()?;
-    let guests = chosen_guests(&args.guest)?;
+    let all_guests = virsh::guests()?;
+    let guests = chosen(&all_guests, &args.guest)?;
     let emulators = emulators(args, layout, &guests)?;
 
     let mut files = programs(layout)?;
@@ -38,7 +39,7 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
         Wanted::new(layout.wrapper(emulator), layout.script(emulator), 0o755, &purpose)
     }));
     manifest.install(&files, report)?;
-    report.left_to_do.extend(remaining::for_old_settings(layout, &guests, report));
+    report.left_to_do.extend(remaining::for_old_settings(layout, &all_guests, report));
     let is_old_library = |path: &Path| {
         path.parent() == Some(Path::new(&layout.installed("")))
             && path.extension().is_some_and(|extension| extension == "so")
@@ -83,19 +84,17 @@ fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<String>
     Ok(text)
 }
 
-fn chosen_guests(names: &[String]) -> anyhow::Result<Vec<Guest>> {
-    let mut guests = virsh::guests()?;
+fn chosen<'a>(guests: &'a [Guest], names: &[String]) -> anyhow::Result<Vec<&'a Guest>> {
     if let Some(name) = names.iter().find(|&name| guests.iter().all(|guest| guest.name != *name)) {
         return Err(
             UsageError(format!("there is no guest {name:?}; see `virsh list --all`")).into()
         );
     }
-    guests.retain(|guest| names.is_empty() || names.contains(&guest.name));
-    Ok(guests)
+    Ok(guests.iter().filter(|guest| names.is_empty() || names.contains(&guest.name)).collect())
 }
 
 /// Those that need a wrapper: the usual ones, the guests' own and any that were named.
-fn emulators(args: &Args, layout: &Layout, guests: &[Guest]) -> anyhow::Result<BTreeSet<String>> {
+fn emulators(args: &Args, layout: &Layout, guests: &[&Guest]) -> anyhow::Result<BTreeSet<String>> {
     let unwrapped = |path: &str| layout.wrapped(path).unwrap_or(path).to_owned();
     let mut emulators = BTreeSet::from_iter(layout.usual_emulators());
     for path in &args.emulator {
