@@ -57,6 +57,11 @@ impl Termination {
         self.0[0] == 0x01
     }
 
+    /// Whether it refuses the key, range or rights of a Write.
+    pub fn refuses_write(self) -> bool {
+        self.0[0] == 0x11
+    }
+
     /// Whether it refuses a request as invalid.
     pub fn refuses_operation(self) -> bool {
         self.0[0] == 0x02

@@ -66,6 +66,7 @@ pub(crate) trait CompletionChannel: Any + AsFd + Send + Sync {
 pub(crate) trait CompletionQueue: Any + Send + Sync {
     fn poll(&self) -> Result<Option<Completion>>;
     fn arm(&self, wake: Wake) -> Result<()>;
+    fn announce_leftovers(&self) {}
 }
 
 pub(crate) trait QueuePair: Any + Send + Sync {

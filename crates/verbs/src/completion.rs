@@ -126,6 +126,12 @@ impl CompletionQueue {
         self.backend.arm(wake)
     }
 
+    /// Announces the queue now, if it is armed for any completion and still holds some. It is for
+    /// programs that poll one batch for each announcement, and does nothing on a NIC.
+    pub fn announce_leftovers(&self) {
+        self.backend.announce_leftovers();
+    }
+
     /// The channel on which the queue announces itself.
     pub fn channel(&self) -> &CompletionChannel {
         &self.channel

@@ -131,6 +131,14 @@ impl backend::CompletionQueue for Queue {
         state.armed = state.armed.max(Some(wake));
         Ok(())
     }
+
+    fn announce_leftovers(&self) {
+        let mut state = self.state.lock();
+        if !state.entries.is_empty() && state.armed.take_if(|wake| *wake == Wake::Any).is_some() {
+            drop(state);
+            self.channel.0.push((self.identity, self.tag));
+        }
+    }
 }
 
 impl Drop for Queue {

@@ -2,9 +2,10 @@
 
 use pageferry_verbs::{
     Abilities, Access, Completed, Data, Error, Operation, QueuePairState, Request, RequestFlags,
+    Status,
 };
 
-use crate::fixture::{End, Pair, assert_holds, device};
+use crate::fixture::{End, PATIENCE, Pair, assert_holds, bytes_at, device, noise};
 
 fn has(ability: Abilities) -> bool {
     device().attributes().abilities.contains(ability)
@@ -96,4 +97,23 @@ fn queue_pairs_connect_by_hand() {
     client.queue_pair.send(0, near.whole()).unwrap();
     server.received();
     assert_holds(&far, 0, b"by hand");
+    client.sent();
+
+    // As on InfiniBand, Writes that have completed are in place, and a refused one says so.
+    let mut model = vec![0; 3 << 20];
+    let (near, far) = (client.region(&noise(1, model.len())), server.blank(model.len()));
+    for round in 0..10 {
+        let lengths = [1 << 20, 100, 70_000, 5000, 300_000, 8];
+        for (index, len) in lengths.into_iter().enumerate() {
+            let (from, to) = (round * 1009 + index * 77, round * 50_000 + index * 3);
+            client.queue_pair.write(0, near.slice(from..from + len), far.remote(to)).unwrap();
+            model[to..to + len].copy_from_slice(&bytes_at(&near, from..from + len));
+        }
+        for _ in lengths {
+            client.sent();
+        }
+        assert_holds(&far, 0, &model);
+    }
+    client.queue_pair.write(0, near.slice(0..8), far.remote(model.len())).unwrap();
+    assert_eq!(client.sends.wait(PATIENCE).unwrap().status, Status::RemoteAccess);
 }

@@ -235,10 +235,12 @@ fn apply(link: &Link, at: Place, operation: Atomic) -> Outcome<u64> {
     old.map_err(Fault::local)
 }
 
-/// Only a Read or an atomic is still incomplete when its refusal comes, and can take the blame.
+/// Only a request that awaits an answer is still incomplete when its refusal comes, and can take
+/// the blame.
 fn terminated(link: &Link, cause: Termination) -> Fault {
     let status = match link.queues.awaits_answer() {
         true if cause.refuses_read() => Status::RemoteAccess,
+        true if cause.refuses_write() && link.terms.confirms_writes => Status::RemoteAccess,
         true if cause.refuses_operation() => Status::RemoteInvalidRequest,
         _ => Status::Flushed,
     };

@@ -56,6 +56,8 @@ pub(super) struct Terms {
     /// Reads and atomics that this end may have in flight.
     pub(super) max_reads: u8,
     pub(super) peer_timeout: Duration,
+    /// A signalled Write completes only once it is in place, as on InfiniBand.
+    pub(super) confirms_writes: bool,
 }
 
 /// What a handshake hands over.

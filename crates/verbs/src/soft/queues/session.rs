@@ -33,6 +33,8 @@ struct Awaited {
     len: usize,
     arrived: usize,
     atomic: Option<u32>,
+    /// Whether the peer reads its memory for it, at a time of its choosing.
+    reads: bool,
 }
 
 pub(super) struct Session {
@@ -127,8 +129,8 @@ impl Session {
         // The peer reads lazily, so whatever may change its memory waits for earlier Reads.
         let behind_read = self.reads_awaited > 0 && !matches!(operation, Operation::Read { .. });
         let fenced = work.flags.contains(RequestFlags::FENCE) && self.awaits_answer();
-        let too_deep =
-            operation.has_response() && self.awaited.len() >= self.link.terms.max_reads.into();
+        let too_deep = (operation.has_response() || self.is_confirmed(work))
+            && self.awaited.len() >= self.link.terms.max_reads.into();
         if behind_read || fenced || too_deep {
             return false;
         }
@@ -155,7 +157,8 @@ impl Session {
                 let parts = self.write(serial, place(to), cargo, len)?;
                 let notice =
                     immediate.map(|value| Message::Immediate { value, len: short_len, solicited });
-                return Ok(parts + notice.map_or(Ok(0), |notice| self.message(serial, notice))?);
+                let parts = parts + notice.map_or(Ok(0), |notice| self.message(serial, notice))?;
+                return Ok(parts + if self.is_confirmed(work) { self.confirm(serial)? } else { 0 });
             }
             Operation::Read { from } => {
                 let request = Message::Read { sink: SINK, len: short_len, source: place(from) };
@@ -185,6 +188,22 @@ impl Session {
         })
     }
 
+    fn is_confirmed(&self, work: &Work) -> bool {
+        self.link.terms.confirms_writes
+            && work.flags.contains(RequestFlags::SIGNALLED)
+            && matches!(work.operation, Operation::Write { .. })
+    }
+
+    /// Follows a Write with an empty Read, whose answer proves that the Write is in place.
+    fn confirm(&mut self, serial: Serial) -> Outcome<usize> {
+        let barrier = self.barrier;
+        let request = Message::Read { sink: SINK, len: 0, source: SINK };
+        let parts = self.ask(serial, request, &Local::Registered(Slices::new()), 0)?;
+        // It touches no memory, so later Writes need not wait for it.
+        self.barrier = barrier;
+        Ok(parts)
+    }
+
     fn ask(
         &mut self,
         serial: Serial,
@@ -195,8 +214,9 @@ impl Session {
         let sink =
             if let Local::Registered(slices) = local { slices.clone() } else { Slices::new() };
         let atomic = if let Message::Atomic { id, .. } = request { Some(id) } else { None };
-        self.reads_awaited += usize::from(atomic.is_none());
-        self.awaited.push_back(Awaited { serial, sink, len, arrived: 0, atomic });
+        let reads = atomic.is_none() && len > 0;
+        self.reads_awaited += usize::from(reads);
+        self.awaited.push_back(Awaited { serial, sink, len, arrived: 0, atomic, reads });
         Ok(1 + self.message(serial, request)?)
     }
 
@@ -245,7 +265,7 @@ impl Session {
 
     pub(super) fn answered(&mut self) -> Outcome<Serial> {
         let oldest = self.awaited.pop_front().ok_or(UNASKED)?;
-        self.reads_awaited -= usize::from(oldest.atomic.is_none());
+        self.reads_awaited -= usize::from(oldest.reads);
         Ok(oldest.serial)
     }
 

@@ -100,6 +100,7 @@ impl Caller {
         let mut parts = Parts {
             terms: Terms {
                 extended,
+                confirms_writes: false,
                 max_reads: theirs.initiator_depth.min(*initiator_depth),
                 peer_timeout: config.patience(),
             },

@@ -148,7 +148,12 @@ impl Role {
         loop {
             let pause = (began.elapsed() / 8).clamp(Duration::from_millis(1), patience / 8);
             let fault = match self.attempt(&Talk::new(task, &queues.device), pause).await {
-                Ok(parts) => return Ok(parts),
+                Ok(mut parts) => {
+                    // Programs that connect by hand were written for InfiniBand, and may tell the
+                    // peer by another path that a completed Write has arrived.
+                    parts.terms.confirms_writes = true;
+                    return Ok(parts);
+                }
                 Err(fault) => fault,
             };
             needed_since = needed_since.or_else(|| queues.has_requests().then(Instant::now));

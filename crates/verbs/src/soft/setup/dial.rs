@@ -101,6 +101,7 @@ pub(super) async fn dial(
     let mut parts = Parts {
         terms: Terms {
             extended: invitation.is_some(),
+            confirms_writes: false,
             max_reads: wishes.initiator_depth.min(greeting.initiator_depth),
             peer_timeout: config.patience(),
         },
