@@ -30,5 +30,6 @@ refuse! {
         ibv_init_ah_from_wc rdma_get_remote_ece rdma_join_multicast rdma_join_multicast_ex
         rdma_leave_multicast rdma_reject_ece rdma_set_local_ece rsocket
         rdma_query_addrinfo rdma_resolve_addrinfo rdma_write_cm_event;
+    c_int = pageferry_abi::IBV_REREG_MR_ERR_INPUT => ibv_rereg_mr;
     () = () => ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd;
 }

@@ -182,6 +182,10 @@ pub(super) unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut ibv_wc) -> 
             unsafe { out.offset(count as isize).write(translate(&completion)) };
             count += 1;
         }
+        // perftest polls one batch for each event, which works on NICs that fire for what is left.
+        if count == room && room > 1 {
+            cq.queue.announce_leftovers();
+        }
         Ok(())
     });
     match outcome {

@@ -44,8 +44,9 @@ impl Context {
         let events = Arc::new(Inbox::new()?);
         let mut c = verbs_context { sz: size_of::<verbs_context>(), ..Default::default() };
         c.context.device = the_device()?;
-        c.context.cmd_fd = -1;
         c.context.async_fd = events.as_fd().as_raw_fd();
+        // It takes no commands, but programs expect to be able to duplicate it.
+        c.context.cmd_fd = c.context.async_fd;
         c.context.num_comp_vectors = completion::VECTORS;
         c.context.abi_compat = VERBS_ABI_IS_EXTENDED;
         // SAFETY: each function has the arguments of its slot.

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use pageferry_abi::*;
 use pageferry_verbs::memory::{HostAddr, HostRange, Intent, Memory};
 use pageferry_verbs::{Access, DeviceAddr, Domain, Error, LocalKey, LocalSlice, Region};
-use parking_lot::Mutex;
 
 use super::context::{Context, ContextArgument};
 use crate::boundary::{INVALID, Result, UNSUPPORTED, array, fit, or_errno, or_null, require};
@@ -39,21 +38,19 @@ extern "C" fn ibv_dealloc_pd(pd: Owned<Pd>) -> c_int {
     or_errno(|| pd.take_if_unused().map(drop))
 }
 
-type Mr = Object<ibv_mr, Mutex<Registration>>;
+/// A region does not keep its domain busy: on iWARP, `ib_send_bw` leaves one behind when it
+/// connects by hand, and fails unless the domain can be freed.
+type Mr = Object<ibv_mr, Region>;
 
-struct Registration {
-    region: Region,
-    pd: Arc<Pd>,
-}
-
-impl Registration {
-    fn new(
-        pd: &Pd,
-        addr: *mut c_void,
-        length: usize,
-        iova: u64,
-        flags: c_uint,
-    ) -> Result<(ibv_mr, Self)> {
+fn register(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
+    or_null(|| {
+        let pd = pd.ok_or(INVALID)?;
         let whole_address_space = addr.is_null() && length == usize::MAX;
         require(!whole_address_space, UNSUPPORTED)?;
         let ignored = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED;
@@ -67,20 +64,7 @@ impl Registration {
         let (lkey, rkey) = (region.local_key().0, region.remote_key().0);
         let (context, handle) = (pd.context.head(), lkey);
         let c = ibv_mr { context, pd: pd.as_c(), addr, length, handle, lkey, rkey };
-        Ok((c, Self { region, pd: pd.share() }))
-    }
-}
-
-fn register(
-    pd: Option<&Pd>,
-    addr: *mut c_void,
-    length: usize,
-    iova: u64,
-    flags: c_uint,
-) -> *mut ibv_mr {
-    or_null(|| {
-        let (c, registration) = Registration::new(pd.ok_or(INVALID)?, addr, length, iova, flags)?;
-        Ok(Mr::new(c, Mutex::new(registration)).publish())
+        Ok(Mr::new(c, region).publish())
     })
 }
 
@@ -114,39 +98,6 @@ extern "C" fn ibv_reg_mr_iova2(
     flags: c_uint,
 ) -> *mut ibv_mr {
     register(pd, addr, length, iova, flags)
-}
-
-/// Registers anew and then drops the old region, which therefore survives any failure.
-#[unsafe(no_mangle)]
-extern "C" fn ibv_rereg_mr(
-    mr: Option<&Mr>,
-    changes: c_int,
-    pd: Option<&Pd>,
-    addr: *mut c_void,
-    length: usize,
-    flags: c_uint,
-) -> c_int {
-    let known =
-        IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
-    let keeps = |what| changes & what == 0;
-    let errno = or_errno(|| {
-        require(changes != 0 && changes & !known == 0, INVALID)?;
-        let mr = mr.ok_or(INVALID)?;
-        let mut old = mr.lock();
-        let pd = if keeps(IBV_REREG_MR_CHANGE_PD) { &old.pd } else { pd.ok_or(INVALID)? };
-        let flags =
-            if keeps(IBV_REREG_MR_CHANGE_ACCESS) { old.region.access().bits() } else { flags };
-        let (addr, length, iova) = if keeps(IBV_REREG_MR_CHANGE_TRANSLATION) {
-            mr.get(|c| (c.addr, c.length, old.region.addr().0))
-        } else {
-            (addr, length, addr.addr() as u64)
-        };
-        let (described, new) = Registration::new(pd, addr, length, iova, flags)?;
-        *old = new;
-        mr.set(|c| *c = described);
-        Ok(())
-    });
-    if errno == 0 { 0 } else { IBV_REREG_MR_ERR_INPUT }
 }
 
 #[unsafe(no_mangle)]
