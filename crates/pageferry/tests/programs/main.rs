@@ -1,0 +1,6 @@
+//! Programs on the soft device, each started by `pageferry run` as an ordinary user.
+
+mod contract;
+mod launch;
+mod stock;
+mod support;
