@@ -65,7 +65,8 @@ impl Default for SoftConfig {
 }
 
 impl SoftConfig {
-    pub(super) fn lanes_wanted(&self) -> u8 {
+    /// The number that [`lanes`](Self::lanes) comes to on this host.
+    pub fn lanes_wanted(&self) -> u8 {
         let by_cores = || u8::try_from(reactor::width().min(8)).unwrap_or(8);
         self.lanes.unwrap_or_else(by_cores).min(MAX_LANES)
     }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use pageferry_verbs::memory::Pages;
-use pageferry_verbs::{Device, OnDemand, Policy, SoftConfig};
+use pageferry_verbs::{OnDemand, Policy, SoftConfig};
 
 use self::measure::{Bench, Source, Way};
 use self::report::Report;
@@ -49,19 +49,10 @@ fn region_size(text: &str) -> Result<usize, UsageError> {
     bytes.ok_or_else(|| UsageError("a region needs at least one byte".into()))
 }
 
-fn open(device: &str) -> pageferry_verbs::Result<Device> {
-    match device.trim() {
-        "auto" => Ok(Device::auto(SoftConfig::default())),
-        "soft" => Ok(Device::soft(SoftConfig::default())),
-        "nic" => Device::nic(None),
-        name => Device::nic(Some(name)),
-    }
-}
-
 /// Measures every size on every kind of page, and prints the medians.
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     check_room(&args.sizes)?;
-    let device = open(&args.device)?;
+    let device = super::open(&args.device, SoftConfig::default())?;
     let attributes = device.attributes();
     let mut policies = args.registration;
     if policies.is_empty() {
