@@ -72,11 +72,14 @@ mod kvm {
         Ok(())
     }
 
-    /// Moves a guest to and fro. A third of its memory is zero, and all of it is faulted in.
+    /// Moves a guest to and fro. A third of its memory is untouched. After a first run that does
+    /// not count, the destination holds an old copy, so it takes no page faults.
     fn shuttle(bytes: usize, runs: usize) -> HookResult<Vec<Report>> {
-        let (mut from, mut to) = (resident_machine(bytes)?, resident_machine(bytes)?);
-        fill(&from.memory, 2 * MIB, 3 * MIB)?;
+        let (mut from, mut to) = (machine_on_huge_pages(bytes)?, machine_on_huge_pages(bytes)?);
+        fill(&from.memory, 4 * MIB, 6 * MIB)?;
         from.boot(WORKING_SET)?;
+        migrate(&mut from, &mut to)?;
+        std::mem::swap(&mut from, &mut to);
         let before = status_mib("VmRSS:")?;
         std::fs::write("/proc/self/clear_refs", "5")?;
         let mut reports = Vec::new();
@@ -91,13 +94,11 @@ mod kvm {
         Ok(reports)
     }
 
-    fn resident_machine(bytes: usize) -> HookResult<Machine> {
+    fn machine_on_huge_pages(bytes: usize) -> HookResult<Machine> {
         let memory = guest_memory(bytes)?;
         for region in memory.iter() {
-            for advice in [libc::MADV_HUGEPAGE, libc::MADV_POPULATE_WRITE] {
-                // SAFETY: the region is mapped, and neither advice changes a byte.
-                unsafe { libc::madvise(region.as_ptr().cast(), region.size(), advice) };
-            }
+            // SAFETY: the region is mapped, and the advice changes no byte.
+            unsafe { libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE) };
         }
         Machine::new(memory, DIRTY_RATE)
     }

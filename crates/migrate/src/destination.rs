@@ -90,15 +90,13 @@ impl Incoming {
         let channel = &mut self.channel;
         let welcomed = ram.check_matches(&self.layout).and_then(|()| {
             channel.send(&Message::Welcome.to_bytes())?;
-            Ok(Target::new(channel, &ram.parts, self.settings.pinning)?)
+            let new = if ram.take_zeroed() { Target::zeroed } else { Target::new };
+            Ok(new(channel, &ram.parts, self.settings.pinning)?)
         });
         let mut target = match welcomed {
             Ok(target) => target,
             Err(cause) => return Err(decline(&mut self.channel, cause)),
         };
-        if ram.zeroed {
-            target.assume_zeroed();
-        }
         let (outcome, cause) = take_over(&mut target, vm, self.settings.stall_timeout);
         let arrival = Arrival { total: self.began.elapsed() };
         // Only now, with the guest running or given up, are the regions released.

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pageferry_verbs::memory::{HostAddr, HostRange, Memory};
 use vm_memory::bitmap::Bitmap;
@@ -44,7 +45,7 @@ impl fmt::Display for GuestRange {
 pub struct Ram {
     pub(crate) layout: Vec<GuestRange>,
     pub(crate) parts: Vec<Arc<Memory>>,
-    pub(crate) zeroed: bool,
+    zeroed: Arc<AtomicBool>,
 }
 
 impl Ram {
@@ -66,14 +67,21 @@ impl Ram {
             .into_iter()
             .map(|(start, part)| (GuestRange { start, len: part.len() }, part))
             .unzip();
-        Self { layout, parts, zeroed: false }
+        Self { layout, parts, zeroed: Arc::default() }
     }
 
     /// Promises that a destination's memory is all zero, as it is when newly mapped. The engine
-    /// then need not make sure, which on hugetlb memory would allocate every page.
+    /// then need not make sure, which takes time and on hugetlb memory allocates every page.
+    ///
+    /// The promise is spent by the first migration into it, even a failed one.
     #[must_use]
     pub fn assume_zeroed(self) -> Self {
-        Self { zeroed: true, ..self }
+        self.zeroed.store(true, Ordering::Relaxed);
+        self
+    }
+
+    pub(crate) fn take_zeroed(&self) -> bool {
+        self.zeroed.swap(false, Ordering::Relaxed)
     }
 
     /// Where the regions are, in order.

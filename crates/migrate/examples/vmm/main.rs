@@ -36,7 +36,7 @@ fn main() -> HookResult {
             );
         }
         "receive" => {
-            migration.receive(&device.listen(address)?, &ram, &mut machine)?;
+            migration.receive(&device.listen(address)?, &ram.assume_zeroed(), &mut machine)?;
             println!("the guest arrived in lap {}", machine.lap()?);
             println!("it found its memory intact, and is in lap {}", machine.run_a_lap()?);
         }

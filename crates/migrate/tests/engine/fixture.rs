@@ -219,12 +219,21 @@ impl Hosts {
     pub(crate) fn migrate_with(
         &self,
         tracker: &mut dyn DirtyTracker,
-        (from, leaving): (&GuestMemory, &mut dyn Vm),
+        from: (&GuestMemory, &mut dyn Vm),
         (to, arriving): (&GuestMemory, &mut (dyn Vm + Send)),
     ) -> Outcomes {
-        let (from, to) = (Ram::new(from).unwrap(), Ram::new(to).unwrap());
+        self.migrate_into(tracker, from, (&Ram::new(to).unwrap(), arriving))
+    }
+
+    pub(crate) fn migrate_into(
+        &self,
+        tracker: &mut dyn DirtyTracker,
+        (from, leaving): (&GuestMemory, &mut dyn Vm),
+        (to, arriving): (&Ram, &mut (dyn Vm + Send)),
+    ) -> Outcomes {
+        let from = Ram::new(from).unwrap();
         thread::scope(|scope| {
-            let arrival = scope.spawn(|| self.destination.receive(&self.listener, &to, arriving));
+            let arrival = scope.spawn(|| self.destination.receive(&self.listener, to, arriving));
             let report = self.source.send(self.address, &from, tracker, leaving);
             if let Err(failure) = &report {
                 eprintln!("the source says: {failure}");

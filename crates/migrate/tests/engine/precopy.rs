@@ -170,3 +170,23 @@ fn many_small_regions_of_odd_lengths_arrive() {
     moved(Hosts::new().migrate((&from, &mut Puppet::new()), (&to, &mut Puppet::new())));
     assert_same(&from, &to);
 }
+
+#[test]
+fn a_zeroed_destination_is_spared_zeros_only_where_it_still_has_them() {
+    for pinning in [Pinning::All, Pinning::Within(8 << 20)] {
+        let (to, mut hosts) = (empty_memory(), Hosts::new());
+        (hosts.source.pinning, hosts.destination.pinning) = (pinning, pinning);
+        let ram = Ram::new(&to).unwrap().assume_zeroed();
+        // The second guest finds the first one's bytes there.
+        for from in [filled_memory(6), filled_memory(7)] {
+            from.write_slice(&vec![1; 4 * MIB], GuestAddress(0)).unwrap();
+            from.write_slice(&vec![0; 4 * MIB], GuestAddress(HIGH)).unwrap();
+            let memory = from.clone();
+            let mut guest =
+                Puppet::scripted(move |_| Ok(memory.write_slice(&vec![0; MIB], GuestAddress(9))?));
+            let (tracker, arriving) = (&mut BitmapTracker::new(&from), &mut Puppet::new());
+            moved(hosts.migrate_into(tracker, (&from, &mut guest), (&ram, arriving)));
+            assert_same(&from, &to);
+        }
+    }
+}

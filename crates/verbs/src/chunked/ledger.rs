@@ -64,15 +64,16 @@ impl Ledger {
         self.frozen = true;
     }
 
-    /// Routes `len` bytes of `chunk`. A piece that goes by a Write is [`finish`](Self::finish)ed.
-    pub(super) fn admit(&mut self, chunk: Chunk, len: usize) -> Route {
+    /// Routes `len` bytes of `chunk`, which `more` are about to follow. A piece that goes by a
+    /// Write is [`finish`](Self::finish)ed.
+    pub(super) fn admit(&mut self, chunk: Chunk, len: usize, more: usize) -> Route {
         if let Some(slot) = self.slots.get_mut(&chunk) {
             slot.idle_since.take().and_then(|since| self.idle.remove(&since));
             slot.pieces += 1;
             return Route::Write;
         }
         let copied = self.copied.entry(chunk).or_default();
-        if self.frozen || *copied + len < self.chunk_len / WORTHWHILE_SHARE {
+        if self.frozen || *copied + len + more < self.chunk_len / WORTHWHILE_SHARE {
             *copied += len;
             return Route::Copy;
         }
@@ -130,19 +131,20 @@ mod tests {
     fn the_chunk_idle_for_longest_makes_room() {
         let mut ledger = Ledger::new(2, LEN);
         for index in [0, 1] {
-            assert_eq!(ledger.admit(chunk(index), LEN), Route::Register { evict: None });
+            assert_eq!(ledger.admit(chunk(index), LEN, 0), Route::Register { evict: None });
         }
-        assert_eq!(ledger.admit(chunk(2), LEN), Route::Wait);
+        assert_eq!(ledger.admit(chunk(2), LEN, 0), Route::Wait);
         [1, 0].into_iter().for_each(|index| ledger.finish(chunk(index)));
-        assert_eq!(ledger.admit(chunk(2), LEN), Route::Register { evict: Some(chunk(1)) });
+        assert_eq!(ledger.admit(chunk(2), LEN, 0), Route::Register { evict: Some(chunk(1)) });
     }
 
     #[test]
     fn small_pieces_are_copied_until_they_add_up() {
         let mut ledger = Ledger::new(2, LEN);
-        let routes = [(); 4].map(|()| ledger.admit(chunk(0), 40));
+        let routes = [(); 4].map(|()| ledger.admit(chunk(0), 40, 0));
         let register = Route::Register { evict: None };
         assert_eq!(routes, [Route::Copy, Route::Copy, register, Route::Write]);
+        assert_eq!(ledger.admit(chunk(1), 40, 60), register);
     }
 
     #[test]
@@ -170,7 +172,7 @@ mod tests {
                 if step == freeze_at {
                     ledger.freeze();
                 }
-                let route = ledger.admit(chunk(index), len);
+                let route = ledger.admit(chunk(index), len, 0);
                 match route {
                     Route::Write => prop_assert!(registered.contains(&chunk(index))),
                     Route::Copy => prop_assert!(!registered.contains(&chunk(index))),

@@ -69,11 +69,10 @@ impl<'a> Record<'a> {
         };
         match self {
             Self::Offer(offer) => {
-                let Offer { lens, page_len, max_region_len, max_regions, budget, pin_all, lazy } =
-                    offer;
-                let mut words = vec![VERSION.into(), *page_len, *max_region_len, *max_regions];
-                words.extend([*budget, (*pin_all).into(), (*lazy).into(), wide(&lens.len())]);
-                words.extend(lens.iter().map(wide));
+                let Offer { page_len, max_region_len, max_regions, budget, .. } = *offer;
+                let mut words = vec![VERSION.into(), page_len, max_region_len, max_regions, budget];
+                words.extend([offer.pin_all, offer.lazy, offer.zeroed].map(u64::from));
+                words.extend([offer.lens.len()].iter().chain(&offer.lens).map(wide));
                 put(0, &words, &[]);
             }
             Self::Register(Chunk { part, index }) => put(1, &[part, index].map(wide), &[]),
@@ -133,6 +132,7 @@ impl<'a> Input<'a> {
             budget: self.word()?,
             pin_all: self.word::<u64>()? != 0,
             lazy: self.word::<u64>()? != 0,
+            zeroed: self.word::<u64>()? != 0,
             lens: (0..self.word::<u64>()?).map(|_| self.word()).collect::<Result<_>>()?,
         })
     }
@@ -155,7 +155,7 @@ mod tests {
         #[test]
         fn whatever_parses_survives_a_round_trip_and_no_part_of_it_parses(
             tag in 0..10_u8,
-            words in prop::collection::vec(prop_oneof![4 => 0..3_u64, 1 => any::<u64>()], 0..12),
+            words in prop::collection::vec(prop_oneof![4 => 0..3_u64, 1 => any::<u64>()], 0..13),
         ) {
             let words = words.iter().flat_map(|word| word.to_le_bytes());
             let bytes: Vec<u8> = [tag].into_iter().chain(words).collect();

@@ -1,6 +1,6 @@
 //! The end that gets the bytes.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,23 +16,34 @@ pub struct Target<'a> {
     parts: Vec<Arc<Memory>>,
     terms: Terms,
     regions: HashMap<Chunk, Region>,
-    /// Where the memory began as zeros: the chunks that may no longer be.
-    touched: Option<HashSet<Chunk>>,
     notes: VecDeque<Vec<u8>>,
 }
 
 impl<'a> Target<'a> {
     /// Agrees on terms with the peer, which creates a [`Writer`](super::Writer).
     pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
-        let terms = Terms::negotiate(channel, parts, pinning)?;
-        let (regions, notes) = Default::default();
-        Ok(Self { channel, parts: parts.to_vec(), terms, regions, touched: None, notes })
+        Self::agree(channel, parts, pinning, false)
     }
 
-    /// Trusts that the memory is all zero now, instead of making sure. Call it before
-    /// [`receive`](Self::receive). It saves reading hugetlb pages, which would allocate them.
-    pub fn assume_zeroed(&mut self) {
-        self.touched.get_or_insert_default();
+    /// Like [`new`](Self::new), for memory that is all zero now. The writer then leaves out its
+    /// zeros, so nothing is read here, which on hugetlb memory would allocate it.
+    pub fn zeroed(
+        channel: &'a mut Channel,
+        parts: &[Arc<Memory>],
+        pinning: Pinning,
+    ) -> Result<Self> {
+        Self::agree(channel, parts, pinning, true)
+    }
+
+    fn agree(
+        channel: &'a mut Channel,
+        parts: &[Arc<Memory>],
+        pinning: Pinning,
+        zeroed: bool,
+    ) -> Result<Self> {
+        let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
+        let (regions, notes) = Default::default();
+        Ok(Self { channel, parts: parts.to_vec(), terms, regions, notes })
     }
 
     /// What the two ends agreed on.
@@ -74,8 +85,7 @@ impl<'a> Target<'a> {
             }
             Record::Zero { part, range } => self.zero(part, range)?,
             Record::Copy { part, offset, bytes } => {
-                let pieces = self.terms.split(part, offset..offset.saturating_add(bytes.len()))?;
-                pieces.for_each(|(chunk, _)| self.touch(chunk));
+                drop(self.terms.split(part, offset..offset.saturating_add(bytes.len()))?);
                 self.parts[part].write_at(offset, bytes)?;
             }
             Record::Sync => self.channel.send(&Record::Synced.to_bytes())?,
@@ -93,23 +103,14 @@ impl<'a> Target<'a> {
             self.terms.register(self.channel.domain(), &self.parts, chunk, TARGET_ACCESS)?;
         let grant = Record::Grant(chunk, region.remote(0));
         self.regions.insert(chunk, region);
-        self.touch(chunk);
         self.channel.send(&grant.to_bytes())
     }
 
     fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
-        for (chunk, range) in self.terms.split(part, range)? {
-            if self.touched.as_ref().is_none_or(|touched| touched.contains(&chunk)) {
-                self.parts[part].clear(range.start, range.len())?;
-                self.channel.keep_alive()?;
-            }
+        for (_, range) in self.terms.split(part, range)? {
+            self.parts[part].clear(range.start, range.len())?;
+            self.channel.keep_alive()?;
         }
         Ok(())
-    }
-
-    fn touch(&mut self, chunk: Chunk) {
-        if let Some(touched) = &mut self.touched {
-            touched.insert(chunk);
-        }
     }
 }

@@ -61,10 +61,12 @@ pub struct Offer {
     pub pin_all: bool,
     /// Whether it prefers registering on first use.
     pub lazy: bool,
+    /// Whether it is a target whose memory is all zero.
+    pub zeroed: bool,
 }
 
 impl Offer {
-    fn new(device: &Device, parts: &[Arc<Memory>], pinning: Pinning) -> Self {
+    fn new(device: &Device, parts: &[Arc<Memory>], pinning: Pinning, zeroed: bool) -> Self {
         let limits = device.attributes();
         let pages = parts.iter().flat_map(|part| part.layout().mappings()).map(|m| m.page_size);
         // Where the device has on-demand paging, the planner turns to it at the memlock limit.
@@ -86,6 +88,7 @@ impl Offer {
             budget,
             pin_all: pinning == Pinning::All,
             lazy: limits.pins() || pinning != Pinning::Auto,
+            zeroed,
         }
     }
 }
@@ -101,6 +104,8 @@ pub struct Terms {
     pub slots: usize,
     /// Whether all are registered before the first byte moves.
     pub pin_all: bool,
+    /// Whether the target's memory starts as zeros, so that zeros need not be sent at first.
+    pub zeroed: bool,
 }
 
 impl Terms {
@@ -137,7 +142,8 @@ impl Terms {
             return Err(ChunkError::CannotPinAll { bytes, allowed });
         }
         let slots = usize::try_from(slots).unwrap_or(usize::MAX);
-        Ok(Self { lens: one.lens.clone(), chunk_len, slots, pin_all: wants_all && all_fit })
+        let (pin_all, zeroed) = (wants_all && all_fit, one.zeroed || other.zeroed);
+        Ok(Self { lens: one.lens.clone(), chunk_len, slots, pin_all, zeroed })
     }
 
     /// Exchanges offers with the peer.
@@ -145,8 +151,9 @@ impl Terms {
         channel: &mut Channel,
         parts: &[Arc<Memory>],
         pinning: Pinning,
+        zeroed: bool,
     ) -> Result<Self> {
-        let own = Offer::new(channel.domain().device(), parts, pinning);
+        let own = Offer::new(channel.domain().device(), parts, pinning, zeroed);
         channel.send(&Record::Offer(own.clone()).to_bytes())?;
         match Record::parse(&channel.receive()?)? {
             (Record::Offer(peers), []) => Self::agree(&own, &peers),
@@ -210,6 +217,7 @@ mod tests {
             budget: u64::MAX,
             pin_all: false,
             lazy: true,
+            zeroed: false,
         }
     }
 

@@ -17,6 +17,10 @@ const WRITE_LEN: usize = 4 << 20;
 const WINDOW: usize = Writer::BACKLOG as usize * WRITE_LEN;
 /// Chunks that are asked for ahead of the transfer.
 const LOOKAHEAD: usize = 4;
+/// Memory is searched for zeros in steps that are short beside the time that a window takes.
+const SEARCH_LEN: usize = 64 << 20;
+/// A shorter run of zeros is not worth a second Write.
+const LEAST_GAP: usize = 16 << 10;
 
 /// What a [`Writer`] has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,7 +30,7 @@ pub struct Counters {
     pub written_bytes: u64,
     /// Bytes that went through the channel's own buffers.
     pub copied_bytes: u64,
-    /// Bytes that a short message zeroed.
+    /// Zeros that took a short message, or none.
     pub zeroed_bytes: u64,
     /// Chunks registered, at each end.
     pub registrations: u64,
@@ -48,6 +52,8 @@ pub struct Writer<'a> {
     parts: Vec<Arc<Memory>>,
     terms: Terms,
     ledger: Ledger,
+    /// For each memory, the offset from which the target's is known to be zero.
+    zero_from: Vec<usize>,
     regions: HashMap<Chunk, Region>,
     registered_bytes: u64,
     /// Chunks that are asked for and not yet granted.
@@ -72,11 +78,12 @@ impl<'a> Writer<'a> {
 
     /// Agrees on terms with the peer, which creates a [`Target`](super::Target).
     pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
-        let terms = Terms::negotiate(channel, parts, pinning)?;
+        let terms = Terms::negotiate(channel, parts, pinning, false)?;
         Ok(Self {
             channel,
             parts: parts.to_vec(),
             ledger: Ledger::new(terms.slots, terms.chunk_len),
+            zero_from: parts.iter().map(|part| if terms.zeroed { 0 } else { part.len() }).collect(),
             regions: HashMap::new(),
             registered_bytes: 0,
             asked: 0,
@@ -115,16 +122,13 @@ impl<'a> Writer<'a> {
         if std::mem::take(&mut self.must_pin_all) {
             self.pin_all()?;
         }
-        for (chunk, range) in pieces {
-            if !self.ledger.holds(chunk) && self.parts[part].is_zero(range.start, range.len())? {
-                self.zero(part, range)?;
-            } else {
-                self.route(chunk, range)?;
+        for (chunk, piece) in pieces {
+            for start in piece.clone().step_by(SEARCH_LEN) {
+                self.write_in(chunk, start..piece.end.min(start + SEARCH_LEN))?;
+                self.channel.poll()?;
+                let most = WINDOW.max(LOOKAHEAD * self.terms.chunk_len.min(SEARCH_LEN));
+                self.wait_until(|w| w.queued.len() < MAX_WRITES && w.queued_bytes <= most)?;
             }
-            self.channel.poll()?;
-            self.advance()?;
-            let most = WINDOW.max(LOOKAHEAD * self.terms.chunk_len);
-            self.wait_until(|w| w.queued.len() < MAX_WRITES && w.queued_bytes <= most)?;
         }
         Ok(())
     }
@@ -175,9 +179,32 @@ impl<'a> Writer<'a> {
         self.wait_until(|writer| writer.asked == 0)
     }
 
-    fn route(&mut self, chunk: Chunk, range: Range<usize>) -> Result<()> {
+    fn write_in(&mut self, chunk: Chunk, range: Range<usize>) -> Result<()> {
+        let (memory, zero_from) = (&self.parts[chunk.part], &mut self.zero_from[chunk.part]);
+        let is_first = range.start >= std::mem::replace(zero_from, range.end.max(*zero_from));
+        let mut gaps = Vec::new();
+        if is_first {
+            memory.zero_runs(range.start, range.len(), &mut gaps);
+            gaps.retain(|gap| gap.len() >= LEAST_GAP.min(range.len()));
+        } else if !self.ledger.holds(chunk) && memory.is_zero(range.start, range.len())? {
+            return self.zero(chunk.part, range);
+        }
+        let zeros: usize = gaps.iter().map(Range::len).sum();
+        self.counters.zeroed_bytes += zeros as u64;
+        let (mut start, mut more) = (range.start, range.len() - zeros);
+        for gap in gaps.into_iter().chain(std::iter::once(range.end..range.end)) {
+            if start < gap.start {
+                more -= gap.start - start;
+                self.route(chunk, start..gap.start, more)?;
+            }
+            start = gap.end;
+        }
+        Ok(())
+    }
+
+    fn route(&mut self, chunk: Chunk, range: Range<usize>, more: usize) -> Result<()> {
         loop {
-            match self.ledger.admit(chunk, range.len()) {
+            match self.ledger.admit(chunk, range.len(), more) {
                 Route::Write => break,
                 Route::Copy => return self.copy(chunk.part, range),
                 Route::Wait => self.channel.wait().and_then(|()| self.advance())?,
@@ -216,6 +243,9 @@ impl<'a> Writer<'a> {
 
     fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
         self.counters.zeroed_bytes += range.len() as u64;
+        if range.start >= self.zero_from[part] {
+            return Ok(());
+        }
         self.say(&Record::Zero { part, range }, 0)
     }
 

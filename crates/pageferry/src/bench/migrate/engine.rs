@@ -36,6 +36,8 @@ pub(super) fn run(course: &Course) -> anyhow::Result<Lap> {
     let hosts = Hosts::new(course)?;
     let [from, to] = [&hosts.source, &hosts.destination]
         .map(|memory| Ram::from_regions([(GuestAddress(0), memory.clone())]));
+    // As QEMU 9 and later assume too.
+    let to = to.assume_zeroed();
     let [guest, successor] = [Guest::new(&hosts.source)?, Guest::new(&hosts.destination)?];
     hosts.lap(|| {
         thread::scope(|scope| {
