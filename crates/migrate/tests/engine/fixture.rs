@@ -164,8 +164,14 @@ impl Scribbler {
                 let running = controls.running.lock().unwrap();
                 for _ in 0..if *running { pages } else { 0 } {
                     let at = dice.u64(0..2) * HIGH + dice.u64(..REGION as u64 - 4096);
-                    let bytes = [dice.u8(0..4); 4096];
-                    memory.write_slice(&bytes[..dice.usize(1..=4096)], GuestAddress(at)).unwrap();
+                    // Noise, or a link that compresses would be faster than a test means it to be.
+                    let mut bytes = [0; 4096];
+                    if dice.u8(0..4) > 0 {
+                        dice.fill(&mut bytes);
+                    }
+                    memory
+                        .write_slice(&bytes[..dice.usize(2048..=4096)], GuestAddress(at))
+                        .unwrap();
                 }
             }
         });
