@@ -73,12 +73,13 @@ impl Offer {
         let memlock = (limits.pins() && !limits.on_demand.serves(TARGET_ACCESS))
             .then(|| Process::Current.memlock().ok()?.available_bytes())
             .flatten();
+        // Leave some to the rest of the process.
+        let free = memlock.map_or(u64::MAX, |bytes| (bytes / 4 * 3).max(LEAST_LEN * LEAST_SLOTS));
         let budget = match pinning {
-            Pinning::Within(bytes) => bytes,
+            Pinning::Within(bytes) => bytes.min(free),
             // The planner's refusal names the limit and the cure.
             Pinning::All => u64::MAX,
-            // Leave some to the rest of the process.
-            _ => memlock.map_or(u64::MAX, |bytes| (bytes / 4 * 3).max(LEAST_LEN * LEAST_SLOTS)),
+            Pinning::Auto | Pinning::OnFirstUse => free,
         };
         Self {
             lens: parts.iter().map(|part| part.len()).collect(),
