@@ -142,7 +142,8 @@ impl QueuePair {
     }
 
     fn post_signalled(&self, id: u64, operation: Operation, slice: LocalSlice) -> Result<()> {
-        let data = Data::Registered(&[slice]);
+        let slices = [slice];
+        let data = Data::Registered(&slices);
         self.post(&Request { id, operation, data, flags: RequestFlags::SIGNALLED })
     }
 

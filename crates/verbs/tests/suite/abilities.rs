@@ -45,7 +45,8 @@ fn atomics_return_the_old_value() {
     for (operation, before, after) in
         [(Operation::FetchAdd { at, add: 5 }, 0_u64, 5_u64), (swap, 5, 9)]
     {
-        let (data, flags) = (Data::Registered(&[old.whole()]), RequestFlags::SIGNALLED);
+        let slices = [old.whole()];
+        let (data, flags) = (Data::Registered(&slices), RequestFlags::SIGNALLED);
         if is_able(
             Abilities::ATOMICS,
             &client.queue_pair.post(&Request { id: 0, operation, data, flags }),

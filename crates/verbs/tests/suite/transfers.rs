@@ -131,8 +131,8 @@ fn an_armed_queue_announces_one_later_completion() {
     let channel = server.receives.channel();
     let exchange = |flags| {
         server.queue_pair.receive(0, far.whole()).unwrap();
-        let (operation, data) =
-            (Operation::Send { immediate: None }, Data::Registered(&[near.whole()]));
+        let slices = [near.whole()];
+        let (operation, data) = (Operation::Send { immediate: None }, Data::Registered(&slices));
         client.queue_pair.post(&Request { id: 0, operation, data, flags }).unwrap();
         while server.receives.poll().unwrap().is_none() {
             std::thread::yield_now();
