@@ -1,0 +1,99 @@
+//! Files of the kernel, of libvirt and of our own.
+
+use pageferry::setup::config;
+use pageferry::setup::xml::{Confinement, Definition};
+use pageferry_verbs::Keyring;
+use pageferry_verbs::memory::{Memlock, parse_smaps};
+
+use super::{Parser, text, texts};
+
+pub(super) const PARSERS: &[Parser] = &[
+    Parser { check: mappings, seeds: || texts(&[MAPS, SMAPS]) },
+    Parser { check: memlock, seeds: || texts(&[LIMITS_AND_STATUS]) },
+    Parser { check: keys, seeds: key_files },
+    Parser { check: configuration, seeds: || texts(&[config::TEMPLATE, CONFIGURATION]) },
+    Parser { check: definition, seeds: || texts(&[DOMAIN]) },
+    Parser { check: confinement, seeds: || texts(&[CAPABILITIES]) },
+];
+
+const MAPS: &str =
+    "1000-3000 r-xp 00001000 fe:01 42     /a b (deleted)\n4000-5000 rw-p 00000000 00:00 0\n";
+const SMAPS: &str = "200000-600000 rw-s 00000000 00:10 7  /anon_hugepage (deleted)\n\
+    KernelPageSize: 2048 kB\nRss: 4 kB\nShared_Hugetlb: 2048 kB\nAnonHugePages: 0 kB\n\
+    Swap: 8 kB\nTHPeligible: 1\nVmFlags: rd wr ht um\n";
+const LIMITS_AND_STATUS: &str =
+    "Max locked memory  8388608  unlimited  bytes\nVmPin:\t 12 kB\nCapEff:\t00000000a80425fb\n";
+const CONFIGURATION: &str =
+    "\u{feff}Format=1\r\nstall_timeout = 30 s # slow\r\nkey = '/a #b'\r\ninsecure = No\r\n";
+const DOMAIN: &str = "<domain type='kvm'><name>a&amp;b</name><memory unit='KiB'>1024</memory>\
+    <memtune><hard_limit>9</hard_limit></memtune><!-- c -->\
+    <devices><emulator>/usr/bin/qemu</emulator></devices></domain>";
+const CAPABILITIES: &str = "<capabilities><host><secmodel><model>dac</model>\
+    <baselabel>+64055:+64055</baselabel></secmodel></host></capabilities>";
+
+fn mappings(bytes: &[u8]) -> Option<()> {
+    let found = parse_smaps(bytes);
+    assert!(found.len() <= bytes.split(|&byte| byte == b'\n').count());
+    for usage in &found {
+        assert!(usage.mapping.range.start() <= usage.mapping.range.end());
+        assert!(usage.mapping.page_size.bytes().is_power_of_two());
+    }
+    // A later kernel may add fields.
+    assert_eq!(parse_smaps(&[bytes, b"\nNovelty: 4 kB\n"].concat()), found);
+    found.first().map(drop)
+}
+
+fn memlock(bytes: &[u8]) -> Option<()> {
+    let text = text(bytes)?;
+    let memlock = Memlock::parse(text, text)?;
+    assert!(memlock.available_bytes() <= memlock.limit_bytes);
+    assert!(text.contains(&memlock.limit_bytes.map_or("unlimited".into(), |n| n.to_string())));
+    Some(())
+}
+
+fn keys(bytes: &[u8]) -> Option<()> {
+    let holds_digits =
+        |bytes: &[u8], len| bytes.windows(len).any(|run| run.iter().all(u8::is_ascii_hexdigit));
+    let refusal = Keyring::parse(bytes).err();
+    match &refusal {
+        Some(why) => assert!(!holds_digits(why.as_bytes(), 8), "{why} shows part of a key"),
+        None => assert!(holds_digits(bytes, 64)),
+    }
+    assert_eq!(Keyring::parse(text(bytes)?.replace('\n', "\r\n").as_bytes()).err(), refusal);
+    refusal.is_none().then_some(())
+}
+
+fn key_files() -> Vec<Vec<u8>> {
+    let line = format!("pageferry-key-1 {}", "0123456789abcDEF".repeat(4));
+    texts(&[&line, &format!("\u{feff}# Ours.\n{line} # new\n\n{line}\n")])
+}
+
+fn configuration(bytes: &[u8]) -> Option<()> {
+    const KEY: &str = "/a \"b' #c";
+    let options = config::parse(text(bytes)?).ok()?;
+    // No setting can end the options, and so become the program.
+    assert!(options.iter().all(|word| word.starts_with("--") && word != "--"));
+    let is_security = |word: &String| word.starts_with("--key=") || word == "--insecure";
+    let others: Vec<_> = options.into_iter().filter(|word| !is_security(word)).collect();
+    for (key, option) in [(Some(KEY), format!("--key={KEY}")), (None, "--insecure".into())] {
+        let changed = config::parse(&config::with_security(text(bytes)?, key)).unwrap();
+        assert_eq!(changed.into_iter().partition(is_security), (vec![option], others.clone()));
+    }
+    Some(())
+}
+
+fn definition(bytes: &[u8]) -> Option<()> {
+    const EMULATOR: &str = "/a <b> &amp; ]]>\r'\"";
+    let before = Definition::parse(text(bytes)?).ok()?;
+    let after = Definition::parse(&before.with_emulator(EMULATOR)).unwrap();
+    assert_eq!(after.emulator, EMULATOR);
+    let rest = |guest: Definition| (guest.name, guest.memory_kib, guest.has_hard_limit);
+    assert_eq!(rest(after), rest(before));
+    Some(())
+}
+
+fn confinement(bytes: &[u8]) -> Option<()> {
+    let Confinement { group, models } = Confinement::parse(text(bytes)?).ok()?;
+    assert!(group.is_none() || models.iter().any(|model| model == "dac"));
+    Some(())
+}

@@ -1,0 +1,81 @@
+//! What the peer of a chunked transfer or of the migration engine says.
+
+use pageferry_migrate::vm_memory::GuestAddress;
+use pageferry_migrate::{GuestRange, Message};
+use pageferry_verbs::chunked::{Chunk, Offer, Record, Terms};
+use pageferry_verbs::{DeviceAddr, RemoteAddr, RemoteKey};
+
+use super::Parser;
+
+pub(super) const PARSERS: &[Parser] =
+    &[Parser { check: record, seeds: records }, Parser { check: message, seeds: messages }];
+
+fn encode(record: &Record<'_>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    record.append_to(&mut bytes);
+    bytes
+}
+
+fn record(bytes: &[u8]) -> Option<()> {
+    let (record, rest) = Record::parse(bytes).ok()?;
+    let again = encode(&record);
+    assert_eq!(again.len() + rest.len(), bytes.len());
+    assert_eq!(Record::parse(&again).unwrap(), (record.clone(), &[][..]));
+    assert!(Record::parse(&again[..again.len() - 1]).is_err());
+    if let Record::Offer(peers) = record {
+        let own = Offer { lens: peers.lens.clone(), ..offer() };
+        let terms = Terms::agree(&own, &peers).ok();
+        assert_eq!(terms, Terms::agree(&peers, &own).ok());
+        if let Some(Terms { chunk_len, slots, .. }) = terms {
+            assert!(chunk_len.is_power_of_two() && chunk_len as u64 <= own.max_region_len);
+            assert!((1..=own.max_regions).contains(&(slots as u64)));
+            let all = own.lens.iter().map(|&len| len as u128).sum::<u128>();
+            let pinned = all.min(slots as u128 * chunk_len as u128);
+            assert!(pinned <= own.budget.min(peers.budget).into(), "{pinned} bytes may be pinned");
+        }
+    }
+    Some(())
+}
+
+fn offer() -> Offer {
+    Offer {
+        lens: vec![1 << 30, 4096],
+        page_len: 2 << 20,
+        max_region_len: 1 << 32,
+        max_regions: 1 << 16,
+        budget: 8 << 30,
+        pin_all: false,
+        lazy: true,
+    }
+}
+
+fn records() -> Vec<Vec<u8>> {
+    let chunk = Chunk { part: 1, index: 2 };
+    let records = [
+        Record::Offer(offer()),
+        Record::Register(chunk),
+        Record::Grant(chunk, RemoteAddr { addr: DeviceAddr(1 << 40), key: RemoteKey(7) }),
+        Record::Release(chunk),
+        Record::Zero { part: 0, range: 4096..8192 },
+        Record::Copy { part: 0, offset: 1, bytes: b"bytes" },
+        Record::Sync,
+        Record::Synced,
+        Record::Note(b"note"),
+    ];
+    records.iter().map(encode).collect()
+}
+
+fn message(bytes: &[u8]) -> Option<()> {
+    let message = Message::parse(bytes).ok()?;
+    assert_eq!(message.to_bytes(), bytes);
+    if let Message::Hello { layout, .. } = message {
+        assert!(layout.iter().all(|range| range.start.0.checked_add(range.len as u64).is_some()));
+    }
+    Some(())
+}
+
+fn messages() -> Vec<Vec<u8>> {
+    let layout = vec![GuestRange { start: GuestAddress(1 << 32), len: 4096 }; 2];
+    let hello = Message::Hello { layout, description: b"vm" };
+    [hello, Message::State(b"state"), Message::Commit].iter().map(Message::to_bytes).collect()
+}
