@@ -14,3 +14,4 @@ mod qemu;
 mod setup;
 mod support;
 mod transfer;
+mod tshark;
