@@ -3,17 +3,19 @@
 //! Nothing here changes a byte, so any address is safe to pass.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::io;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
 
 use crate::thread::SignalsBlocked;
-use crate::{Backing, HostAddr, HostRange, Layout, Mapping, MemoryError, PageSize};
+use crate::{Backing, FileId, HostAddr, HostRange, Layout, Mapping, MemoryError, PageSize};
 
 /// What a page is about to be used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +32,26 @@ pub(crate) fn guard(mapping: &Mapping, range: HostRange, intent: Intent) -> io::
     if mapping.backing == Backing::Anonymous || is_resident_memfd(mapping, range) {
         return Ok(());
     }
+    if mapping.hugetlb && range.pages(mapping.page_size) == 1 {
+        return guard_huge_page(mapping, range, intent);
+    }
     populate(mapping, range, intent)
+}
+
+/// Small copies come in dozens for each huge page, and a system call costs as much as one of them.
+/// Any guard can be overtaken by a hole punched after it; this one only holds a moment longer.
+fn guard_huge_page(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
+    const HOLDS: Duration = Duration::from_micros(200);
+    type Page = (HostAddr, Option<(FileId, u64)>, Intent);
+    thread_local!(static LAST: Cell<Option<(Page, Instant)>> = const { Cell::new(None) });
+
+    let page = (range.start().align_down(mapping.page_size), mapping.file(), intent);
+    let now = Instant::now();
+    if LAST.get().is_none_or(|(last, when)| last != page || now - when > HOLDS) {
+        populate(mapping, range, intent)?;
+        LAST.set(Some((page, now)));
+    }
+    Ok(())
 }
 
 /// Asking which pages are resident is twenty times cheaper than populating them. But the kernel

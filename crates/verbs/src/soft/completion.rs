@@ -9,6 +9,9 @@ use parking_lot::Mutex;
 
 use crate::{Completion, Mailbox, QueuePairNumber, Result, Status, Wake, backend};
 
+const POLLS_PER_YIELD: u32 = 16;
+const SLEEPS: u32 = u32::MAX;
+
 /// Holds the identity and tag of each queue that announced itself.
 pub(super) struct Channel(Mailbox<(u64, u64)>);
 
@@ -76,6 +79,8 @@ struct State {
 pub(super) struct Queue {
     /// Mirrors `state`, so that an empty poll is one load.
     has_entries: AtomicBool,
+    /// Empty polls so far, or `SLEEPS`. Only a hint, so a lost update is harmless.
+    empty_polls: AtomicU32,
     state: Mutex<State>,
     channel: Arc<Channel>,
     identity: u64,
@@ -88,6 +93,7 @@ impl Queue {
         let identity = CREATED.fetch_add(1, Ordering::Relaxed);
         Self {
             has_entries: AtomicBool::new(false),
+            empty_polls: AtomicU32::new(0),
             state: Mutex::default(),
             channel,
             identity,
@@ -107,6 +113,18 @@ impl Queue {
         }
     }
 
+    /// A program that spins here can keep the very thread that it waits for off the processor, for
+    /// a whole time slice. One that has ever armed the queue sleeps instead, and pays nothing.
+    fn make_way(&self) {
+        let polls = self.empty_polls.load(Ordering::Relaxed);
+        if polls < SLEEPS {
+            self.empty_polls.store((polls + 1) % POLLS_PER_YIELD, Ordering::Relaxed);
+            if polls + 1 == POLLS_PER_YIELD {
+                std::thread::yield_now();
+            }
+        }
+    }
+
     /// Drops the completions of a queue pair that is destroyed or reset.
     pub(super) fn forget(&self, queue_pair: QueuePairNumber) {
         let mut state = self.state.lock();
@@ -118,6 +136,7 @@ impl Queue {
 impl backend::CompletionQueue for Queue {
     fn poll(&self) -> Result<Option<Completion>> {
         if !self.has_entries.load(Ordering::Acquire) {
+            self.make_way();
             return Ok(None);
         }
         let mut state = self.state.lock();
@@ -127,6 +146,7 @@ impl backend::CompletionQueue for Queue {
     }
 
     fn arm(&self, wake: Wake) -> Result<()> {
+        self.empty_polls.store(SLEEPS, Ordering::Relaxed);
         let mut state = self.state.lock();
         state.armed = state.armed.max(Some(wake));
         Ok(())

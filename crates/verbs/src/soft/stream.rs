@@ -92,8 +92,8 @@ impl Stream {
         unless_blocked(self.socket.shutdown(Shutdown::Write))
     }
 
-    pub(super) fn time_held_by_peer(&self) -> Duration {
-        TcpInfo::of(self.as_fd()).time_held_by_peer()
+    pub(super) fn time_on_link(&self) -> Duration {
+        TcpInfo::of(self.as_fd()).time_on_link()
     }
 }
 

@@ -9,14 +9,20 @@ use std::time::Duration;
 pub(super) struct TcpInfo {
     _earlier: [u32; 37],
     min_rtt_us: u32,
-    _between: [u64; 3],
+    _between: [u64; 2],
+    busy_us: u64,
     rwnd_limited_us: u64,
 }
 
 impl TcpInfo {
     pub(super) fn of(socket: BorrowedFd<'_>) -> Self {
-        let mut info =
-            Self { _earlier: [0; 37], min_rtt_us: 0, _between: [0; 3], rwnd_limited_us: 0 };
+        let mut info = Self {
+            _earlier: [0; 37],
+            min_rtt_us: 0,
+            _between: [0; 2],
+            busy_us: 0,
+            rwnd_limited_us: 0,
+        };
         let mut len = libc::socklen_t::try_from(size_of::<Self>()).expect("a small number");
         let (fd, room) = (socket.as_raw_fd(), (&raw mut info).cast());
         // SAFETY: the kernel writes at most `len` bytes, the size of `info`, which is all integers.
@@ -28,8 +34,8 @@ impl TcpInfo {
         Duration::from_micros(self.min_rtt_us.into())
     }
 
-    /// How long, in all, sending has waited for the peer's receive window.
-    pub(super) fn time_held_by_peer(&self) -> Duration {
-        Duration::from_micros(self.rwnd_limited_us)
+    /// How long, in all, data has been on its way without waiting for the peer's receive window.
+    pub(super) fn time_on_link(&self) -> Duration {
+        Duration::from_micros(self.busy_us.saturating_sub(self.rwnd_limited_us))
     }
 }

@@ -21,9 +21,10 @@ const PATIENCE: u32 = 4;
 #[derive(Clone, Copy, Default)]
 struct Window {
     elapsed: Duration,
-    /// Time with a full socket, and how much of it the receiver caused rather than the link.
+    /// Time with a full socket, which a slow receiver or a late thread causes too.
     blocked: Duration,
-    held_by_peer: Duration,
+    /// Time in which TCP waited for the link alone.
+    on_link: Duration,
     sent: usize,
     compressing: Duration,
     compressed: usize,
@@ -38,7 +39,8 @@ struct Governor {
 
 impl Governor {
     fn decide(&mut self, window: &Window) {
-        let link_was_full = window.blocked.saturating_sub(window.held_by_peer) > window.elapsed / 8;
+        let link_was_full =
+            window.blocked > window.elapsed / 8 && window.on_link > window.elapsed * 3 / 4;
         if !link_was_full {
             self.never_full += 1;
             self.on &= self.never_full < PATIENCE;
@@ -59,7 +61,7 @@ pub(super) struct Compressor {
     governor: Governor,
     window: Window,
     window_began: Instant,
-    held_before: Duration,
+    on_link_before: Duration,
     blocked_since: Option<Instant>,
     /// Made when first needed, as most lanes never compress.
     context: Option<bulk::Compressor<'static>>,
@@ -71,7 +73,7 @@ impl Compressor {
             governor: Governor::default(),
             window: Window::default(),
             window_began: Instant::now(),
-            held_before: Duration::ZERO,
+            on_link_before: Duration::ZERO,
             blocked_since: None,
             context: None,
         }
@@ -93,13 +95,9 @@ impl Compressor {
     pub(super) fn is_wanted(&mut self, stream: &Stream) -> bool {
         let elapsed = self.window_began.elapsed();
         if elapsed >= WINDOW {
-            let held = stream.time_held_by_peer();
-            let held_by_peer = held.saturating_sub(std::mem::replace(&mut self.held_before, held));
-            self.governor.decide(&Window {
-                elapsed,
-                held_by_peer,
-                ..std::mem::take(&mut self.window)
-            });
+            let total = stream.time_on_link();
+            let on_link = total.saturating_sub(std::mem::replace(&mut self.on_link_before, total));
+            self.governor.decide(&Window { elapsed, on_link, ..std::mem::take(&mut self.window) });
             self.window_began = Instant::now();
         }
         self.governor.on
@@ -127,7 +125,13 @@ mod tests {
 
     /// A lane that carries `rate` bytes a second, and whose socket is mostly full.
     fn full(rate: usize) -> Window {
-        Window { elapsed: WINDOW, blocked: WINDOW / 2, sent: rate / 50, ..Window::default() }
+        Window {
+            elapsed: WINDOW,
+            blocked: WINDOW / 2,
+            on_link: WINDOW,
+            sent: rate / 50,
+            ..Window::default()
+        }
     }
 
     fn after(windows: &[Window]) -> bool {
@@ -141,7 +145,7 @@ mod tests {
         assert!(after(&[full(60_000_000)]));
         assert!(!after(&[full(2_000_000_000)]));
         assert!(!after(&[Window { blocked: Duration::ZERO, ..full(60_000_000) }]));
-        assert!(!after(&[Window { held_by_peer: WINDOW / 2, ..full(60_000_000) }]));
+        assert!(!after(&[Window { on_link: WINDOW / 2, ..full(60_000_000) }]));
     }
 
     #[test]

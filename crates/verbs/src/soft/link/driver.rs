@@ -14,6 +14,7 @@ use pageferry_iwarp::Control;
 use super::batch_reader::BatchReader;
 use super::frame_reader::FrameReader;
 use super::input::Input;
+use super::kick::MAX_HOLD;
 use super::watchdog::{Situation, Watchdog};
 use super::{FIRST, Flow, Lane, Link, exit};
 use crate::ConnectionError;
@@ -132,8 +133,14 @@ impl Link {
 pub(super) fn start(link: &Arc<Link>) {
     for (index, lane) in link.lanes.iter().enumerate() {
         let watchdog = Watchdog::new(link.queues.device.config.patience(), link.terms.peer_timeout);
-        let mut driver =
-            Driver { link: link.clone(), index, watchdog, lingers_until: None, finished: false };
+        let mut driver = Driver {
+            link: link.clone(),
+            index,
+            watchdog,
+            holds_until: None,
+            lingers_until: None,
+            finished: false,
+        };
         lane.task.start(async move {
             let lane = &driver.link.lanes[index];
             if let Err(error) = lane.task.watch(&lane.stream) {
@@ -147,8 +154,9 @@ pub(super) fn start(link: &Arc<Link>) {
 struct Driver {
     link: Arc<Link>,
     index: usize,
-    /// Only the first stream's task uses these two.
+    /// Only the first stream's task uses these three.
     watchdog: Watchdog,
+    holds_until: Option<Instant>,
     lingers_until: Option<Instant>,
     finished: bool,
 }
@@ -209,7 +217,7 @@ impl Driver {
 
     fn write(&self) -> Flow {
         let (link, lane) = (&*self.link, &self.link.lanes[self.index]);
-        link.unkicked.fetch_and(!(1 << self.index), AcqRel);
+        link.forget_kick(self.index);
         let mut steps = (0..BATCHES_IN_TURN).map(|_| lane.writer.lock().step(link, lane));
         steps.find(|&flow| flow != Flow::Again).unwrap_or(Flow::Again)
     }
@@ -226,7 +234,11 @@ impl Driver {
         if now >= self.watchdog.next_tick {
             self.tick(now);
         }
-        self.link.first_task().wake_at(self.watchdog.next_tick);
+        if self.link.is_holding() && now >= *self.holds_until.get_or_insert(now + MAX_HOLD) {
+            self.holds_until = None;
+            self.link.stop_holding();
+        }
+        self.link.first_task().wake_at(self.holds_until.unwrap_or(self.watchdog.next_tick));
     }
 
     fn look_for_end(&mut self, now: Instant) {

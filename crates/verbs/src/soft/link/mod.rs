@@ -11,6 +11,7 @@ mod exit;
 mod frame_reader;
 mod framer;
 mod input;
+mod kick;
 mod outbox;
 mod output;
 mod unpacker;
@@ -18,8 +19,8 @@ mod watchdog;
 mod writer;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use pageferry_iwarp::order::{Sequencer, members};
@@ -30,6 +31,7 @@ use self::batch_reader::{BatchReader, Tail, Tails};
 use self::batcher::Batcher;
 use self::driver::{Decoder, Ending, Reader};
 use self::frame_reader::FrameReader;
+use self::kick::Kicks;
 use self::outbox::Outbox;
 pub(super) use self::outbox::{Cargo, Errand, Job};
 use self::watchdog::Signs;
@@ -45,9 +47,6 @@ use crate::{ConnectionEvent, Traffic};
 
 /// The index of the first stream. The lanes follow it.
 pub(super) const FIRST: usize = 0;
-/// Sends that the posting thread makes itself each time the peer has been heard from. A dialogue
-/// thus needs no hop between threads, and a flood is gathered and left to the lanes' threads.
-const DIRECT_SENDS: u8 = 3;
 
 /// What the two ends have agreed.
 #[derive(Clone, Copy)]
@@ -104,9 +103,7 @@ pub(super) struct Link {
     lanes: Vec<Lane>,
     /// They overtake the first stream's jobs.
     controls: Mutex<Vec<Control>>,
-    /// The streams that have new work and have not been told.
-    unkicked: AtomicU32,
-    direct_sends: AtomicU8,
+    kicks: Kicks,
     tickets: AtomicU64,
     sequencer: Mutex<Sequencer<Tails>>,
     /// Mirrors the sequencer's `next`.
@@ -149,8 +146,7 @@ impl Link {
             meter: owner.meter,
             lanes: streams.collect(),
             controls: Mutex::default(),
-            unkicked: AtomicU32::new(0),
-            direct_sends: AtomicU8::new(DIRECT_SENDS),
+            kicks: Kicks::default(),
             tickets: AtomicU64::new(0),
             sequencer: Mutex::new(Sequencer::new(lanes)),
             effective: AtomicU64::new(0),
@@ -178,52 +174,8 @@ impl Link {
         &self.lanes[FIRST].task
     }
 
-    /// Queues a job until the next [`kick`](Self::kick). Returns 1 if it is going to report a copy.
-    pub(super) fn enqueue(
-        &self,
-        stream: usize,
-        job: Job,
-        cargo: Cargo<'_>,
-        may_gather: bool,
-    ) -> Outcome<usize> {
-        let mut outbox = self.lanes[stream].outbox.lock();
-        let awaited = outbox.push(job, cargo, may_gather)?;
-        // Whoever queued the job ahead of this one has seen to it that the writer comes.
-        if outbox.jobs.len() == 1 {
-            self.unkicked.fetch_or(1 << stream, AcqRel);
-        }
-        Ok(awaited.into())
-    }
-
-    /// Queues a control message until the next [`kick`](Self::kick).
-    pub(super) fn say(&self, control: Control) {
-        self.controls.lock().push(control);
-        self.unkicked.fetch_or(1 << FIRST, AcqRel);
-    }
-
     pub(super) fn note_tickets(&self, tickets: u64) {
         self.tickets.store(tickets, Relaxed);
-    }
-
-    pub(super) fn needs_kick(&self) -> bool {
-        self.unkicked.load(Acquire) != 0
-    }
-
-    /// Gets queued work going. The caller holds no lock.
-    pub(super) fn kick(&self) {
-        let mut streams = self.unkicked.swap(0, AcqRel);
-        let may_send =
-            || self.direct_sends.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-        let direct = members(streams).last().filter(|_| may_send());
-        streams &= !direct.map_or(0, |stream| 1 << stream);
-        self.wake(streams);
-        let Some(lane) = direct.map(|stream| &self.lanes[stream]) else { return };
-        let flow = lane.writer.try_lock().map(|mut writer| writer.step(self, lane));
-        if flow != Some(Flow::Blocked) {
-            lane.task.wake();
-        }
-        // What has just completed may have let other requests start.
-        self.wake(self.unkicked.swap(0, AcqRel));
     }
 
     fn wake(&self, streams: u32) {
@@ -281,13 +233,6 @@ impl Link {
         self.signs.worked();
         self.wake(woken);
         Ok(())
-    }
-
-    /// The peer has sent a request or an answer, to which the program may reply.
-    fn expect_reply(&self) {
-        if self.direct_sends.load(Relaxed) != DIRECT_SENDS {
-            self.direct_sends.store(DIRECT_SENDS, Relaxed);
-        }
     }
 
     fn sound_alert(&self) {

@@ -13,7 +13,7 @@ use crate::soft::queues::Serial;
 /// before it posts the next, and would otherwise move one scattered page for each wake-up.
 const MAX_GATHERED: usize = 32 << 10;
 /// Once an outbox holds this much, requests complete only when they are sent.
-const ROOM: usize = 256 << 10;
+const ROOM: usize = 512 << 10;
 
 /// What a job puts on the wire.
 #[derive(Clone, Copy)]
@@ -82,6 +82,8 @@ pub(super) struct Outbox {
     pub(super) gathered: Vec<u8>,
     /// Jobs that answer the peer.
     pub(super) answers: usize,
+    /// Whether the writer may take the jobs.
+    pub(super) released: bool,
 }
 
 impl Outbox {
@@ -117,14 +119,20 @@ impl Outbox {
         Ok(awaited)
     }
 
+    /// Returns whether that gave the writer something new.
+    pub(super) fn release(&mut self) -> bool {
+        !self.jobs.is_empty() && !std::mem::replace(&mut self.released, true)
+    }
+
     /// Keeps only the jobs of requests that have completed, as the program counts on those.
     pub(super) fn keep_completed(&mut self, oldest_incomplete: Serial) {
         self.jobs.retain(|job| job.request.is_some_and(|(serial, _)| serial < oldest_incomplete));
+        self.release();
     }
 
     pub(super) fn clear(&mut self) {
         self.jobs.clear();
         self.gathered.clear();
-        self.answers = 0;
+        (self.answers, self.released) = (0, false);
     }
 }

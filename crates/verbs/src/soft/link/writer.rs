@@ -84,7 +84,10 @@ impl Writer {
     fn encode(&mut self, link: &Link, lane: &Lane) -> Outcome<Traffic> {
         if self.backlog.jobs.is_empty() {
             self.backlog.clear();
-            std::mem::swap(&mut self.backlog, &mut lane.outbox.lock());
+            let mut outbox = lane.outbox.lock();
+            if outbox.released {
+                std::mem::swap(&mut self.backlog, &mut outbox);
+            }
         }
         match &mut self.encoder {
             Encoder::Batches(batcher) => {
@@ -109,7 +112,7 @@ impl Writer {
     fn has_work(&self, link: &Link, lane: &Lane) -> bool {
         !self.backlog.jobs.is_empty()
             || self.stage != Stage::Open
-            || !lane.outbox.lock().jobs.is_empty()
+            || lane.outbox.lock().released
             || matches!(self.encoder, Encoder::Frames(_)) && !link.controls.lock().is_empty()
     }
 
