@@ -46,6 +46,7 @@ fn offer() -> Offer {
         budget: 8 << 30,
         pin_all: false,
         lazy: true,
+        zeroed: false,
     }
 }
 
