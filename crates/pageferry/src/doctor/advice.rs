@@ -88,7 +88,7 @@ fn on_pages(host: &Host, mapping: &Mapping, is_pinned: bool) -> Option<String> {
     let transparent = host.transparent.as_ref();
     let usual =
         host.pools.iter().find(|pool| Some(pool.page_bytes) == transparent.map(|t| t.page_bytes));
-    let pool = usual.or(host.pools.first())?;
+    let pool = usual.or(host.pools.first()).filter(|pool| pool.page_bytes <= mapping.bytes)?;
     let mut text = format!(
         "{} has base pages. Give the guest hugetlb pages (QEMU: memory-backend-memfd,hugetlb=on; libvirt: <memoryBacking><hugepages/>)",
         mapping.start

@@ -64,7 +64,7 @@ pub(super) fn restart(name: &str) -> String {
 
 pub(super) fn for_guest(guest: &Guest, layout: &Layout) -> Vec<String> {
     let (name, word) = (&guest.name, quoted(&guest.name));
-    let is_wrapper = |emulator| layout.wrapped(emulator).is_some();
+    let is_wrapper = |emulator: &str| layout.wrapped(emulator).is_some();
     let Some(current) = guest.running.as_ref().or(guest.defined.as_ref()) else {
         return Vec::new();
     };
@@ -76,9 +76,9 @@ pub(super) fn for_guest(guest: &Guest, layout: &Layout) -> Vec<String> {
         )];
     }
     let mut steps = Vec::new();
-    let scopes = [(&guest.defined, " --config"), (&guest.running, " --live")];
-    let unlimited =
-        scopes.iter().filter(|(xml, _)| xml.as_ref().is_some_and(|xml| !xml.has_hard_limit));
+    let keeps_running = guest.running.as_ref().filter(|running| is_wrapper(&running.emulator));
+    let scopes = [(guest.defined.as_ref(), " --config"), (keeps_running, " --live")];
+    let unlimited = scopes.iter().filter(|(xml, _)| xml.is_some_and(|xml| !xml.has_hard_limit));
     let scopes: String = unlimited.map(|(_, flag)| *flag).collect();
     if !scopes.is_empty() {
         let mebibytes = next.memory_kib.div_ceil(1024) * 2 + 1024;
@@ -87,7 +87,7 @@ pub(super) fn for_guest(guest: &Guest, layout: &Layout) -> Vec<String> {
              virsh memtune --domain {word} --hard-limit {mebibytes}MiB{scopes}"
         ));
     }
-    if guest.running.is_some() && !is_wrapper(&current.emulator) {
+    if guest.running.is_some() && keeps_running.is_none() {
         steps.push(match guest.defined {
             Some(_) => format!(
                 "{name} needs a new QEMU, which a reboot does not give it:\n{}",
