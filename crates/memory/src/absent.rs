@@ -3,10 +3,11 @@
 //! A wrong proof corrupts a guest and a missed one only costs a page, so any doubt means no.
 
 use std::os::unix::ffi::OsStrExt;
-use std::sync::OnceLock;
+use std::time::Duration;
 
 use crate::fault::{WINDOW_PAGES, stretches, windows};
 use crate::holes::SparseFile;
+use crate::lookup::Lookup;
 use crate::procfs::{self, Own};
 use crate::{Backing, HostRange, Mapping, MappingUsage, PageSize, maps};
 
@@ -23,7 +24,7 @@ enum Witness {
 #[derive(Debug)]
 pub(crate) struct Absence {
     range: HostRange,
-    witnesses: OnceLock<Vec<(Mapping, Witness)>>,
+    witnesses: Lookup<Vec<(Mapping, Witness)>>,
 }
 
 impl Absence {
@@ -31,7 +32,7 @@ impl Absence {
     const WORTHWHILE_BYTES: usize = 8 << 20;
 
     pub(crate) fn if_worthwhile(range: HostRange) -> Option<Self> {
-        (range.len() >= Self::WORTHWHILE_BYTES).then(|| Self { range, witnesses: OnceLock::new() })
+        (range.len() >= Self::WORTHWHILE_BYTES).then(|| Self { range, witnesses: Lookup::new() })
     }
 
     /// Whether there can be a proof. An absent page of a private file mapping is the file's, and
@@ -41,9 +42,17 @@ impl Absence {
             && (mapping.backing == Backing::Anonymous || mapping.shared)
     }
 
+    /// Printing `smaps` walks the page tables. With hundreds of gigabytes in base pages that takes
+    /// so long that a peer would give up on the caller, which therefore goes on without proofs.
+    fn witnesses(&self) -> &[(Mapping, Witness)] {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let range = self.range;
+        self.witnesses.get(PATIENCE, move || find_witnesses(range)).map_or(&[], Vec::as_slice)
+    }
+
     /// How many bytes at the start of `pages`, whole pages, are proven zero in one step.
     pub(crate) fn proven_len(&self, pages: HostRange) -> usize {
-        let witnesses = self.witnesses.get_or_init(|| find_witnesses(self.range));
+        let witnesses = self.witnesses();
         let first = pages.part(0, 1);
         let Some((mapping, witness)) = witnesses.iter().find(|(m, _)| m.range.overlaps(first))
         else {
@@ -66,7 +75,7 @@ impl Absence {
         absent: HostRange,
         visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
     ) -> Result<(), E> {
-        let witnesses = self.witnesses.get_or_init(|| find_witnesses(self.range));
+        let witnesses = self.witnesses();
         let mut rest = absent;
         for (mapping, witness) in witnesses.iter().filter(|(m, _)| m.range.overlaps(absent)) {
             let part = mapping.clip(rest);

@@ -30,6 +30,7 @@ mod error;
 mod fault;
 mod holes;
 mod layout;
+mod lookup;
 mod maps;
 mod memory;
 mod process;
