@@ -79,7 +79,10 @@ impl Process {
 
     /// The domain of ids whose program names none.
     pub(crate) fn cm_domain(&self) -> Result<&Arc<Pd>> {
-        once(&self.cm_domain, || Pd::create(self.cm_context()?))
+        // A second count keeps it busy, so that a program cannot free it from under other ids.
+        once(&self.cm_domain, || {
+            Pd::create(self.cm_context()?).inspect(|pd| std::mem::forget(pd.clone()))
+        })
     }
 
     /// The channel of completion queues that C made without one. They are never armed.

@@ -73,6 +73,9 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     fn number(&self) -> QueuePairNumber;
     fn state(&self) -> QueuePairState;
     fn post(&self, request: &Request<'_>) -> Result<()>;
+    fn post_all(&self, _requests: &[Request<'_>]) -> Result<()> {
+        Err(Error::Unsupported("posting several requests or none"))
+    }
     fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()>;
     fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()>;
     fn allow(&self, _access: Access) -> Result<()> {

@@ -93,6 +93,18 @@ impl QueuePair {
 
     /// Posts a request. [`Error::QueueFull`] passes once a completion has been polled.
     pub fn post(&self, request: &Request<'_>) -> Result<()> {
+        self.check(request)?;
+        self.backend.post(request)
+    }
+
+    /// Posts all of `requests`, or none if it fails. Only the soft device supports this.
+    pub fn post_all(&self, requests: &[Request<'_>]) -> Result<()> {
+        requests.iter().try_for_each(|request| self.check(request))?;
+        self.backend.post_all(requests)
+    }
+
+    #[inline]
+    fn check(&self, request: &Request<'_>) -> Result<()> {
         let len = request.data.len() as u64;
         match request.data {
             Data::Registered(slices) => check_slices(slices, self.config.max_slices)?,
@@ -109,7 +121,7 @@ impl QueuePair {
         if atomic && len != 8 {
             return Err(Error::Invalid("an atomic needs exactly 8 bytes for its result"));
         }
-        self.backend.post(request)
+        Ok(())
     }
 
     /// Posts buffers for one incoming Send. Receives are filled in posting order.

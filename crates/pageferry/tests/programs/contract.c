@@ -62,6 +62,28 @@ static void batches_are_posted_or_dropped_whole_and_read_by_field(void) {
     CHECK(server.words[0] == 5 && !strcmp((char *)&server.words[1], "too"));
 }
 
+static void a_batch_that_does_not_fit_posts_nothing(void) {
+    connect_ends();
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(client.id->qp);
+    for (int count = DEPTH + 1; count >= DEPTH; count--) {
+        ibv_wr_start(qp);
+        for (int i = 0; i < count; i++) {
+            ibv_wr_atomic_fetch_add(qp, server.mr->rkey, (uintptr_t)server.words, count);
+            ibv_wr_set_sge(qp, client.mr->lkey, (uintptr_t)client.words, 8);
+        }
+        CHECK(ibv_wr_complete(qp) == (count > DEPTH ? ENOMEM : 0));
+    }
+    for (int i = 0; i < DEPTH; i++)
+        CHECK(completion(&client).status == IBV_WC_SUCCESS);
+    CHECK(server.words[0] == DEPTH * DEPTH);
+}
+
+static void the_domain_that_ids_share_cannot_be_freed(void) {
+    listen_on("127.0.0.1", "0");
+    CHECK(ibv_dealloc_pd(listener->pd) == EBUSY);
+    call();
+}
+
 static void a_key_dies_with_its_region_and_the_target_is_told(void) {
     connect_ends();
     uint32_t rkey = server.mr->rkey;
@@ -233,6 +255,8 @@ static const struct { const char *name; void (*run)(void); } cases[] = {
     CASE(a_send_waits_for_a_late_receive_which_wakes_the_channel),
     CASE(what_a_full_batch_leaves_behind_wakes_the_channel),
     CASE(batches_are_posted_or_dropped_whole_and_read_by_field),
+    CASE(a_batch_that_does_not_fit_posts_nothing),
+    CASE(the_domain_that_ids_share_cannot_be_freed),
     CASE(a_key_dies_with_its_region_and_the_target_is_told),
     CASE(a_shared_queue_warns_when_it_runs_low),
     CASE(a_disconnect_flushes_receives_and_reaches_both_ends),

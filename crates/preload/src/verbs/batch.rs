@@ -6,6 +6,7 @@ use pageferry_abi::*;
 use pageferry_verbs::{Data, Operation, Request, RequestFlags};
 use parking_lot::lock_api::RawMutex as _;
 use parking_lot::{Mutex, RawMutex};
+use smallvec::SmallVec;
 
 use super::Qp;
 use super::post::{InlineBytes, Slices, remote, slices};
@@ -89,7 +90,8 @@ unsafe extern "C" fn complete(qp: &Qp) -> c_int {
     let errno = or_errno(|| {
         let building = qp.batch.building.lock();
         building.mistake.map_or(Ok(()), Err)?;
-        building.drafts.iter().try_for_each(|draft| Ok(qp.pair.post(&draft.request())?))
+        let requests: SmallVec<[_; 4]> = building.drafts.iter().map(Draft::request).collect();
+        Ok(qp.pair.post_all(&requests)?)
     });
     // SAFETY: both calls have the same C contract.
     unsafe { abort(qp) };

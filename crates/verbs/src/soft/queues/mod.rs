@@ -62,6 +62,16 @@ enum Phase {
     Failed,
 }
 
+impl Phase {
+    fn admit(&self, request: &Request<'_>) -> Result<()> {
+        match self {
+            Self::Idle => Err(Error::Invalid("the queue pair is not connected yet")),
+            Self::Connected(session) => session.check(request.operation),
+            Self::Connecting(_) | Self::Failed => Ok(()),
+        }
+    }
+}
+
 impl QueuePair {
     pub(super) fn new(
         device: Arc<Shared>,
@@ -112,12 +122,19 @@ impl backend::QueuePair for QueuePair {
     fn post(&self, request: &Request<'_>) -> Result<()> {
         let work = Work::new(request, &self.queues.keys);
         self.queues.update(|State { phase, send, .. }| {
-            match phase {
-                Phase::Idle => return Err(Error::Invalid("the queue pair is not connected yet")),
-                Phase::Connected(session) => session.check(request.operation)?,
-                Phase::Connecting(_) | Phase::Failed => {}
-            }
+            phase.admit(request)?;
             send.push(request, work)
+        })
+    }
+
+    fn post_all(&self, requests: &[Request<'_>]) -> Result<()> {
+        let works: Vec<_> = requests.iter().map(|r| Work::new(r, &self.queues.keys)).collect();
+        self.queues.update(|State { phase, send, .. }| {
+            requests.iter().try_for_each(|request| phase.admit(request))?;
+            if requests.len() > send.room() {
+                return Err(Error::QueueFull);
+            }
+            requests.iter().zip(works).try_for_each(|(request, work)| send.push(request, work))
         })
     }
 

@@ -98,6 +98,11 @@ impl SendQueue {
         self.posted.is_empty()
     }
 
+    /// How many more requests are sure to fit.
+    pub(super) fn room(&self) -> usize {
+        self.depth.saturating_sub(self.places.used()) as usize
+    }
+
     pub(super) fn oldest(&self) -> Serial {
         self.oldest
     }
