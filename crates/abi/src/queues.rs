@@ -263,3 +263,22 @@ c_structs! {
         num_sge: c_int,
     }
 }
+
+impl ibv_qp_init_attr {
+    /// The extended form, for the domain `pd`.
+    pub fn extended(&self, pd: *mut ibv_pd) -> ibv_qp_init_attr_ex {
+        let Self { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *self;
+        ibv_qp_init_attr_ex {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all,
+            comp_mask: crate::IBV_QP_INIT_ATTR_PD,
+            pd,
+            ..Default::default()
+        }
+    }
+}

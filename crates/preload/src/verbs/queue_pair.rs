@@ -36,20 +36,7 @@ pub(crate) struct QpState {
 
 /// The extended form of `init`.
 pub(crate) fn extend_init_attr(init: &ibv_qp_init_attr, pd: Option<&Pd>) -> ibv_qp_init_attr_ex {
-    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *init;
-    let (comp_mask, pd) = (IBV_QP_INIT_ATTR_PD, pd.map_or(ptr::null_mut(), Pd::as_c));
-    ibv_qp_init_attr_ex {
-        qp_context,
-        send_cq,
-        recv_cq,
-        srq,
-        cap,
-        qp_type,
-        sq_sig_all,
-        comp_mask,
-        pd,
-        ..Default::default()
-    }
+    init.extended(pd.map_or(ptr::null_mut(), Pd::as_c))
 }
 
 impl Qp {

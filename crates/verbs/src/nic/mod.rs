@@ -11,6 +11,7 @@ mod domain;
 mod events;
 mod ffi;
 mod listener;
+mod mlx5;
 mod query;
 mod queue_pair;
 pub mod tuned;

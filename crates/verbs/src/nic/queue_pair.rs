@@ -14,7 +14,7 @@ use super::connection::{Link, PATIENCE};
 use super::context::Context;
 use super::domain::{Pd, SharedReceiveQueue};
 use super::ffi::{Raw, note_leak};
-use super::{query, refused, tuned, work};
+use super::{mlx5, query, refused, tuned, work};
 use crate::backend::{self, Handler, own};
 use crate::{
     Abilities, ConnectionError, Error, Gid, LocalSlice, Operation, QueuePairConfig,
@@ -85,8 +85,11 @@ impl QueuePair {
             ..Default::default()
         };
         // SAFETY: the domain and the queues exist, on one device.
-        let raw = unsafe { tuned::create_qp(context.lib, pd.raw.0, &mut init) }
-            .map_err(refused("a queue pair of these depths, slices and inline size"))?;
+        let raw = unsafe {
+            mlx5::create_qp(pd, &init)
+                .unwrap_or_else(|| tuned::create_qp(context.lib, pd.raw.0, &mut init))
+        }
+        .map_err(refused("a queue pair of these depths, slices and inline size"))?;
         let queue_pair = Arc::new(Self {
             raw: Raw(raw),
             // SAFETY: it has just been created.

@@ -5,11 +5,11 @@ use std::thread;
 use std::time::Duration;
 
 use pageferry_abi::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RTS, IBV_QPS_SQD, IBV_QPS_SQE};
-use pageferry_verbs::memory::Pages;
+use pageferry_verbs::memory::{Memory, Pages};
 use pageferry_verbs::{Access, Domain, QueuePairConfig, Region};
 
 use crate::MIB;
-use crate::stand_in::{StandIn, config, open_gate};
+use crate::stand_in::{StandIn, config, holds_in_child, open_gate};
 
 fn region(domain: &Domain) -> Region {
     domain.allocate_on(MIB, Pages::Plain, Access::all_remote()).unwrap()
@@ -134,4 +134,45 @@ fn a_small_region_is_deferred_only_once_the_program_has_ended_its_connections() 
     assert_eq!(last_call(), "release");
     queue_pair.fail().unwrap();
     assert_eq!(last_call(), "release later");
+}
+
+#[test]
+fn a_region_that_the_device_keeps_stays_mapped_and_out_of_reach() {
+    let Some((device, domain)) = StandIn::new(&format!("release={}", libc::EBUSY)) else { return };
+    assert!(holds_in_child(|| {
+        let (region, queue_pair) = (region(&domain), device.connected(&domain));
+        let memory = Arc::downgrade(region.memory());
+        queue_pair.fail().unwrap();
+        drop(region);
+        assert_eq!(device.finish_releases(), ["to error", "release refused later"]);
+        assert!(memory.upgrade().is_some());
+        assert!(queue_pair.reset().is_err() && domain.queue_pair(config(&domain)).is_err());
+        let other = domain.device().domain().unwrap();
+        queue_pair.fail().is_ok() && other.queue_pair(config(&other)).is_ok()
+    }));
+}
+
+#[test]
+fn releases_go_on_after_an_owner_of_memory_has_panicked() {
+    struct Panics;
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("as this test wants");
+        }
+    }
+    let Some((device, domain)) = StandIn::new("") else { return };
+    let mapped = Memory::allocate(MIB, Pages::Plain).unwrap();
+    // SAFETY: the owner keeps the range mapped.
+    let memory = unsafe { Memory::foreign(mapped.range().unwrap(), Box::new((mapped, Panics))) };
+    let second = region(&domain);
+    drop((domain.register(memory.unwrap(), Access::all_remote()).unwrap(), second));
+    assert_eq!(device.finish_releases()[2..], ["release later", "release later"]);
+}
+
+#[test]
+fn on_mlx5_polling_cannot_copy_into_a_released_region() {
+    let Some((device, domain)) = StandIn::new("mlx5") else { return };
+    let (region, _queue_pair) = (region(&domain), domain.queue_pair(config(&domain)).unwrap());
+    drop(region);
+    assert_eq!(device.calls(), ["pin", "create", "no data in completions", "to init", "release"]);
 }

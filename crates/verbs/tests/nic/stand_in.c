@@ -8,9 +8,11 @@
  *   pin=ERRNO      refuses to pin               hugetlb=ERRNO  refuses ON_DEMAND|HUGETLB
  *   prefetch=ERRNO refuses to prefetch          largest=BYTES  its largest region
  *   memlock=BYTES  limits pinning               down           its link is down
+ *   release=ERRNO  refuses to release           mlx5           is a device of that driver
  */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -246,9 +248,10 @@ int ibv_dereg_mr(struct ibv_mr *mr) {
     struct timespec deadline = {.tv_sec = time(NULL) + 10};
     while (gate_closed && pthread_cond_timedwait(&gate_opened, &lock, &deadline) == 0)
         ;
-    ((struct region *)mr)->live = false;
-    record("release");
-    return 0;
+    int error = setting("release=", 0);
+    ((struct region *)mr)->live = error;
+    record("release%s", error ? " refused" : "");
+    return error;
 }
 
 /* ---- The device, domains and queues ---- */
@@ -332,6 +335,18 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
         {.context = pd->context, .pd = pd, .srq = init->srq, .qp_num = n, .qp_type = init->qp_type}, true};
     record("create");
     return &queue_pairs[n].qp;
+}
+
+bool mlx5dv_is_supported(struct ibv_device *) { return word("mlx5"); }
+
+struct ibv_qp *mlx5dv_create_qp(struct ibv_context *, struct ibv_qp_init_attr_ex *init,
+                                struct mlx5dv_qp_init_attr *options) {
+    struct ibv_qp *qp = ibv_create_qp(init->pd, (struct ibv_qp_init_attr *)init);
+    LOCKED;
+    if (options->comp_mask == MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS &&
+        options->create_flags == MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE)
+        record("no data in completions");
+    return qp;
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {

@@ -26,7 +26,7 @@ fn load() -> Result<(), String> {
     }
     let path = CString::new(library.as_os_str().as_bytes()).unwrap();
     // SAFETY: the library has no constructor.
-    assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
+    assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }.is_null());
     Ok(())
 }
 
@@ -128,5 +128,19 @@ pub(crate) fn with_plain_second_half(huge: &Memory) -> Arc<Memory> {
         let second = (huge.start().0 + half) as *mut _;
         mm::mmap_anonymous(second, half, rights, MapFlags::PRIVATE | MapFlags::FIXED).unwrap();
         Arc::new(Memory::foreign(huge.range().unwrap(), Box::new(())).unwrap())
+    }
+}
+
+/// Whether `check` holds in a forked child, which may spoil what is global.
+pub(crate) fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: other tests wait for their turn and hold no lock, and the child never returns.
+    unsafe {
+        let (child, mut status) = (libc::fork(), 0);
+        if child == 0 {
+            libc::alarm(20);
+            let held = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
+            libc::_exit((!held.unwrap_or(false)).into());
+        }
+        libc::waitpid(child, &mut status, 0) == child && status == 0
     }
 }

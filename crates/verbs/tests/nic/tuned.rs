@@ -7,7 +7,7 @@ use pageferry_verbs::memory::{FileAccess, Memory, Pages};
 use pageferry_verbs::{Access, Policy, Result, tuned};
 
 use crate::MIB;
-use crate::stand_in::StandIn;
+use crate::stand_in::{StandIn, holds_in_child};
 
 /// A C program's domain. It is left to the end of the process.
 struct Program {
@@ -57,20 +57,6 @@ impl Program {
         let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
         // SAFETY: the queue pair exists.
         unsafe { tuned::modify_qp(self.lib, qp, &mut attr, IBV_QP_STATE) }.unwrap();
-    }
-}
-
-/// Whether `check` holds in a forked child, which may spoil what is global.
-fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
-    // SAFETY: other tests wait for their turn and hold no lock, and the child never returns.
-    unsafe {
-        let (child, mut status) = (libc::fork(), 0);
-        if child == 0 {
-            libc::alarm(20);
-            let held = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
-            libc::_exit((!held.unwrap_or(false)).into());
-        }
-        libc::waitpid(child, &mut status, 0) == child && status == 0
     }
 }
 
@@ -131,4 +117,11 @@ fn a_queue_pair_that_cannot_be_followed_ends_deferring() {
         other.modify(other.unseen_queue_pair(XRC_RECEIVER), IBV_QPS_INIT);
         !program.defers(&device)
     }));
+}
+
+#[test]
+fn after_fork_init_no_release_is_deferred() {
+    let Some((device, _domain)) = StandIn::new("") else { return };
+    let program = Program::new();
+    assert!(holds_in_child(|| tuned::fork_init(program.lib).is_ok() && !program.defers(&device)));
 }

@@ -30,6 +30,8 @@ pub(super) struct DomainEntry {
     pub(super) device: Arc<DeviceAttributes>,
     pub(super) last_release: Ticket,
     pub(super) has_had_queue_pairs: bool,
+    /// The device kept a region that the program believes to be released.
+    pub(super) is_tainted: bool,
     context: Raw<ibv_context>,
     /// Those that are listed: small ones are not.
     regions: usize,
@@ -55,6 +57,14 @@ pub(super) struct QueuePairEntry {
 pub(super) struct Change {
     domains: [Raw<ibv_pd>; 2],
     pub(super) last_release: Ticket,
+}
+
+impl Change {
+    /// Whether a live queue pair would give peers a region that the program has released.
+    pub(super) fn is_tainted(&self) -> bool {
+        let ledger = Ledger::lock();
+        self.domains.iter().filter_map(|pd| ledger.domains.get(pd)).any(|entry| entry.is_tainted)
+    }
 }
 
 impl Drop for Change {
@@ -165,6 +175,7 @@ impl DomainEntry {
             device,
             last_release,
             has_had_queue_pairs: false,
+            is_tainted: false,
             context,
             regions: 0,
             alive,

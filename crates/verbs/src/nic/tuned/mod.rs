@@ -101,7 +101,8 @@ pub unsafe fn create_qp(
 ) -> io::Result<*mut ibv_qp> {
     // SAFETY: the caller's promise.
     unsafe {
-        let _change = begin_change(pd, (*init).srq, (*init).qp_type)?;
+        let change = begin_change(pd, (*init).srq, (*init).qp_type)?;
+        refuse_if_tainted(change.as_ref())?;
         let qp = created((lib.ibv_create_qp)(pd, init))?;
         Ledger::lock().add_queue_pair(qp, entry_of(qp.0));
         Ok(qp.0)
@@ -120,7 +121,10 @@ pub unsafe fn modify_qp(
 ) -> io::Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        let _change = begin_change((*qp).pd, (*qp).srq, (*qp).qp_type)?;
+        let change = begin_change((*qp).pd, (*qp).srq, (*qp).qp_type)?;
+        if mask & IBV_QP_STATE == 0 || (*attr).qp_state != IBV_QPS_ERR {
+            refuse_if_tainted(change.as_ref())?;
+        }
         Ledger::lock().add_queue_pair(Raw(qp), entry_of(qp));
         succeeded((lib.ibv_modify_qp)(qp, attr, mask))
     }
@@ -146,6 +150,19 @@ pub fn before_connecting(number: u32) -> io::Result<()> {
     // One that is known has waited when it was created, and has held releases back ever since.
     let known = Ledger::lock().knows_queue_pair(number);
     if known { Ok(()) } else { stop_deferring() }
+}
+
+/// A deferred release can fail after the program was told that it had succeeded, as when a memory
+/// window is still bound. Then only dead queue pairs keep peers from the region.
+fn refuse_if_tainted(change: Option<&ledger::Change>) -> io::Result<()> {
+    if change.is_some_and(ledger::Change::is_tainted) {
+        boundary::complain(
+            "the device would not release a region of this domain, so it gets no more live queue \
+             pairs: use a new domain, and free memory windows before their regions",
+        );
+        return Err(io::Error::from_raw_os_error(libc::EBUSY));
+    }
+    Ok(())
 }
 
 /// The domains whose regions a queue pair can reach: its own, and that of its shared receives.

@@ -205,13 +205,22 @@ pub(in crate::nic) unsafe fn release(
     // SAFETY: as above.
     let dead = |qp, device: &_| (!small || ended(qp)) && unsafe { is_dead(lib, qp, device) };
     // A region of the device's own memory has no address, and its owner is freed right after it.
+    // A fork-safe library counts marks by address, so a late release would keep the pages from a
+    // child forked meanwhile, and leave a new mapping at the same address unmarked.
     if (entry.is_some() || small && has_address)
+        && !FORK_SAFE.load(Ordering::Relaxed)
         && let Some(domain) = ledger.unreachable_domain(pd, dead)
         && (!small || domain.has_had_queue_pairs)
     {
         // Another owner may count on being the only one once the region is gone.
         let last_owner = memory.take_if(|memory| Arc::strong_count(memory) == 1);
-        return match releases::hand_over(move || deregister().inspect(|()| drop(last_owner))) {
+        let job = move || {
+            deregister().inspect_err(|_| {
+                std::mem::forget(last_owner);
+                Ledger::lock().domain(pd).into_iter().for_each(|domain| domain.is_tainted = true);
+            })
+        };
+        return match releases::hand_over(job) {
             Ok(ticket) => {
                 domain.last_release = ticket;
                 Ok(())

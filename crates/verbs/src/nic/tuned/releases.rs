@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -112,7 +113,8 @@ fn serve() {
             continue;
         };
         drop(queue);
-        if let Err(error) = job() {
+        // A job drops the program's own owner of the memory, whose panic must not end this thread.
+        if let Ok(Err(error)) = panic::catch_unwind(AssertUnwindSafe(job)) {
             tracing::warn!("the device refused a release in the background: {error}");
         }
         queue = lock();
