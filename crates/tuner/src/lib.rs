@@ -9,6 +9,7 @@
 mod opaque;
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::mem::transmute;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -137,6 +138,7 @@ unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
 }
 
 type Connect = unsafe extern "C" fn(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+type Cancellable = unsafe extern "C-unwind" fn(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
 
 unsafe fn connect(
     id: *mut rdma_cm_id,
@@ -152,18 +154,22 @@ unsafe fn connect(
         real = Some(function(LibCm::get().map_err(missing)?));
         Ok(())
     });
-    // SAFETY: the C contract. It may block, so it runs where the thread can be cancelled.
-    real.map_or(-1, |real| unsafe { real(id, terms) })
+    // SAFETY: the C contract. It may block, and `pthread_cancel` then unwinds these frames, which
+    // hold no destructor. The two types differ only in allowing that.
+    real.map_or(-1, |real| unsafe { transmute::<Connect, Cancellable>(real)(id, terms) })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_connect(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int {
+unsafe extern "C-unwind" fn rdma_connect(
+    id: *mut rdma_cm_id,
+    terms: *mut rdma_conn_param,
+) -> c_int {
     // SAFETY: the C contract.
     unsafe { connect(id, terms, |cm| cm.rdma_connect) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_accept(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int {
+unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int {
     // SAFETY: the C contract.
     unsafe { connect(id, terms, |cm| cm.rdma_accept) }
 }

@@ -32,7 +32,7 @@ fn stdout(output: &Output) -> String {
 /// The tuner, over `pinning.c`, over the soft device.
 struct Nic {
     libraries: String,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Nic {
@@ -48,7 +48,7 @@ impl Nic {
         let both = stdout(&with_a_nic("run --device nic -- printenv LD_PRELOAD"));
         let (soft, tuner) = both.split_once(':').unwrap();
         let libraries = format!("LD_PRELOAD={tuner}:{}:{soft}", pinning.display());
-        Some(Self { libraries, _folder: folder })
+        Some(Self { libraries, folder })
     }
 
     fn wrapper(&self, variables: &[&str]) -> Vec<OsString> {
@@ -149,6 +149,16 @@ fn auto_takes_a_nic_if_there_is_one_and_says_which_on_standard_error_alone() {
         assert_eq!(forced.status.code(), Some(1));
         assert_says(String::from_utf8_lossy(&forced.stderr), "use the soft device");
     }
+}
+
+#[test]
+fn a_thread_that_waits_for_its_connection_can_be_cancelled_under_the_tuner() {
+    let Some(nic) = Nic::build() else { return };
+    let program = nic.folder.path().join("cancel");
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Wextra", "-Werror", "-pthread", "tests/command/nic/cancel.c", "-lrdmacm"]);
+    stdout(&cc.arg("-o").arg(&program).output().unwrap());
+    stdout(&Command::new("env").arg(&nic.libraries).arg(program).output().unwrap());
 }
 
 #[test]
