@@ -77,7 +77,12 @@ impl Library {
         let existing = folder.ancestors().find_map(|path| path.canonicalize().ok());
         check_trusted(&existing.context("no part of it exists")?)?;
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        let folder = folder.canonicalize()?;
+        let named = folder;
+        let folder = named.canonicalize()?;
+        // Another user could plant a link in /tmp, and so pick which of our folders is used.
+        let itself = named.symlink_metadata()?;
+        let is_target = folder.metadata().is_ok_and(|target| target.ino() == itself.ino());
+        ensure!(is_ours(&itself) && (itself.is_symlink() || is_target), "it is another user's");
         let is_in_shared_folder = check_trusted(&folder)?;
         ensure!(!is_shared(&folder.metadata()?), "others can write to it");
         let flags = rustix::fs::statvfs(&folder)?.f_flag;
@@ -207,6 +212,18 @@ mod tests {
         set_mode(&open, 0o1777);
         assert!(LIBRARY.install_in(&open).is_err());
         assert!(LIBRARY.install_in(&open.join("below")).is_ok());
+    }
+
+    #[test]
+    fn a_link_is_followed_only_if_it_is_ours() {
+        let (home, elsewhere) = (private_folder(), private_folder());
+        let link = home.path().join("link");
+        std::os::unix::fs::symlink(&elsewhere, &link).unwrap();
+        assert!(LIBRARY.install_in(&link).is_ok());
+        if geteuid().is_root() {
+            std::os::unix::fs::lchown(&link, Some(65534), None).unwrap();
+            assert!(LIBRARY.install_in(&link).is_err());
+        }
     }
 
     #[test]

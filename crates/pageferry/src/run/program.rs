@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::Mode;
+use rustix::fs::{Mode, getxattr};
 use rustix::process::{getgid, getuid};
 
 /// The file that a shell would run for `name`.
@@ -35,6 +35,12 @@ pub(super) fn check_preloadable(path: &Path) -> anyhow::Result<()> {
              change the user first, as in `sudo pageferry run -- PROGRAM`"
         );
     }
+    let has_capabilities = getxattr(path, "security.capability", &mut [0_u8; 32][..]).is_ok();
+    ensure!(
+        !has_capabilities || getuid().is_root(),
+        "{shown} has file capabilities, so it ignores preloaded libraries: run a copy of it, \
+         which has none (the soft device needs no CAP_IPC_LOCK)"
+    );
     let mut head = Vec::with_capacity(4096);
     // A program may be executable without being readable.
     let _ = File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));

@@ -5,6 +5,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use rustix::fs::XattrFlags;
+
 use crate::support::{Running, free_port, installed, run, scratch};
 
 fn finish(arguments: &str) -> (Option<i32>, String) {
@@ -70,6 +72,10 @@ fn programs_that_cannot_take_the_library_are_refused_with_the_reason() {
     assert!(built.unwrap().success());
     refused(program.to_str().unwrap(), "linked statically");
     if rustix::process::geteuid().is_root() {
+        // As `setcap cap_ipc_lock=ep` stores it.
+        let value = [0x0200_0001_u32, 1 << 14, 0, 0, 0].map(u32::to_le_bytes).concat();
+        rustix::fs::setxattr(&program, "security.capability", &value, XattrFlags::empty()).unwrap();
+        refused(program.to_str().unwrap(), "file capabilities");
         fs::set_permissions(&program, Permissions::from_mode(0o4755)).unwrap();
         refused(program.to_str().unwrap(), "setuid");
     }
