@@ -1,7 +1,9 @@
 //! Unmodified programs from rdma-core, perftest, qperf and fio.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::Command;
 
 use crate::support::{Running, free_port, installed, pair, present, run, scratch};
 
@@ -84,8 +86,9 @@ fn perftest(tests: &[&str]) {
 fn perftest_runs_over_the_connection_manager() {
     perftest(&[
         "ib_write_bw -R -n 200 -b -q 8",
-        "ib_read_bw -R -n 200 --odp",
-        "ib_send_bw -R -n 200 -e",
+        "ib_read_bw -R -n 200 --odp -e",
+        // Not ib_send_bw, which on iWARP can sleep for a completion while it lacks a credit.
+        "ib_send_lat -R -n 20 -e",
         "ib_send_bw -R -n 1000 -s 1024 -b -q 8",
         "ib_atomic_bw -R -n 200",
         "ib_read_lat -R -n 20",
@@ -105,6 +108,29 @@ fn a_slow_receiver_slows_the_sender_and_a_polled_write_shows_whole() {
         "ib_send_lat -R -n 20 -r 1",
         "ib_write_lat -R -n 20 -s 1025",
     ]);
+}
+
+#[test]
+fn stock_programs_run_with_a_key() {
+    if !installed(&["rping", "ibv_rc_pingpong", "ib_write_bw"]) {
+        return;
+    }
+    let folder = scratch();
+    let key = folder.path().join("key");
+    let made = Command::new(env!("CARGO_BIN_EXE_pageferry")).arg("keygen").arg(&key).output();
+    assert!(made.unwrap().status.success());
+    std::os::unix::fs::chown(&key, Some(folder.path().metadata().unwrap().uid()), None).unwrap();
+    for (program, server, client) in [
+        ("rping -V -C 10 -S 65535 -a 127.0.0.1", "-s", "-c"),
+        ("ibv_rc_pingpong -g 0 -c -e -n 20", "", "127.0.0.1"),
+        ("ib_write_bw -F -R -n 100 -b -q 2", "", "127.0.0.1"),
+        ("ib_read_bw -F -n 100", "", "127.0.0.1"),
+        ("ib_send_bw -F -R -n 100", "", "127.0.0.1"),
+        ("ib_atomic_lat -F -R -n 20", "", "127.0.0.1"),
+    ] {
+        let both = format!("--key {} -- {program} -p PORT", key.display());
+        pair(&format!("{both} {server}"), &format!("{both} {client}"));
+    }
 }
 
 #[test]
