@@ -72,7 +72,7 @@ impl Credits {
     /// The peer announced `count` receives.
     pub fn add(&mut self, count: u32) {
         self.left = self.left.saturating_add(count);
-        self.asked = false;
+        self.asked &= count == 0;
     }
 
     /// Takes a credit for one Send.

@@ -51,6 +51,8 @@ pub struct Termination(pub [u8; 2]);
 impl Termination {
     /// The fault is the sender's own.
     pub const LOCAL: Self = Self([0x00, 0]);
+    /// The sender's memory cannot be backed. RFC 5040 leaves the code of a local fault open.
+    pub const MEMORY: Self = Self([0x00, 1]);
 
     /// Whether it refuses the key, range or rights of a Read or an atomic.
     pub fn refuses_read(self) -> bool {
@@ -93,6 +95,9 @@ impl fmt::Display for Termination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [kind, code] = self.0;
         let meaning = match (kind, code) {
+            (0x00, 1) => {
+                "its memory cannot be backed: its file system is full, or its huge-page pool empty"
+            }
             (0x00, _) => "a fault on its own host, see its log",
             (0x11, _) => "it refused the key, range or rights of a Write",
             (0x01, _) => "it refused the key, range or rights of a Read or an atomic",

@@ -31,14 +31,20 @@ pub(crate) fn soft_config() -> Result<SoftConfig, String> {
     Ok(config)
 }
 
-/// Logs to standard error if `PAGEFERRY_LOG` asks for it.
+/// Logs to standard error: bare warnings, unless `PAGEFERRY_LOG` asks for a log.
 pub(crate) fn start_logging() -> Result<(), String> {
     let levels = "off, error, warn, info, debug or trace";
-    if let Some(level) = variable("PAGEFERRY_LOG", levels, |text| text.parse::<LevelFilter>().ok())?
-    {
-        // It fails only in a forked child, which has the parent's logger.
-        let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).try_init();
-    }
+    let log = tracing_subscriber::fmt().with_writer(io::stderr);
+    // It fails only in a forked child, which has the parent's logger.
+    let _ = match variable("PAGEFERRY_LOG", levels, |text| text.parse::<LevelFilter>().ok())? {
+        Some(level) => log.with_max_level(level).try_init(),
+        None => log
+            .with_max_level(LevelFilter::WARN)
+            .without_time()
+            .with_level(false)
+            .with_target(false)
+            .try_init(),
+    };
     Ok(())
 }
 

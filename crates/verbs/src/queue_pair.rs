@@ -197,6 +197,7 @@ impl SharedReceiveQueue {
     }
 
     /// Calls `handler` once, on the device's thread, when fewer than `limit` receives are left.
+    /// It must not block or call the device.
     pub fn watch(&self, limit: u32, handler: impl Fn() + Send + Sync + 'static) -> Result<()> {
         let handler: Handler<()> = Arc::new(move |()| handler());
         self.backend.watch(limit, handler)

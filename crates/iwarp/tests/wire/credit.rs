@@ -32,3 +32,11 @@ fn a_stream_gets_credits_in_batches_before_it_runs_out() {
     }
     assert_eq!(packets, 40);
 }
+
+#[test]
+fn an_empty_credit_does_not_make_a_sender_ask_again() {
+    let mut credits = Credits::default();
+    assert_eq!(credits.spend(), Spend::Ask);
+    credits.add(0);
+    assert_eq!(credits.spend(), Spend::Wait);
+}

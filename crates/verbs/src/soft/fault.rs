@@ -26,10 +26,11 @@ impl Fault {
 
     /// Registered memory could not be read or written.
     pub(super) fn memory(error: io::Error) -> Self {
-        Self::local(format!(
+        let why = format!(
             "registered memory is unmapped or cannot be backed ({error}); \
              is the huge-page pool empty, or the file system full?"
-        ))
+        );
+        Self { tell: Some(Termination::MEMORY), ..Self::local(why) }
     }
 
     pub(super) fn socket(error: io::Error) -> Self {

@@ -128,6 +128,7 @@ impl Task {
 
     /// Events are edge-triggered. For the task itself, so that none comes before it has started.
     pub(super) fn watch(&self, socket: impl AsFd) -> io::Result<()> {
+        self.hung_up.store(false, Ordering::Relaxed);
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.thread.registry.register(
             &mut SourceFd(&socket.as_fd().as_raw_fd()),

@@ -92,6 +92,10 @@ impl Stream {
         unless_blocked(self.socket.shutdown(Shutdown::Write))
     }
 
+    pub(super) fn is_unacknowledged_for(&self, time: Duration) -> bool {
+        TcpInfo::of(self.as_fd()).is_unacknowledged_for(time)
+    }
+
     pub(super) fn time_on_link(&self) -> Duration {
         TcpInfo::of(self.as_fd()).time_on_link()
     }

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use pageferry_iwarp::Violation;
 use pageferry_iwarp::lane::{Batch, Run, TAIL};
 use pageferry_iwarp::order::LaneOrder;
+use pageferry_iwarp::{Refusal, Violation};
 use pageferry_memory::Target;
 use smallvec::SmallVec;
 
@@ -60,6 +60,8 @@ pub(super) struct BatchReader {
     index: usize,
     order: LaneOrder,
     due: VecDeque<Due>,
+    /// The run behind those. It fails the connection only when all before it has taken effect.
+    refused: Option<(u64, Refusal)>,
     /// Of the piece that is arriving.
     tails: Tails,
     unpacker: Unpacker,
@@ -71,6 +73,7 @@ impl BatchReader {
             index,
             order: LaneOrder::default(),
             due: VecDeque::new(),
+            refused: None,
             tails: Tails::new(),
             unpacker: Unpacker::default(),
         }
@@ -82,7 +85,7 @@ impl BatchReader {
         stream: &Stream,
         input: &mut Input,
     ) -> Outcome<Flow> {
-        if self.due.is_empty() {
+        if self.due.is_empty() && self.refused.is_none() {
             match input.parse(stream, 0, Batch::parse)? {
                 Next::Item(batch) => self.admit(link, &batch)?,
                 Next::Blocked => return Ok(Flow::Blocked),
@@ -102,7 +105,13 @@ impl BatchReader {
             link.signs.worked();
             self.advance(link, arrived)?;
         }
-        Ok(Flow::Again)
+        match self.refused {
+            Some((ticket, refusal)) if link.reach(self.index, ticket) => {
+                Err(Violation::Write(refusal).into())
+            }
+            Some(_) => Ok(Flow::Blocked),
+            None => Ok(Flow::Again),
+        }
     }
 
     fn admit(&mut self, link: &Link, batch: &Batch) -> Outcome {
@@ -110,10 +119,13 @@ impl BatchReader {
         link.expect_reply();
 
         for &run in &batch.runs {
-            let to = link
-                .queues
-                .resolve(run.to, run.len, Access::REMOTE_WRITE)
-                .map_err(Violation::Write)?;
+            let to = match link.queues.resolve(run.to, run.len, Access::REMOTE_WRITE) {
+                Ok(to) => to,
+                Err(refusal) => {
+                    self.refused = Some((run.ticket, refusal));
+                    break;
+                }
+            };
             let by_address = self.order.admit(&run, link.effective())?;
             let needs = if link.queues.keys.has_aliases() { run.ticket } else { by_address };
             self.due.push_back(Due { run, needs, to, tail: [0; TAIL], arrived: 0 });

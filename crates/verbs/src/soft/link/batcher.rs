@@ -17,8 +17,8 @@ use crate::soft::stream::Stream;
 const PAYLOAD: usize = 256 << 10;
 /// Or its zeros to this, so that the peer can start on them.
 const ZEROS: usize = 2 << 20;
-/// Zeros are found in whole pages, so a piece has at most this many runs.
-const RUNS_IN_PIECE: usize = STRIPE / 4096 + 2;
+/// Zeros are found in whole pages, and in a gather list a single byte can part two of them.
+const RUNS_IN_PIECE: usize = 2 * STRIPE / 4096 + 1;
 
 pub(super) struct Batcher {
     lanes: usize,

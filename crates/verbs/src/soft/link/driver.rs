@@ -63,13 +63,21 @@ pub(super) struct Ending {
     handler: Option<Handler<ConnectionEvent>>,
     /// The first one counts.
     fault: Option<Fault>,
+    /// The peer's Terminate, which counts once its lanes have been placed.
+    last_word: Option<Fault>,
     exiting: bool,
     streams_left: usize,
 }
 
 impl Ending {
     pub(super) fn new(handler: Handler<ConnectionEvent>, streams: usize) -> Self {
-        Self { handler: Some(handler), fault: None, exiting: false, streams_left: streams }
+        Self {
+            handler: Some(handler),
+            fault: None,
+            last_word: None,
+            exiting: false,
+            streams_left: streams,
+        }
     }
 }
 
@@ -78,6 +86,12 @@ impl Link {
     pub(in crate::soft) fn raise(&self, fault: Fault) {
         self.ending.lock().fault.get_or_insert(fault);
         self.sound_alert();
+    }
+
+    /// The peer has ended the first stream with `fault`. Writes that completed there before it may
+    /// still be on the lanes.
+    pub(super) fn note_last_word(&self, fault: Fault) {
+        self.ending.lock().last_word = Some(fault);
     }
 
     /// Has the link close soon, and returns how long that may take.
@@ -92,7 +106,8 @@ impl Link {
     pub(in crate::soft) fn close(&self, fault: Option<Fault>) -> Option<Fault> {
         let fault = {
             let mut ending = self.ending.lock();
-            ending.fault = ending.fault.take().or(fault);
+            // It explains a write that fails because the peer has gone.
+            ending.fault = ending.last_word.take().or(ending.fault.take()).or(fault);
             ending.fault.clone()
         };
         self.closing.store(true, Release);
@@ -206,6 +221,10 @@ impl Driver {
         }
         if reader.input.take_heard() {
             link.signs.heard();
+            // A lane carries nothing but requests, even while a compressed batch trickles in.
+            if self.index != FIRST {
+                link.signs.worked();
+            }
         }
         if flow == Flow::Done {
             reader.ended = true;
@@ -270,7 +289,8 @@ impl Driver {
     fn tick(&mut self, now: Instant) {
         let link = &*self.link;
         let situation = Situation {
-            peer_beats: link.terms.extended,
+            must_answer: link.terms.extended
+                || link.lanes[FIRST].stream.is_unacknowledged_for(self.watchdog.period),
             expecting: link.signs.peer_tickets() > link.effective()
                 || link.sequencer.lock().is_expecting(),
             hung_up: link.first_task().saw_hangup(),

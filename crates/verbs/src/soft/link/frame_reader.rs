@@ -64,6 +64,9 @@ impl FrameReader {
         }
         if let State::Parsed(frame) = self.state {
             match self.begin(link, frame)? {
+                Some(_) if matches!(frame.content, Content::Message(Message::Terminate(_))) => {
+                    return Ok(Flow::Done);
+                }
                 Some(state) => self.state = state,
                 None => return Ok(Flow::Blocked),
             }
@@ -192,7 +195,7 @@ fn act(link: &Link, message: Message) -> Outcome<bool> {
             let (kind, len) = (Completed::ReceiveWrite, len as usize);
             deliver(link, Delivery { kind, len, immediate: Some(value), solicited })?;
         }
-        Message::Terminate(cause) => return Err(terminated(link, cause)),
+        Message::Terminate(cause) => link.note_last_word(terminated(link, cause)),
         Message::Control(Control::Heartbeat { tickets }) => link.signs.peer_has_issued(tickets),
         Message::Control(Control::Fence { .. } | Control::SendImmediate(_)) => {}
         Message::Control(control @ (Control::Credit(_) | Control::Want)) => {

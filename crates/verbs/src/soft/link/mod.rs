@@ -226,12 +226,12 @@ impl Link {
 
     fn finish(&self, ticket: u64, tails: Tails) -> Outcome {
         let mut sequencer = self.sequencer.lock();
-        let woken =
-            sequencer.finish(ticket, tails, |tails| tails.iter().try_for_each(Tail::store))?;
+        let woken = sequencer.finish(ticket, tails, |tails| tails.iter().try_for_each(Tail::store));
+        // Also after an error, as some tickets may have taken effect before it.
         self.effective.store(sequencer.next(), Release);
         drop(sequencer);
         self.signs.worked();
-        self.wake(woken);
+        self.wake(woken?);
         Ok(())
     }
 

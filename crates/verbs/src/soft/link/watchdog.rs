@@ -58,7 +58,8 @@ impl Signs {
 /// The state of the link at a tick.
 #[derive(Clone, Copy)]
 pub(super) struct Situation {
-    pub(super) peer_beats: bool,
+    /// The peer sends heartbeats, or owes TCP an acknowledgement.
+    pub(super) must_answer: bool,
     /// A request, or the end of a stream, is known to be on its way.
     pub(super) expecting: bool,
     pub(super) hung_up: bool,
@@ -68,7 +69,7 @@ pub(super) struct Situation {
 /// It counts ticks, not time, so a pause of this very process is not held against the peer.
 pub(super) struct Watchdog {
     pub(super) timeout: Duration,
-    period: Duration,
+    pub(super) period: Duration,
     pub(super) next_tick: Instant,
     silent: Duration,
     stuck: Option<Duration>,
@@ -95,7 +96,7 @@ impl Watchdog {
         let (must_speak, alive, must_work, progress, patience) = match link.closing {
             true => (true, heard || wrote, true, wrote, self.timeout * DRAIN_PATIENCE),
             false if starved => (link.hung_up, heard, false, worked, self.timeout),
-            false => (link.peer_beats, heard, link.expecting, worked, self.timeout),
+            false => (link.must_answer, heard, link.expecting, worked, self.timeout),
         };
         self.silent = if must_speak && !alive { self.silent + self.period } else { Duration::ZERO };
         let stuck_on = self.stuck.filter(|_| !progress).map(|stuck| stuck + self.period);

@@ -26,15 +26,15 @@ pub(super) type Key = Zeroizing<[u8; 32]>;
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum KeyError {
     #[error(
-        "cannot read the key file {path}: {source}; make one with `pageferry keygen`, and let this user read it"
+        "cannot read the key file {path}: {cause}; make one with `pageferry keygen`, and let this user read it"
     )]
-    Unreadable { path: PathBuf, source: io::Error },
-    #[error("cannot create the key file {path}: {source}")]
-    Uncreatable { path: PathBuf, source: io::Error },
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot create the key file {path}: {cause}")]
+    Uncreatable { path: PathBuf, cause: io::Error },
     #[error("{path} exists already, and a key is never overwritten: choose another name")]
     Exists { path: PathBuf },
     #[error(
-        "the key file {path} is open to other users (mode {mode:04o}): run `chmod 600` on it, and replace the key if they may have used that"
+        "the key file {path} may be read by others or changed by its group (mode {mode:04o}): run `chmod 600` on it, and replace the key if they may have used that"
     )]
     Exposed { path: PathBuf, mode: u32 },
     #[error("{path} is no key file: {why}")]
@@ -86,7 +86,7 @@ impl KeyFile {
     /// Its group may read it, so that a service's user can.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, KeyError> {
         let path = path.as_ref();
-        let unreadable = |source| KeyError::Unreadable { path: path.into(), source };
+        let unreadable = |cause| KeyError::Unreadable { path: path.into(), cause };
         let file = Self(std::path::absolute(path).map_err(unreadable)?);
         file.read().map(|_| file)
     }
@@ -94,9 +94,9 @@ impl KeyFile {
     /// Writes a new random key to a new file that only its owner can read.
     pub fn generate(path: impl AsRef<Path>) -> Result<Self, KeyError> {
         let path = path.as_ref();
-        let failed = |source: io::Error| match source.kind() {
+        let failed = |cause: io::Error| match cause.kind() {
             io::ErrorKind::AlreadyExists => KeyError::Exists { path: path.into() },
-            _ => KeyError::Uncreatable { path: path.into(), source },
+            _ => KeyError::Uncreatable { path: path.into(), cause },
         };
         let digits = Zeroizing::new(hex::encode(Key::new(crate::soft::random().map_err(failed)?)));
         let mut file = OpenOptions::new()
@@ -117,7 +117,7 @@ impl KeyFile {
 
     pub(in crate::soft) fn read(&self) -> Result<Keyring, KeyError> {
         let path = || self.0.clone();
-        let unreadable = |source| KeyError::Unreadable { path: path(), source };
+        let unreadable = |cause| KeyError::Unreadable { path: path(), cause };
         let invalid = |why: &str| KeyError::Invalid { path: path(), why: why.into() };
         // Without O_NONBLOCK, opening a pipe would wait for a writer.
         let file = File::options()

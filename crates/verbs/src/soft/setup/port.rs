@@ -4,6 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Poll;
@@ -45,6 +46,7 @@ struct Port {
     program: Mutex<Option<(Handler<Caller>, Arc<OpenPort>)>>,
     invited: Mutex<HashMap<Secret, Party>>,
     callers: Arc<Quota>,
+    warned: Mutex<Option<Instant>>,
 }
 
 /// The lanes that have come for one invitation.
@@ -76,6 +78,7 @@ pub(super) fn listen(
         program: Mutex::new(None),
         invited: Mutex::default(),
         callers: Quota::new("callers", MAX_CALLERS),
+        warned: Mutex::new(None),
     });
     *port.program.lock() = Some((handler, Arc::new(OpenPort(port.clone()))));
     let mut door = Door { port: port.clone(), newcomers: VecDeque::new(), line: Arc::default() };
@@ -151,7 +154,7 @@ impl Door {
                 Some(_) if !has_room => Err(io::ErrorKind::QuotaExceeded.into()),
                 Some(socket) => socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK),
             };
-            match accepted.and_then(|(socket, _)| self.admit(socket)) {
+            match accepted.and_then(|(socket, peer)| self.admit(socket, inet(&peer))) {
                 Ok(()) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
                 // Out of room or descriptors. No new event comes for those in the backlog.
@@ -187,7 +190,7 @@ impl Door {
         true
     }
 
-    fn admit(&mut self, socket: Socket) -> io::Result<()> {
+    fn admit(&mut self, socket: Socket, peer: SocketAddr) -> io::Result<()> {
         let task = Task::new()?;
         let newcomer = Arc::new(Newcomer {
             task: task.clone(),
@@ -200,10 +203,10 @@ impl Door {
         task.start(async move {
             match port.sort(&newcomer, socket).await.map_err(|fault| fault.error) {
                 Ok(()) => {}
-                Err(error @ ConnectionError::Security(_)) => {
-                    tracing::warn!("refused a peer: {error}")
+                Err(error @ ConnectionError::Security(_)) if port.may_warn() => {
+                    tracing::warn!("pageferry: refused {peer}: {error}");
                 }
-                Err(error) => tracing::debug!("turned a connection away: {error}"),
+                Err(error) => tracing::debug!("turned {peer} away: {error}"),
             }
         });
         Ok(())
@@ -226,6 +229,15 @@ impl Opening {
 }
 
 impl Port {
+    /// Strangers must not fill the log.
+    fn may_warn(&self) -> bool {
+        let mut warned = self.warned.lock();
+        let due = warned.is_none_or(|when| when.elapsed() > Duration::from_secs(5));
+        if due {
+            *warned = Some(Instant::now());
+        }
+        due
+    }
     async fn sort(&self, newcomer: &Newcomer, socket: Socket) -> Outcome {
         let talk = Talk::new(&newcomer.task, &self.device);
         let mut stream = talk.adopt(socket)?;

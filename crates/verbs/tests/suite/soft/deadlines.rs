@@ -100,3 +100,17 @@ fn a_slow_link_is_no_stall_and_is_drained_after_a_disconnect() {
     pair.dialled.wait_ended(PATIENCE).unwrap();
     crate::fixture::assert_holds(&far, 0, &bytes);
 }
+
+#[test]
+fn a_standard_peer_that_is_cut_off_in_mid_transfer_is_noticed() {
+    if !super::process::is_behind_slow_link() {
+        return;
+    }
+    let config = SoftConfig { extensions: false, ..impatient() };
+    let pair = pair(&config, &config);
+    carry(&pair, b"up");
+    let cut = std::process::Command::new("ip").args(["link", "set", "lo", "down"]).status();
+    assert!(cut.unwrap().success());
+    assert!(!flood(&pair));
+    assert_eq!(failure(&pair.dialled), ConnectionError::Stalled(STALL));
+}

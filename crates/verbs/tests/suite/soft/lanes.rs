@@ -54,7 +54,11 @@ fn zero_runs_clear_every_kind_of_filled_target() {
         expected[100..][..len - 8192].fill(0);
         assert_holds(&far, 0, &expected);
         let traffic = pair.dialled.traffic();
-        assert!(traffic.wire_bytes < traffic.zero_bytes / 50, "{traffic:?}");
+        // The Write is not aligned, so one page of each stripe is sent.
+        assert!(
+            traffic.wire_bytes < ((len / STRIPE + 4) * PageSize::base().bytes()) as u64,
+            "{traffic:?}"
+        );
     }
 }
 
@@ -130,6 +134,28 @@ fn last_bytes_and_sends_wait_for_a_late_lane() {
         server.received();
         assert_holds(&far, 0, &vec![1; 4 * STRIPE]);
     });
+}
+
+#[test]
+fn writes_before_a_faulty_one_arrive_over_a_late_lane() {
+    for fault_is_local in [true, false] {
+        with_a_late_lane(|pair @ Pair { client, server, .. }, release| {
+            let bytes = noise(1, STRIPE / 8);
+            let near = client.region(&bytes);
+            let far = register(pair, Memory::allocate(2 * STRIPE, Pages::Plain).unwrap(), 0);
+            let unwritable = server.domain.allocate(STRIPE, Access::LOCAL_WRITE).unwrap();
+            for stripe in 0..2 {
+                client.queue_pair.write(0, near.whole(), far.remote(stripe * STRIPE)).unwrap();
+                client.sent();
+            }
+            let from = if fault_is_local { near.slice(0..STRIPE) } else { near.whole() };
+            client.queue_pair.write(0, from, unwritable.remote(0)).unwrap();
+            std::thread::sleep(Duration::from_millis(50));
+            release();
+            failure(&pair.accepted);
+            (0..2).for_each(|stripe| assert_holds(&far, stripe * STRIPE, &bytes));
+        });
+    }
 }
 
 #[test]
