@@ -113,26 +113,28 @@ fn without_proc_the_kernel_refuses_what_the_layout_cannot() {
 
 #[test]
 fn transparent_huge_pages_are_found_where_they_are() {
-    let memory = Memory::allocate(8 * MIB, Pages::Transparent);
+    let size = pageferry_memory::transparent_page_size().ok_or("the kernel has none");
+    let Some(huge) = need("transparent huge pages", size).map(PageSize::bytes) else { return };
+    let memory = Memory::allocate(4 * huge, Pages::Transparent);
     let Some(memory) = need("transparent huge pages", memory) else { return };
     let range = memory.range().unwrap();
     let parts = |kernel: Kernel| kernel.run(|| Process::Current.transparent_parts(range)).unwrap();
     assert_eq!(parts(Kernel::Running).bytes, 0);
     memory.prefault().unwrap();
-    let all_huge = (parts(Kernel::Running).bytes == 8 * MIB).then_some(()).ok_or("none are free");
+    let all_huge = (parts(Kernel::Running).bytes == 4 * huge).then_some(()).ok_or("none are free");
     let Some(()) = need("transparent huge pages", all_huge) else { return };
     let layout = memory.layout().with_transparent(Process::Current).unwrap();
     assert_eq!(TranslationTable::of(&layout).entries(), 4);
 
-    let at = |mib| HostAddr(range.start().0 + mib * MIB);
-    advise(HostRange::between(at(2), at(4)), Advice::LinuxDontNeed);
-    let left = [HostRange::between(at(0), at(2)), HostRange::between(at(4), at(8))];
+    let at = |page| HostAddr(range.start().0 + page * huge);
+    advise(HostRange::between(at(1), at(2)), Advice::LinuxDontNeed);
+    let left = [HostRange::between(at(0), at(1)), HostRange::between(at(2), at(4))];
     let found = parts(Kernel::Running);
     let Some(()) = need("Linux 6.7", found.ranges.first().map(drop).ok_or("no scan")) else {
         return;
     };
-    assert_eq!((found.bytes, &found.ranges[..]), (6 * MIB, &left[..]));
-    assert!((1..8 * MIB).contains(&parts(Kernel::Linux6_1).bytes));
+    assert_eq!((found.bytes, &found.ranges[..]), (3 * huge, &left[..]));
+    assert!((1..4 * huge).contains(&parts(Kernel::Linux6_1).bytes));
 }
 
 #[test]
