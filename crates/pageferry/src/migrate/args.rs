@@ -31,7 +31,7 @@ pub struct Args {
     /// Where the destination listens, if not on --address, as behind NAT
     #[arg(long, value_name = "HOST[:PORT]", value_parser = reachable)]
     listen: Option<Address>,
-    /// Pause the guest only once the rest of its memory can be sent in this time
+    /// Pause the guest only once the rest of its memory can be sent in this time, or in less if a few more passes allow
     #[arg(long, value_name = "TIME", default_value = "30ms", value_parser = downtime)]
     pub(super) max_downtime: Duration,
     /// Send no faster than this while the guest runs, such as 10Gbit [default: no limit]

@@ -62,6 +62,7 @@ impl Driver<'_> {
             source_resumed: None,
         };
         let (mut gave_up, mut ending_since) = (None, None::<Instant>);
+        let mut allowed_downtime = self.limits.downtime(1, None);
         let ending = loop {
             match handover::decide(&facts) {
                 Step::End(ending) => break ending,
@@ -91,6 +92,7 @@ impl Driver<'_> {
                     } else if !facts.cancel_sent {
                         gave_up = self.reason_to_give_up(began);
                         facts.give_up = gave_up.is_some();
+                        self.raise_downtime(&mut allowed_downtime);
                     }
                     tracing::trace!("{facts:?}");
                 }
@@ -141,6 +143,18 @@ impl Driver<'_> {
             Some(_) if history.completed() => Destination::Loaded,
             Some(_) if !history.failed() => Destination::Receiving,
             _ => Destination::Lost,
+        }
+    }
+
+    fn raise_downtime(&mut self, allowed: &mut Duration) {
+        let history = &self.source.history;
+        let due = self.limits.downtime(history.pass, self.progress.samples.last());
+        // At switchover another command would only keep the guest waiting.
+        if due > *allowed && history.status == "active" {
+            *allowed = due;
+            let limit = json!({"downtime-limit": due.as_millis()});
+            let patience = self.source_patience;
+            self.source.ask("migrate-set-parameters", limit, patience, &Interrupt::default());
         }
     }
 

@@ -1,4 +1,4 @@
-//! When to give up on a copy: it has stalled, cannot converge, or has taken too long.
+//! When to end a copy: its rest is small enough, or it has stalled, cannot converge, or has taken too long.
 
 use std::time::Duration;
 
@@ -7,6 +7,16 @@ use crate::output::human;
 
 /// Passes over memory that a guest is given once it cannot be slowed down any further.
 const PASSES_OF_GRACE: u64 = 10;
+/// QEMU counts its second pass just before it first considers pausing the guest.
+const FIRST_CHANCE: u64 = 2;
+const DOUBLINGS: u64 = 4;
+
+/// QEMU's `downtime-limit` during `pass`. QEMU pauses the guest as soon as the rest fits, even if one more short pass
+/// would leave far less. So the limit starts small and doubles with each pass.
+pub(super) fn downtime_in(pass: u64, max_downtime: Duration) -> Duration {
+    let halvings = DOUBLINGS.saturating_sub(pass.saturating_sub(FIRST_CHANCE));
+    (max_downtime / (1 << halvings)).max(Duration::from_millis(1))
+}
 
 #[derive(Debug)]
 pub(super) struct Limits {
@@ -18,6 +28,15 @@ pub(super) struct Limits {
 }
 
 impl Limits {
+    /// The downtime to allow now. A shorter one is not worth slowing the guest down, or running out of time.
+    pub(super) fn downtime(&self, pass: u64, latest: Option<&Sample>) -> Duration {
+        if latest.is_some_and(|now| now.throttle_percent > 0 || now.elapsed >= self.timeout / 2) {
+            self.max_downtime
+        } else {
+            downtime_in(pass, self.max_downtime)
+        }
+    }
+
     /// Why the copy should end now, `elapsed` after it began, judging by all its `samples`.
     pub(super) fn exceeded(&self, elapsed: Duration, samples: &[Sample]) -> Option<String> {
         let timed_out =
@@ -94,6 +113,22 @@ mod tests {
             Some((second, LIMITS.exceeded(elapsed, &samples)?))
         });
         verdict.expect("the timeout ends every copy")
+    }
+
+    #[test]
+    fn the_downtime_allowed_doubles_with_each_pass_up_to_the_maximum() {
+        let allowed = [0, 2, 3, 4, 5, 6, u64::MAX].map(|pass| LIMITS.downtime(pass, None));
+        assert_eq!(allowed.map(|span| span.as_millis()), [1, 1, 3, 7, 15, 30, 30]);
+        assert_eq!(downtime_in(1, Duration::from_millis(2)), Duration::from_millis(1));
+    }
+
+    #[test]
+    fn a_throttled_or_late_copy_is_allowed_the_whole_downtime() {
+        let throttled = Sample { throttle_percent: 20, ..Sample::default() };
+        let late = Sample { elapsed: LIMITS.timeout / 2, ..Sample::default() };
+        for sample in [throttled, late] {
+            assert_eq!(LIMITS.downtime(1, Some(&sample)), LIMITS.max_downtime);
+        }
     }
 
     #[test]

@@ -120,6 +120,21 @@ pub(super) fn check_source(source: &mut Side) -> anyhow::Result<String> {
     Ok(state)
 }
 
+/// Whether an earlier migration has ended as it should: the source has sent its guest, and the destination has
+/// received one just like it and runs it.
+pub(super) fn has_moved(source: &mut Side, destination: &mut Side) -> anyhow::Result<bool> {
+    let identity = |side: &mut Side| -> Result<_, qmp::Error> {
+        Ok([side.monitor.run("query-uuid")?, side.monitor.run("query-name")?])
+    };
+    let ((left, sent), (arrived, received)) = (states(source)?, states(destination)?);
+    Ok([left, sent.status] == ["postmigrate", "completed"]
+        && [arrived, received.status] == ["running", "completed"]
+        // Only a QEMU that has sent a guest reports on its RAM.
+        && received.ram.total == 0
+        && identity(source)? == identity(destination)?
+        && Shape::of(&mut source.monitor)?.differences(&Shape::of(&mut destination.monitor)?).is_empty())
+}
+
 /// Checks that the destination can take this source's guest.
 pub(super) fn check_pair(source: &mut Side, destination: &mut Side) -> anyhow::Result<()> {
     let (state, migration) = states(destination)?;

@@ -44,7 +44,15 @@ fn check_and_migrate(
     report: &mut Report,
 ) -> anyhow::Result<()> {
     let mut source = Side::connect(Role::Source, &args.from, args.stall_timeout)?;
-    let state = preflight::check_source(&mut source)?;
+    let state = match preflight::check_source(&mut source) {
+        Err(error) if error.is::<EarlierMigration>() && has_moved(&mut source, args) => {
+            (report.outcome, report.running) = (Outcome::Moved, Some(true));
+            let warning = "nothing was done now: the source had already sent its guest, and the destination runs one like it";
+            report.warnings.push(warning.to_owned());
+            return Ok(());
+        }
+        state => state?,
+    };
     let was_running = is_live(&state);
     report.running = Some(was_running);
     let mut destination = Side::connect(Role::Destination, &args.to, args.stall_timeout)?;
@@ -64,6 +72,12 @@ fn check_and_migrate(
     let result = session.run(progress);
     session.finish();
     result
+}
+
+fn has_moved(source: &mut Side, args: &Args) -> bool {
+    Side::connect(Role::Destination, &args.to, args.stall_timeout)
+        .and_then(|mut destination| preflight::has_moved(source, &mut destination))
+        .unwrap_or(false)
 }
 
 struct Session<'a> {
@@ -117,7 +131,7 @@ impl Session<'_> {
         let oldest = self.source.monitor.version().min(self.destination.monitor.version());
         let wanted = settings::wanted(self.args, &found, oldest);
         for (index, side) in [&mut self.source, &mut self.destination].into_iter().enumerate() {
-            self.undo[index] = found[index].unlike(&wanted[index]);
+            self.undo[index] = found[index].undoing(&wanted[index]);
             let changes = wanted[index].unlike(&found[index]);
             changes
                 .apply(&mut side.monitor)

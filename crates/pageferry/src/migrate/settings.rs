@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Args;
+use super::{Args, limits};
 use crate::qmp::{self, Monitor, Version};
 
 /// Capabilities that do not work over `rdma:`, or that would take the handover out of our hands.
@@ -74,6 +74,13 @@ impl Settings {
         unlike
     }
 
+    /// What leads back to these settings from `wanted`, whose parameters may change again during the copy.
+    pub(super) fn undoing(&self, wanted: &Self) -> Self {
+        let mut parameters = self.parameters.clone();
+        parameters.retain(|name, _| wanted.parameters.contains_key(name));
+        Self { parameters, ..self.unlike(wanted) }
+    }
+
     /// Whether QEMU has been told to use TLS, which it silently ignores over `rdma:`.
     pub(super) fn expects_tls(&self) -> bool {
         self.parameters.get("tls-creds").and_then(Value::as_str).is_some_and(|id| !id.is_empty())
@@ -118,7 +125,8 @@ pub(super) fn wanted(args: &Args, found: &[Settings; 2], oldest: Version) -> [Se
     source
         .parameters
         .insert("max-bandwidth".into(), json!(args.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)));
-    source.parameters.insert("downtime-limit".into(), json!(args.max_downtime.as_millis()));
+    let downtime = limits::downtime_in(1, args.max_downtime);
+    source.parameters.insert("downtime-limit".into(), json!(downtime.as_millis()));
     // The source can take its guest back only while the destination has not locked the disks.
     [source, both.with("late-block-activate", true)]
 }

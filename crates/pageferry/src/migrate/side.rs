@@ -145,6 +145,8 @@ pub(super) struct History {
     pub status: String,
     /// The migration has been `active`, so a peer has connected.
     pub connected: bool,
+    /// The number of the latest `MIGRATION_PASS` event.
+    pub pass: u64,
     /// The guest has been started.
     pub resumed: bool,
     /// When the guest was last stopped, by our clock.
@@ -166,6 +168,7 @@ impl History {
             "MIGRATION" => {
                 event.data["status"].as_str().unwrap_or_default().clone_into(&mut self.status)
             }
+            "MIGRATION_PASS" => self.pass = event.data["pass"].as_u64().unwrap_or(self.pass + 1),
             "RESUME" => self.resumed = true,
             "STOP" => (self.stopped_at, self.stop_timestamp) = (Some(read_at), event.timestamp),
             _ => {}

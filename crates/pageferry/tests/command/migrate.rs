@@ -91,6 +91,37 @@ fn qemus_on_other_hosts_are_migrated_with_fewer_figures() {
 }
 
 #[test]
+fn the_downtime_limit_starts_small_rises_with_the_passes_and_is_put_back() {
+    let busy = Machine { dirty_rate: 400 * MIB, working_set: 8 * MIB, ..machine() };
+    let (mut source, mut destination) = pair(&busy, &soft(&[]));
+    // The operator's own limit is the one that the command starts with.
+    source.monitor.call("migrate-set-parameters", json!({"downtime-limit": 2})).unwrap();
+    let limit = |qemu: &mut Qemu| settings(qemu)[1]["downtime-limit"].clone();
+    let options = ["--bandwidth=40MiB/s", "--max-downtime=32ms", "--no-throttle"];
+    let migration = Migration::start(&source, &destination, &options);
+    wait_for_copying(&mut source);
+    let first = limit(&mut source);
+    let pass = source.monitor.run("query-migrate").unwrap()["ram"]["dirty-sync-count"].as_u64();
+    assert!(first == 2 || pass > Some(2), "{first} ms in pass {pass:?}");
+    wait_until("the whole downtime is allowed", || limit(&mut source) == 32);
+    signal(migration.pid(), Signal::INT);
+    migration.end();
+    assert_stayed(&mut source, &mut destination);
+    assert_eq!(limit(&mut source), 2);
+}
+
+#[test]
+fn a_second_run_after_a_move_says_moved_but_only_of_that_destination() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    Migration::start(&source, &destination, &[]).end().expect("moved");
+    let again = Migration::start(&source, &destination, &[]).end().expect("moved");
+    assert_says(&again["warnings"], "nothing was done");
+    assert_moved(&mut source, &mut destination);
+    let stranger = crate::support::source(&machine(), &soft(&[]));
+    Migration::start(&source, &stranger, &[]).end().expect("in-doubt");
+}
+
+#[test]
 fn a_paused_guest_arrives_paused() {
     let (mut source, mut destination) = pair(&machine(), &soft(&[]));
     source.monitor.run("stop").unwrap();
