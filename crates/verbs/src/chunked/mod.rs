@@ -25,6 +25,7 @@ mod credits;
 mod error;
 mod ledger;
 mod record;
+mod search;
 mod target;
 mod terms;
 mod writer;

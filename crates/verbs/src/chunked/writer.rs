@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::channel::{MAX_WRITES, PAYLOAD_LEN};
 use super::ledger::{Ledger, Route};
 use super::record::OVERHEAD;
-use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
+use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms, search};
 use crate::memory::Memory;
 use crate::{Access, Region};
 
@@ -54,6 +54,7 @@ pub struct Writer<'a> {
     ledger: Ledger,
     /// For each memory, the offset from which the target's is known to be zero.
     zero_from: Vec<usize>,
+    search_threads: usize,
     regions: HashMap<Chunk, Region>,
     registered_bytes: u64,
     /// Chunks that are asked for and not yet granted.
@@ -84,6 +85,7 @@ impl<'a> Writer<'a> {
             parts: parts.to_vec(),
             ledger: Ledger::new(terms.slots, terms.chunk_len),
             zero_from: parts.iter().map(|part| if terms.zeroed { 0 } else { part.len() }).collect(),
+            search_threads: search::threads(),
             regions: HashMap::new(),
             registered_bytes: 0,
             asked: 0,
@@ -155,7 +157,7 @@ impl<'a> Writer<'a> {
     /// chunks is copied through the channel. Call it before pausing a guest.
     pub fn freeze(&mut self) -> Result<()> {
         self.ledger.freeze();
-        self.must_pin_all = false;
+        (self.must_pin_all, self.search_threads) = (false, 1);
         self.wait_until(|writer| writer.asked == 0)
     }
 
@@ -184,7 +186,7 @@ impl<'a> Writer<'a> {
         let is_first = range.start >= std::mem::replace(zero_from, range.end.max(*zero_from));
         let mut gaps = Vec::new();
         if is_first {
-            memory.zero_runs(range.start, range.len(), &mut gaps);
+            gaps = search::zero_runs(memory, range.clone(), self.search_threads);
             gaps.retain(|gap| gap.len() >= LEAST_GAP.min(range.len()));
         } else if !self.ledger.holds(chunk) && memory.is_zero(range.start, range.len())? {
             return self.zero(chunk.part, range);
