@@ -73,7 +73,7 @@ impl Ram {
     /// Promises that a destination's memory is all zero, as it is when newly mapped. The engine
     /// then need not make sure, which takes time and on hugetlb memory allocates every page.
     ///
-    /// The promise is spent by the first migration into it, even a failed one.
+    /// The promise is spent by the first migration into or out of it, even a failed one.
     #[must_use]
     pub fn assume_zeroed(self) -> Self {
         self.zeroed.store(true, Ordering::Relaxed);

@@ -26,6 +26,8 @@ impl Migration {
         vm: &mut dyn Vm,
     ) -> Result<Report, Failure> {
         let began = Instant::now();
+        // A guest has run in it, and may come back to it.
+        ram.take_zeroed();
         let channel = Channel::connect(&self.device, to);
         let mut channel = self.configure(channel.map_err(|error| Failure::Stayed(error.into()))?);
         let outcome = self.greet(&mut channel, ram).map_err(Failure::Stayed).and_then(|writer| {

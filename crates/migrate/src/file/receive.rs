@@ -45,7 +45,8 @@ impl Receiver {
             _ if path.is_dir() || names_folder || path.file_name().is_none() => {
                 return refuse(io::ErrorKind::IsADirectory, "it names a folder, not a file");
             }
-            Ok(found) if !found.is_file() && !found.is_symlink() => {
+            // Also through a link, such as /dev/stdout.
+            Ok(_) if path.metadata().is_ok_and(|found| !found.is_file()) => {
                 return refuse(io::ErrorKind::InvalidInput, "it is not a regular file");
             }
             Ok(_) if !overwrite => return refuse(io::ErrorKind::AlreadyExists, "it exists"),

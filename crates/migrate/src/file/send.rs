@@ -41,7 +41,13 @@ impl Sender {
     /// that it is whole, flushed and under its name there.
     pub fn send(&mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
         let migration = Migration { description: DESCRIPTION.to_vec(), ..migration.clone() };
-        migration.send(to, &self.ram, &mut self.holes, &mut self.original)
+        match migration.send(to, &self.ram, &mut self.holes, &mut self.original) {
+            // The device can only say that it could not read a file that was cut short.
+            Err(Failure::Stayed(cause @ Error::Transfer(_))) => {
+                Err(Failure::Stayed(self.original.check_unchanged().err().unwrap_or(cause)))
+            }
+            outcome => outcome,
+        }
     }
 }
 
@@ -71,18 +77,25 @@ struct Original {
     before: Metadata,
 }
 
+impl Original {
+    fn check_unchanged(&self) -> Result<()> {
+        let now = self.file.metadata().map_err(cannot("read", &self.path))?;
+        if (now.len(), now.modified().ok()) == (self.before.len(), self.before.modified().ok()) {
+            return Ok(());
+        }
+        let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");
+        Err(cannot("send", &self.path)(cause))
+    }
+}
+
 impl Vm for Original {
     fn pause(&mut self) -> HookResult {
         Ok(())
     }
 
     fn save(&mut self) -> HookResult<Vec<u8>> {
-        let now = self.file.metadata()?;
-        if (now.len(), now.modified()?) == (self.before.len(), self.before.modified()?) {
-            return Ok(Vec::new());
-        }
-        let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");
-        Err(cannot("send", &self.path)(cause).into())
+        self.check_unchanged()?;
+        Ok(Vec::new())
     }
 
     fn load(&mut self, _: &[u8]) -> HookResult {

@@ -142,6 +142,25 @@ fn nothing_is_overwritten_unasked() {
 }
 
 #[test]
+fn a_link_to_a_device_is_not_replaced() {
+    let folder = TempDir::new().unwrap();
+    let link = folder.path().join("stdout");
+    std::os::unix::fs::symlink("/dev/null", &link).unwrap();
+    assert!(Receiver::create(&link, true).unwrap_err().to_string().contains("not a regular file"));
+}
+
+#[test]
+fn a_file_that_is_cut_short_meanwhile_never_appears() {
+    let folder = TempDir::new().unwrap();
+    let from = sparse_file(folder.path().join("from"), 4 * MIB, &[(0, 4 * MIB)]);
+    let (file, mut hosts) = (File::options().write(true).open(&from).unwrap(), hosts());
+    hosts.source.on_progress = Some(Arc::new(move |_| file.set_len(5000).unwrap()));
+    let causes = copy(&hosts, &from, Receiver::create(&folder.path().join("to"), false).unwrap());
+    assert!(causes.as_ref().unwrap_err()[0].contains("changed meanwhile"), "{causes:?}");
+    assert_eq!(names_in(folder.path()), 1);
+}
+
+#[test]
 fn a_file_that_changes_meanwhile_never_appears() {
     let folder = TempDir::new().unwrap();
     let from = sparse_file(folder.path().join("from"), MIB, &[(0, MIB)]);

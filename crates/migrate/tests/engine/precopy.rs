@@ -190,3 +190,22 @@ fn a_zeroed_destination_is_spared_zeros_only_where_it_still_has_them() {
         }
     }
 }
+
+#[test]
+fn memory_that_a_guest_has_left_no_longer_counts_as_zeroed() {
+    let (home, away, hosts) = (empty_memory(), empty_memory(), Hosts::new());
+    let ram = Ram::new(&home).unwrap().assume_zeroed();
+    home.write_slice(&vec![1; MIB], GuestAddress(0)).unwrap();
+    std::thread::scope(|scope| {
+        let (listener, destination, there) = (&hosts.listener, &hosts.destination, Ram::new(&away));
+        scope.spawn(move || {
+            destination.receive(listener, &there.unwrap(), &mut Puppet::new()).unwrap()
+        });
+        let tracker = &mut BitmapTracker::new(&home);
+        hosts.source.send(hosts.address, &ram, tracker, &mut Puppet::new()).unwrap();
+    });
+    away.write_slice(&vec![0; MIB], GuestAddress(0)).unwrap();
+    let tracker = &mut BitmapTracker::new(&away);
+    moved(hosts.migrate_into(tracker, (&away, &mut Puppet::new()), (&ram, &mut Puppet::new())));
+    assert_same(&away, &home);
+}

@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
 
     let mut outcome = sender.send(&migration, first);
     for address in others {
-        if outcome.as_ref().is_err_and(|failure| is_unreachable(failure.cause())) {
+        if matches!(&outcome, Err(Failure::Stayed(cause)) if is_unreachable(cause)) {
             outcome = sender.send(&migration, address);
         }
     }
