@@ -64,7 +64,10 @@ impl Display for DeviceFacts {
             return writeln!(f, "pins nothing and registers any size at once");
         }
         let link = if self.active { "up" } else { "down" };
-        writeln!(f, "link {link}, regions of up to {}", human::size(self.max_region_bytes))?;
+        match self.max_region_bytes {
+            u64::MAX => writeln!(f, "link {link}, states no limit for regions"),
+            limit => writeln!(f, "link {link}, regions of up to {}", human::size(limit)),
+        }?;
         writeln!(f, "  on demand: {}", list(self.on_demand.clone(), ", ", "nothing"))?;
         writeln!(f, "  hugetlb:   {}", self.plan_for_hugetlb.join("; else "))?;
         writeln!(f, "  other:     {}", self.plan_for_other.join("; else "))

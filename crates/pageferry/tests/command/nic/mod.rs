@@ -162,6 +162,11 @@ fn a_thread_that_waits_for_its_connection_can_be_cancelled_under_the_tuner() {
 }
 
 #[test]
+fn doctor_makes_up_no_limit_for_a_nic_that_states_none() {
+    assert_says(stdout(&with_a_nic("doctor")), "states no limit for regions");
+}
+
+#[test]
 fn a_key_never_goes_with_a_nic() {
     let folder = tempfile::tempdir().unwrap();
     let key = keygen(folder.path(), "key");
