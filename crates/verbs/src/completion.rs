@@ -122,6 +122,7 @@ impl CompletionQueue {
     }
 
     /// Makes the next completion that is added announce the queue on its channel, once.
+    /// An announcement can also come without a completion.
     pub fn arm(&self, wake: Wake) -> Result<()> {
         self.backend.arm(wake)
     }

@@ -125,6 +125,13 @@ impl Queue {
         }
     }
 
+    /// Announces the queue, if it is armed for anything, though nothing has been added.
+    pub(super) fn nudge(&self) {
+        if self.state.lock().armed.take_if(|wake| *wake == Wake::Any).is_some() {
+            self.channel.0.push((self.identity, self.tag));
+        }
+    }
+
     /// Drops the completions of a queue pair that is destroyed or reset.
     pub(super) fn forget(&self, queue_pair: QueuePairNumber) {
         let mut state = self.state.lock();
@@ -153,10 +160,8 @@ impl backend::CompletionQueue for Queue {
     }
 
     fn announce_leftovers(&self) {
-        let mut state = self.state.lock();
-        if !state.entries.is_empty() && state.armed.take_if(|wake| *wake == Wake::Any).is_some() {
-            drop(state);
-            self.channel.0.push((self.identity, self.tag));
+        if self.has_entries.load(Ordering::Acquire) {
+            self.nudge();
         }
     }
 }

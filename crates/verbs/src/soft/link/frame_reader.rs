@@ -160,7 +160,7 @@ impl Placing {
     fn conclude(&self, link: &Link) -> Outcome {
         let Segment { destination, len, last: true } = self.segment else { return Ok(()) };
         match destination {
-            Destination::Write(_) => {}
+            Destination::Write(_) => link.queues.written(len),
             Destination::Response(_) => link.queues.answered()?,
             Destination::Receive { offset, solicited, immediate } => {
                 deliver(

@@ -296,6 +296,14 @@ impl Queues {
         self.state.lock().send.has_send_under_way()
     }
 
+    /// `ib_send_bw -e` sleeps on its send queue while it waits for a credit, which its peer writes
+    /// as four bytes. Only an event without a completion, which the verbs allow, gets it going.
+    pub(super) fn written(&self, len: usize) {
+        if len == size_of::<u32>() {
+            self.state.lock().send.nudge();
+        }
+    }
+
     pub(super) fn has_unpolled_receives(&self) -> bool {
         self.state.lock().receive.has_unpolled()
     }

@@ -103,6 +103,10 @@ impl SendQueue {
         self.depth.saturating_sub(self.places.used()) as usize
     }
 
+    pub(super) fn nudge(&self) {
+        self.completions.nudge();
+    }
+
     pub(super) fn oldest(&self) -> Serial {
         self.oldest
     }
