@@ -3,7 +3,8 @@
 # Prints what tshark makes of an rping without CRCs and one with them.
 # It needs a network namespace to itself.
 set -euo pipefail
-run=("$1" run --device=soft -- timeout 30 rping -a 127.0.0.1 -p 7174 -C 3 -S 1001 -V)
+# No lanes: they are not iWARP, and tshark would guess a protocol from their random ports.
+run=("$1" run --device=soft --lanes=0 -- timeout 30 rping -a 127.0.0.1 -p 7174 -C 3 -S 1001 -V)
 trap 'jobs -p | xargs -r kill' EXIT
 
 ip link set lo up
@@ -35,5 +36,5 @@ kill "$capturing"
 wait
 
 # Those two protocols run on iWARP, and would claim rping's messages as their own.
-tshark -r capture -V -Y tcp -o tcp.try_heuristic_first:TRUE \
+tshark -r capture -V -Y tcp -o tcp.try_heuristic_first:TRUE -o tcp.reassemble_out_of_order:TRUE \
     --disable-protocol rpcordma --disable-protocol smb_direct
