@@ -55,21 +55,38 @@ impl UserfaultTracker {
     }
 }
 
-/// Each mapping's pages, where they start in the guest, and whether they are private and anonymous.
-fn mappings(ram: &Ram) -> impl Iterator<Item = (HostRange, GuestAddress, bool)> {
-    ram.layout.iter().zip(&ram.parts).flat_map(|(region, part)| {
-        part.layout().mappings().iter().map(|mapping| {
-            let offset = mapping.range.start().0 - part.start().0;
-            let pages = mapping.range.align_outward(mapping.page_size).unwrap_or(mapping.range);
-            let is_plain = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
-            (pages, GuestAddress(region.start.0 + offset as u64), is_plain)
-        })
-    })
+/// Bytes of the guest that are consecutive on the host too.
+struct Piece {
+    bytes: HostRange,
+    start: GuestAddress,
+    /// The whole pages around `bytes`, which it may share with another piece.
+    pages: HostRange,
+    /// Whether it is private and anonymous.
+    is_plain: bool,
 }
 
-fn in_guest(run: HostRange, pages: HostRange, start: GuestAddress) -> GuestRange {
-    let offset = run.start().0 - pages.start().0;
-    GuestRange { start: GuestAddress(start.0 + offset as u64), len: run.len() }
+impl Piece {
+    fn all(ram: &Ram) -> Vec<Self> {
+        let mut pieces = Vec::new();
+        for (region, part) in ram.layout.iter().zip(&ram.parts) {
+            let mut start = region.start;
+            for mapping in part.layout().mappings() {
+                let bytes = mapping.range;
+                let pages = bytes.align_outward(mapping.page_size).unwrap_or(bytes);
+                let is_plain = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
+                pieces.push(Self { bytes, start, pages, is_plain });
+                start = GuestAddress(start.0.saturating_add(bytes.len() as u64));
+            }
+        }
+        pieces
+    }
+
+    /// Where the guest sees this piece's part of `run`.
+    fn in_guest(&self, run: HostRange) -> Option<GuestRange> {
+        let common = Some(self.bytes.intersection(run)).filter(|common| !common.is_empty())?;
+        let offset = common.start().0 - self.bytes.start().0;
+        Some(GuestRange { start: GuestAddress(self.start.0 + offset as u64), len: common.len() })
+    }
 }
 
 impl DirtyTracker for UserfaultTracker {
@@ -81,13 +98,13 @@ impl DirtyTracker for UserfaultTracker {
             let cure = "it needs Linux 6.7 or later, and a seccomp filter that allows it";
             io::Error::new(error.kind(), format!("userfaultfd is not available ({error}): {cure}"))
         })?);
-        for (pages, start, is_plain) in mappings(&self.ram) {
-            watch.register(pages)?;
+        for piece in Piece::all(&self.ram) {
+            watch.register(piece.pages)?;
             // Once protected, an empty entry looks like swap. So note them while protecting.
             // Linux 6.12 skips those in existing page tables here, and later calls them written.
-            watch.protect(pages, 0, PRESENT | SWAPPED, |run, categories| {
-                if is_plain && categories == 0 && run.pages(PageSize::base()) >= LEAST_PAGES {
-                    self.untouched.push(in_guest(run, pages, start));
+            watch.protect(piece.pages, 0, PRESENT | SWAPPED, |run, categories| {
+                if piece.is_plain && categories == 0 && run.pages(PageSize::base()) >= LEAST_PAGES {
+                    self.untouched.extend(piece.in_guest(run));
                 }
             })?;
         }
@@ -96,9 +113,12 @@ impl DirtyTracker for UserfaultTracker {
 
     fn collect(&mut self, dirty: &mut DirtyPages) -> io::Result<()> {
         let watch = self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
-        mappings(&self.ram).try_for_each(|(pages, start, _)| {
-            watch.protect(pages, WRITTEN, WRITTEN, |run, _| dirty.mark(in_guest(run, pages, start)))
-        })
+        let pieces = Piece::all(&self.ram);
+        // A write is reported once, so it goes to every piece on its page.
+        let mut mark = |run, _| {
+            pieces.iter().filter_map(|piece| piece.in_guest(run)).for_each(|at| dirty.mark(at));
+        };
+        pieces.iter().try_for_each(|piece| watch.protect(piece.pages, WRITTEN, WRITTEN, &mut mark))
     }
 
     fn stop(&mut self) {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 
-use pageferry_migrate::verbs::memory::PageSize;
+use pageferry_migrate::verbs::memory::{Memory, PageSize, Pages};
 use pageferry_migrate::vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, MmapRegion,
 };
@@ -120,6 +120,29 @@ fn userfaultfd_tracks_base_pages_under_a_huge_one() {
     tracker.collect(&mut dirty).unwrap();
     let runs: Vec<_> = dirty.runs().collect();
     assert_eq!(runs, [(0, 5 * MIB..5 * MIB + PageSize::base().bytes())]);
+}
+
+/// As when one mapping on huge pages is split at the hole below 4 GiB.
+#[test]
+fn userfaultfd_sees_writes_to_a_page_that_two_regions_share() {
+    let page = PageSize::base().bytes();
+    let whole = Arc::new(Memory::allocate(4 * page, Pages::Plain).unwrap());
+    whole.write_at(0, &vec![1; 4 * page]).unwrap();
+    let cut = page + page / 2;
+    let ram =
+        Ram::from_regions([(0, 0, cut), (HIGH, cut, 4 * page - cut)].map(|(at, from, len)| {
+            (GuestAddress(at), Arc::new(Memory::slice(&whole, from, len).unwrap()))
+        }));
+    let mut tracker = UserfaultTracker::new(&ram);
+    let Some(()) = need("asynchronous userfaultfd", tracker.start()) else { return };
+    let mut dirtied_by = |offset| {
+        let mut dirty = DirtyPages::new(ram.layout());
+        whole.write_at(offset, &[2]).unwrap();
+        tracker.collect(&mut dirty).unwrap();
+        dirty.runs().collect::<Vec<_>>()
+    };
+    assert_eq!(dirtied_by(cut), [(0, page..cut), (1, 0..page)]);
+    assert_eq!(dirtied_by(2 * page), [(1, 0..2 * page)]);
 }
 
 #[test]
