@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::{DESCRIPTION, cannot, holes, map};
@@ -25,7 +25,9 @@ impl Sender {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
         let file = file.map_err(cannot("open", path))?;
         let before = file.metadata().map_err(cannot("open", path))?;
-        let len = usize::try_from(before.len()).ok().filter(|_| before.is_file());
+        // Those of /proc claim to be regular and empty.
+        let hides_bytes = || before.len() == 0 && file.read_at(&mut [0], 0).is_ok_and(|n| n > 0);
+        let len = usize::try_from(before.len()).ok().filter(|_| before.is_file() && !hides_bytes());
         let len = len.ok_or(io::Error::other("it is not a regular file"));
         let ram = map(&file, path, len.map_err(cannot("send", path))?, libc::PROT_READ)?;
         let holes = Holes(holes::find(&file, before.len()).map_err(cannot("read", path))?);

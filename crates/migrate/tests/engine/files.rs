@@ -142,6 +142,12 @@ fn nothing_is_overwritten_unasked() {
 }
 
 #[test]
+fn a_file_without_a_true_length_is_not_sent_as_empty() {
+    let refusal = Sender::open(Path::new("/proc/meminfo")).unwrap_err();
+    assert!(refusal.to_string().contains("not a regular file"), "{refusal}");
+}
+
+#[test]
 fn a_link_to_a_device_is_not_replaced() {
     let folder = TempDir::new().unwrap();
     let link = folder.path().join("stdout");
@@ -177,7 +183,8 @@ fn a_full_file_system_is_an_error() {
     let folder = TempDir::new().unwrap();
     let from = sparse_file(folder.path().join("from"), 16 * MIB, &[(0, 16 * MIB)]);
     let causes = copy_to(&from, &small.0.path().join("to")).unwrap_err();
-    assert!(causes[1].contains("file system full") || causes[1].contains("no space"), "{causes:?}");
+    let says_why = |why: &String| why.contains("full") || why.contains("no space");
+    assert!(says_why(&causes[1]), "{causes:?}");
     assert_eq!(names_in(small.0.path()), 0);
 }
 

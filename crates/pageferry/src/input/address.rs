@@ -43,7 +43,9 @@ impl FromStr for Address {
             None if is_ipv6(bare) => (bare, None),
             None => bare.rsplit_once(':').map_or((bare, None), |(host, port)| (host, Some(port))),
         };
-        let is_name = !host.is_empty() && host.chars().all(is_name_character);
+        // A lone number is a port, which the resolver would take for an IPv4 address.
+        let is_name =
+            host.chars().all(is_name_character) && !host.chars().all(|c| c.is_ascii_digit());
         if !is_name && !is_ipv6(host) {
             return Err(refuse("names no host"));
         }
@@ -147,6 +149,7 @@ mod tests {
         for text in [
             "",
             ":4444",
+            "4444",
             "host:",
             "host:70000",
             "host,to=5",

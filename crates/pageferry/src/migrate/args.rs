@@ -96,7 +96,8 @@ fn reachable(text: &str) -> Result<Address, UsageError> {
     }
 }
 
-fn downtime(text: &str) -> Result<Duration, UsageError> {
+/// A time that QEMU takes as its `downtime-limit`.
+pub(crate) fn downtime(text: &str) -> Result<Duration, UsageError> {
     let span = Some(input::duration(text)?).filter(|span| DOWNTIME.contains(span));
     span.ok_or_else(|| UsageError("QEMU accepts a downtime from 1ms to 2000s".into()))
 }

@@ -20,6 +20,7 @@ use std::path::{self, Path};
 use anyhow::{Context, ensure};
 
 pub use args::Args;
+pub(crate) use args::downtime;
 pub use preflight::{RamBlock, parse_ram_blocks};
 
 use crate::exit::{Exit, UsageError};

@@ -41,6 +41,7 @@ fn what_cannot_be_run_is_refused_with_the_cure() {
     for (line, status, words) in [
         ("--size=2048", 2, "512M or 2G"),
         ("--mix=0:0:0", 2, "three weights"),
+        ("--max-downtime=0.5ms", 2, "from 1ms"),
         ("--backing=1g --size=512M", 2, "whole number of 1 GiB"),
         ("--backing=2m --size=1000T", 1, "nr_hugepages"),
         ("--size=1000T", 1, "is available"),

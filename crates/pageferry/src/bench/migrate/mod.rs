@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = working_set)]
     pub working_set: u64,
     /// QEMU's downtime limit
-    #[arg(long, value_name = "TIME", default_value = "30ms", value_parser = input::duration)]
+    #[arg(long, value_name = "TIME", default_value = "30ms", value_parser = crate::migrate::downtime)]
     pub max_downtime: Duration,
     /// When a migration counts as not converging
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = input::duration)]

@@ -30,7 +30,7 @@ pub enum Way {
     MultifdTls,
     /// pageferry's soft device, with QEMU registering chunk by chunk
     Rdma,
-    /// pageferry's soft device, as `pageferry migrate` uses it
+    /// pageferry's soft device, with all memory registered at once, as by `pageferry migrate`
     RdmaPinAll,
     /// pageferry's engine for Rust VMMs, with a thread that writes as the guest does
     Engine,
