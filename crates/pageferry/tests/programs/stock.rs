@@ -87,7 +87,7 @@ fn perftest_runs_over_the_connection_manager() {
     perftest(&[
         "ib_write_bw -R -n 200 -b -q 8",
         "ib_read_bw -R -n 200 --odp -e",
-        // Not ib_send_bw, which on iWARP can sleep for a completion while it lacks a credit.
+        "ib_send_bw -R -n 200 -e",
         "ib_send_lat -R -n 20 -e",
         "ib_send_bw -R -n 1000 -s 1024 -b -q 8",
         "ib_atomic_bw -R -n 200",
