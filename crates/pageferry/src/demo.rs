@@ -26,8 +26,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     // Two guests, and as much again for everything else.
     let room = migrate::available_memory().map_or(LARGEST_GUEST, |bytes| bytes / 4);
     let size = 1 << room.clamp(SMALLEST_GUEST, LARGEST_GUEST).ilog2();
-    let settings =
-        migrate::Args::parse_from(["demo", "--dirty=16MiB/s", "tcp", "multifd", "rdma-pin-all"]);
+    let settings = migrate::Args::parse_from([
+        "demo",
+        "--dirty=16MiB/s",
+        "--max-downtime=5ms",
+        "tcp",
+        "multifd",
+        "rdma-pin-all",
+    ]);
     output::note(
         "Migrating a running guest between two QEMUs on this host, in three ways, three times each.",
     );

@@ -184,7 +184,7 @@ fn a_full_file_system_is_an_error() {
     let from = sparse_file(folder.path().join("from"), 16 * MIB, &[(0, 16 * MIB)]);
     let causes = copy_to(&from, &small.0.path().join("to")).unwrap_err();
     let says_why = |why: &String| why.contains("full") || why.contains("no space");
-    assert!(says_why(&causes[1]), "{causes:?}");
+    assert!(causes.iter().all(says_why), "{causes:?}");
     assert_eq!(names_in(small.0.path()), 0);
 }
 

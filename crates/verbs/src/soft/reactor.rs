@@ -18,6 +18,9 @@ use mio::{Events, Interest, Registry, Token};
 use pageferry_memory::spawn_quiet;
 use parking_lot::Mutex;
 
+/// An address has its one lane, so a lane that lags holds the rest up. With more threads than
+/// cores, a small host's scheduler evens that out.
+const MIN_THREADS: usize = 4;
 const MAX_THREADS: usize = 32;
 const WAKER: Token = Token(usize::MAX);
 
@@ -27,7 +30,7 @@ type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
 pub(super) fn width() -> usize {
     static WIDTH: OnceLock<usize> = OnceLock::new();
     *WIDTH.get_or_init(|| {
-        std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
+        std::thread::available_parallelism().map_or(1, usize::from).clamp(MIN_THREADS, MAX_THREADS)
     })
 }
 

@@ -127,7 +127,8 @@ impl Link {
 
     /// Ends the link from one of its own tasks, and tells the program at once.
     fn end(&self, fault: Option<Fault>) {
-        if self.closing.load(Acquire) && fault.is_some() {
+        // Two lanes can fault at once, and the second must not cut the first one's Terminate off.
+        if self.closing.load(Acquire) && fault.as_ref().is_some_and(|fault| fault.tell.is_none()) {
             self.close(fault.clone());
             self.aborted.store(true, Release);
             self.lanes.iter().for_each(|lane| lane.task.wake());

@@ -119,7 +119,7 @@ fn a_thousand_connections_and_many_regions_need_no_threads_and_leak_nothing() {
     };
     let before = count("/proc/self/fd");
     let threads = round(1000);
-    let cores = std::thread::available_parallelism().unwrap().get();
+    let cores = std::thread::available_parallelism().unwrap().get().max(4);
     assert!(threads <= cores + 2, "{threads} threads");
     // Each of the device's threads keeps three descriptors.
     eventually(|| count("/proc/self/fd") <= before + 3 * cores.min(32));
