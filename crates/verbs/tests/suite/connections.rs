@@ -34,7 +34,9 @@ fn a_rejection_carries_private_data() {
 #[test]
 fn a_closed_listener_refuses_and_frees_its_port() {
     let device = device();
-    let addr = device.listen(address()).unwrap().local_addr();
+    // An address of its own, or another test's listener could get the port meanwhile.
+    let own = if crate::fixture::is_soft() { "127.0.0.77:0".parse().unwrap() } else { address() };
+    let addr = device.listen(own).unwrap().local_addr();
     let client = End::new(&device);
     let refused = device
         .connect(&client.queue_pair, addr, b"")

@@ -43,7 +43,7 @@ use super::reactor::Task;
 use super::stream::Stream;
 use super::tally::{Meter, Share};
 use crate::backend::Handler;
-use crate::{ConnectionEvent, Traffic};
+use crate::{ConnectionEvent, Greeting, Traffic};
 
 /// The index of the first stream. The lanes follow it.
 pub(super) const FIRST: usize = 0;
@@ -118,8 +118,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// Connects `parts` to their queue pair and sets them going.
-    pub(super) fn start(owner: Owner, parts: Parts) -> Outcome {
+    /// Connects `parts` to their queue pair and sets them going. With a `greeting`, it reports the
+    /// connection as established, once the queue pair knows what the peer can do.
+    pub(super) fn start(owner: Owner, parts: Parts, greeting: Option<Greeting>) -> Outcome {
         let lanes = parts.streams.len() - 1;
         parts.streams.iter().for_each(Stream::avoid_pacing_nearby);
         let tasks = Task::spread(1 + lanes).map_err(Fault::socket)?;
@@ -154,12 +155,15 @@ impl Link {
             alert: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
-            ending: Mutex::new(Ending::new(owner.handler, 1 + lanes)),
+            ending: Mutex::new(Ending::new(owner.handler.clone(), 1 + lanes)),
             _lanes_share: parts.lanes_share,
         });
         exit::opened(&link);
         if !link.queues.attach(link.life, &link) {
             link.close(None);
+        }
+        if let Some(greeting) = greeting {
+            (owner.handler)(ConnectionEvent::Established(greeting));
         }
         driver::start(&link);
         Ok(())

@@ -52,7 +52,7 @@ impl backend::Caller for Caller {
                 (owner.handler)(ConnectionEvent::Established(greeting));
             };
             let parts = self.answer(&talk, &wishes, report).await;
-            conclude(owner, established, parts);
+            conclude(owner, established, parts.map(|parts| (parts, None)));
         });
         Ok(Box::new(connection))
     }

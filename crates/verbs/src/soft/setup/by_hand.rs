@@ -90,7 +90,7 @@ impl Rendezvous {
         };
         task.clone().start(async move {
             let parts = role.persist(&task, &owner.queues).await;
-            conclude(owner, false, parts);
+            conclude(owner, false, parts.map(|parts| (parts, None)));
         });
         Ok(())
     }

@@ -57,6 +57,8 @@ pub(super) async fn reach_patiently(
         if !matches!(&reached, Err(Fault { error: ConnectionError::NobodyListens, .. })) {
             break;
         }
+        // Keeps our port from being given away meanwhile.
+        let _reserved = bound_socket(local).map_err(Fault::socket)?;
         talk.sleep(pause).await?;
         reached = async { reach(talk, connecting(local, peer)?).await }.await;
     }

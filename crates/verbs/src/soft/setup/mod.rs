@@ -118,11 +118,7 @@ impl backend::Endpoint for Endpoint {
                 dial::dial(&talk, first, peer, &wishes).await
             }
             .await;
-            let parts = dialled.map(|(parts, greeting)| {
-                (owner.handler)(ConnectionEvent::Established(greeting));
-                parts
-            });
-            conclude(owner, parts.is_ok(), parts);
+            conclude(owner, false, dialled.map(|(parts, greeting)| (parts, Some(greeting))));
         });
         Ok(Box::new(connection))
     }
@@ -144,8 +140,10 @@ fn begin(
 }
 
 /// Starts the link, or reports why there is none.
-fn conclude(owner: Owner, established: bool, parts: Outcome<Parts>) {
-    if let Err(fault) = parts.and_then(|parts| Link::start(owner.clone(), parts)) {
+fn conclude(owner: Owner, established: bool, outcome: Outcome<(Parts, Option<Greeting>)>) {
+    if let Err(fault) =
+        outcome.and_then(|(parts, greeting)| Link::start(owner.clone(), parts, greeting))
+    {
         owner.queues.end(owner.life, Some(&fault));
         (owner.handler)(match established {
             true => ConnectionEvent::Ended(Some(fault.error)),
