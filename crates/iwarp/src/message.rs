@@ -179,9 +179,6 @@ impl Message {
 }
 
 impl Control {
-    /// The length of the whole frame around any of them.
-    pub const FRAME_LEN: usize = 40;
-
     fn body(self) -> ControlBody {
         let (kind, small, count, ticket) = match self {
             Self::Hello { version, lanes, stall_ms } => (1, [version, lanes, 0], stall_ms, 0),

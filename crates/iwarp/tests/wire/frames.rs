@@ -80,10 +80,7 @@ fn frames_have_the_bytes_of_the_rfcs() {
 
 #[test]
 fn a_control_frame_has_its_stated_length() {
-    assert_eq!(
-        message(&mut Outbound::new(false), Message::Control(Control::Want)).len(),
-        Control::FRAME_LEN
-    );
+    assert_eq!(message(&mut Outbound::new(false), Message::Control(Control::Want)).len(), 40);
 }
 
 fn any_message() -> impl Strategy<Value = Message> {

@@ -1,4 +1,4 @@
-//! The threads that drive all sockets of the process: one for each core, started when first needed.
+//! The threads that drive all sockets of the process, started when first needed.
 //!
 //! A task is a future that stays on one thread. It is polled when a socket that it watches changes,
 //! when its alarm is due, and when it is woken.
