@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use clap::Parser;
-
 use crate::bench::migrate;
 use crate::exit::Exit;
 use crate::output::{self, Format};
@@ -24,18 +22,10 @@ pub struct Args {
 /// Migrates a running guest by QEMU's TCP, by its multifd and by pageferry, and prints the comparison.
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     // Two guests, and as much again for everything else.
-    let room = migrate::available_memory().map_or(LARGEST_GUEST, |bytes| bytes / 4);
+    let room = crate::lab::available_memory().map_or(LARGEST_GUEST, |bytes| bytes / 4);
     let size = 1 << room.clamp(SMALLEST_GUEST, LARGEST_GUEST).ilog2();
-    let settings = migrate::Args::parse_from([
-        "demo",
-        "--dirty=16MiB/s",
-        "--max-downtime=5ms",
-        "tcp",
-        "multifd",
-        "rdma-pin-all",
-    ]);
     output::note(
         "Migrating a running guest between two QEMUs on this host, in three ways, three times each.",
     );
-    migrate::run(&migrate::Args { qemu: args.qemu, format: args.format, size, ..settings })
+    migrate::run(&migrate::Args::demo(args.qemu, size, args.format))
 }

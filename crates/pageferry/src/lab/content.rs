@@ -1,14 +1,63 @@
 //! What a test guest's RAM is filled with.
 
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::guest::PAGE;
+use super::guest::{PAGE, WORKING_SET_START};
 use crate::exit::UsageError;
 
 /// The longest run of one kind of content.
 const LONGEST_RUN: usize = 2 << 20;
+
+/// A guest's memory above the first MiB.
+#[derive(Debug)]
+pub enum Content {
+    /// Runs of 4 KiB to 2 MiB, each of one kind.
+    Mixed {
+        /// The weights of the kinds.
+        mix: Mix,
+        /// The same seed gives the same content.
+        seed: u64,
+        /// Supplies the compressible runs.
+        file: Vec<u8>,
+    },
+    /// A dump of a guest's RAM, which is as long as the guest.
+    Image(File),
+}
+
+impl Content {
+    /// Calls `write` with the offset and bytes of each run that is not zero, in a guest of `size` bytes.
+    pub fn pour(&self, size: u64, write: impl Fn(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        match self {
+            Self::Mixed { mix, seed, file } => mix.generate(size, file, *seed, write),
+            Self::Image(image) => copy_data(image, size, write),
+        }
+    }
+}
+
+fn copy_data(
+    image: &File,
+    size: u64,
+    write: impl Fn(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    const ZERO_PAGE: [u8; 4096] = [0; 4096];
+    let mut piece = vec![0; 1 << 20];
+    for mut offset in (WORKING_SET_START..size).step_by(piece.len()) {
+        image.read_exact_at(&mut piece, offset)?;
+        let is_zero = |page: &_| *page == ZERO_PAGE;
+        for run in piece.as_chunks().0.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
+            if !is_zero(&run[0]) {
+                write(offset, run.as_flattened())?;
+            }
+            offset += size_of_val(run) as u64;
+        }
+    }
+    Ok(())
+}
 
 /// The weights of the three kinds of content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -25,26 +74,22 @@ impl Mix {
     /// A third of each.
     pub const EVEN: Self = Self { zero: 1, files: 1, random: 1 };
 
-    /// Calls `write` with the offset and bytes of each run, of 4 KiB to 2 MiB, that is not zero.
-    ///
-    /// `file` supplies the compressible runs. The same `seed` gives the same content.
-    pub fn generate<E>(
+    fn generate(
         self,
         size: u64,
         file: &[u8],
         seed: u64,
-        mut write: impl FnMut(u64, &[u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
+        write: impl Fn(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let [zero, files, random] = [self.zero, self.files, self.random].map(u32::from);
-        let file = file.repeat(LONGEST_RUN.div_ceil(file.len().max(1)));
         let (mut dice, mut noise, mut offset) =
-            (fastrand::Rng::with_seed(seed), vec![0; LONGEST_RUN], 0);
+            (fastrand::Rng::with_seed(seed), vec![0; LONGEST_RUN], WORKING_SET_START);
         while offset < size {
             let run = (PAGE << dice.u32(0..10)).min(size - offset);
             let length = usize::try_from(run).unwrap_or(LONGEST_RUN);
             match dice.u32(0..zero + files + random) {
                 kind if kind < zero => {}
-                kind if kind < zero + files && !file.is_empty() => {
+                kind if kind < zero + files && length <= file.len() => {
                     write(offset, &file[dice.usize(0..=file.len() - length)..][..length])?;
                 }
                 _ => {

@@ -14,8 +14,6 @@ pub const LARGEST_WORKING_SET: u64 = (3 << 30) - WORKING_SET_START;
 
 /// How often the guest makes some writes.
 pub const TICKS_PER_SECOND: u64 = 256;
-/// A prime above any count of pages, so multiplying by it shuffles them.
-const SHUFFLE: u64 = 0x9e37_79b1;
 /// The firmware ends at 4 GiB, so offset 0 is address 0xffff_0000.
 const ROM_SIZE: usize = 64 << 10;
 const PARAMETERS: usize = 0x130;
@@ -56,7 +54,7 @@ const LISTING: &[(usize, &[&[u8]])] = &[
         b"\xf7\x35\x34\x01\xff\xff",                  // div [pages]
         b"\x25\xff\x03\x00\x00",                      // and eax, 1023
         b"\x8d\x3c\x85\x00\x00\x10\x00",              // lea edi, [eax*4 + WORKING_SET_START]
-        b"\xb8\xb1\x79\x37\x9e",                      // mov eax, SHUFFLE
+        b"\xa1\x38\x01\xff\xff",                      // mov eax, [stride]
         b"\xf7\xe2",                                  // mul edx
         b"\xf7\x35\x34\x01\xff\xff",                  // div [pages]
         b"\xc1\xe2\x0c",                              // shl edx, 12
@@ -82,27 +80,45 @@ const LISTING: &[(usize, &[&[u8]])] = &[
     ]),
 ];
 
+/// The order in which the guest visits the pages of its working set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Pattern {
+    /// Single pages, far apart
+    Scattered,
+    /// One page after the other, which leaves long runs
+    Sequential,
+}
+
 /// How busy the guest is.
 #[derive(Clone, Copy, Debug)]
 pub struct Guest {
     writes_per_tick: u32,
     pages: u32,
+    /// The distance in pages from one write to the next.
+    stride: u32,
 }
 
 impl Guest {
-    /// A guest that dirties pages at about `bytes_per_second`, scattered over `working_set` bytes.
-    pub fn new(bytes_per_second: u64, working_set: u64) -> Self {
+    /// A guest that dirties pages at about `bytes_per_second`, within `working_set` bytes.
+    pub fn new(bytes_per_second: u64, working_set: u64, pattern: Pattern) -> Self {
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
         Self {
             writes_per_tick: narrow(bytes_per_second.div_ceil(PAGE * TICKS_PER_SECOND)),
             pages: narrow(working_set.clamp(PAGE, LARGEST_WORKING_SET) / PAGE),
+            stride: match pattern {
+                // A prime above any count of pages shuffles them.
+                Pattern::Scattered => 0x9e37_79b1,
+                Pattern::Sequential => 1,
+            },
         }
     }
 
     /// The image for QEMU's `-bios`.
     pub fn firmware(&self) -> Vec<u8> {
         let mut rom = vec![0; ROM_SIZE];
-        let parameters = [self.writes_per_tick, self.pages].map(u32::to_le_bytes).concat();
+        let parameters =
+            [self.writes_per_tick, self.pages, self.stride].map(u32::to_le_bytes).concat();
         let parts = LISTING.iter().map(|(offset, lines)| (*offset, lines.concat()));
         for (offset, bytes) in parts.chain([(PARAMETERS, parameters)]) {
             rom[offset..][..bytes.len()].copy_from_slice(&bytes);
@@ -113,7 +129,9 @@ impl Guest {
     /// Where write `number` stores its number, as 32 bits.
     pub fn address_of_write(&self, number: u32) -> u64 {
         let (lap, step) = (u64::from(number / self.pages), u64::from(number % self.pages));
-        WORKING_SET_START + step * SHUFFLE % u64::from(self.pages) * PAGE + lap % 1024 * 4
+        WORKING_SET_START
+            + step * u64::from(self.stride) % u64::from(self.pages) * PAGE
+            + lap % 1024 * 4
     }
 
     /// How far the writes may be ahead of the number in the state page.

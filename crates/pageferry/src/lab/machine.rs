@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::guest::{Guest, WORKING_SET_START};
+use super::guest::{Guest, Pattern, WORKING_SET_START};
 
 /// The pages behind a guest's RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -92,6 +92,8 @@ pub struct Machine {
     pub dirty_rate: u64,
     /// The most memory in which it does so.
     pub working_set: u64,
+    /// The order in which it does so.
+    pub pattern: Pattern,
     /// Further arguments for QEMU.
     pub extra_arguments: Vec<String>,
 }
@@ -105,6 +107,7 @@ impl Machine {
             preallocate: false,
             dirty_rate: 0,
             working_set: u64::MAX,
+            pattern: Pattern::Scattered,
             extra_arguments: Vec::new(),
         }
     }
@@ -119,6 +122,7 @@ impl Machine {
         Guest::new(
             self.dirty_rate,
             self.working_set.min(self.ram_size().saturating_sub(WORKING_SET_START)),
+            self.pattern,
         )
     }
 

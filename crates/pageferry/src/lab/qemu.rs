@@ -9,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use nix::time::clock_getcpuclockid;
 use tempfile::TempDir;
 
 use super::{Machine, Ram};
@@ -128,15 +129,12 @@ impl Qemu {
 
     /// The processor time that it has used, in the kernel too.
     pub fn processor_time(&self) -> io::Result<Duration> {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid()))?;
-        let after_name = stat.rsplit_once(')').unwrap_or_default().1;
-        let ticks: u64 = after_name
-            .split_whitespace()
-            .skip(11)
-            .take(2)
-            .filter_map(|field| field.parse::<u64>().ok())
-            .sum();
-        Ok(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+        Ok(clock_getcpuclockid(self.ram.owner)?.now()?.into())
+    }
+
+    /// The most memory that it has held, without hugetlb pages.
+    pub fn peak_memory(&self) -> Option<u64> {
+        super::size_in(&format!("/proc/{}/status", self.pid()), "VmHWM:")
     }
 }
 

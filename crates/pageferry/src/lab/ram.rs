@@ -1,13 +1,14 @@
-//! A child QEMU's guest RAM, read and written through `/proc/PID/mem`.
+//! A child QEMU's guest RAM, read and written from outside.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::fs;
+use std::io::{self, IoSlice, IoSliceMut};
 
 use anyhow::Context;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
 
-use super::content::Mix;
-use super::guest::{Guest, PAGE, STATE_PAGE, WORKING_SET_START};
+use super::content::{Content, Mix};
+use super::guest::{Guest, PAGE, STATE_PAGE};
 use super::machine::Machine;
 use crate::qmp::Monitor;
 
@@ -17,8 +18,7 @@ const PIECE: usize = 1 << 20;
 /// The RAM of one QEMU, as if its blocks lay end to end. Stop the guest before you compare it.
 #[derive(Debug)]
 pub struct Ram {
-    pid: u32,
-    memory: File,
+    pub(super) owner: Pid,
     /// Each block's offset in the guest and address in QEMU.
     blocks: Vec<(u64, u64)>,
     size: u64,
@@ -40,18 +40,21 @@ impl Ram {
             ));
             size += block.size;
         }
-        let memory = File::options().read(true).write(true).open(format!("/proc/{pid}/mem"));
-        let memory =
-            memory.context("cannot open QEMU's memory; kernel.yama.ptrace_scope must be 0 or 1")?;
-        Ok(Self { pid, memory, blocks, size, guest: machine.guest() })
+        let ram =
+            Self { owner: Pid::from_raw(pid.try_into()?), blocks, size, guest: machine.guest() };
+        ram.ticks()
+            .context("cannot read QEMU's memory; kernel.yama.ptrace_scope must be 0 or 1")?;
+        Ok(ram)
+    }
+
+    /// Content by `mix`, whose files are pieces of this QEMU's program.
+    pub fn mixed(&self, mix: Mix, seed: u64) -> io::Result<Content> {
+        Ok(Content::Mixed { mix, seed, file: fs::read(format!("/proc/{}/exe", self.owner))? })
     }
 
     /// Fills everything above the first MiB with `mix`, leaving its zero pages untouched.
     pub fn fill(&self, mix: Mix, seed: u64) -> io::Result<()> {
-        let program = fs::read(format!("/proc/{}/exe", self.pid))?;
-        mix.generate(self.size - WORKING_SET_START, &program, seed, |offset, bytes| {
-            self.write(WORKING_SET_START + offset, bytes)
-        })
+        self.mixed(mix, seed)?.pour(self.size, |offset, bytes| self.write(offset, bytes))
     }
 
     /// Changes guest memory behind QEMU's back: a migration under way does not notice.
@@ -59,7 +62,8 @@ impl Ram {
         while !bytes.is_empty() {
             let room = PIECE - usize::try_from(offset % PIECE as u64).unwrap_or(0);
             let (piece, rest) = bytes.split_at(room.min(bytes.len()));
-            self.memory.write_all_at(piece, self.address_of(offset))?;
+            let target = self.place(offset, piece.len())?;
+            whole(process_vm_writev(self.owner, &[IoSlice::new(piece)], &[target])?, target)?;
             (offset, bytes) = (offset + piece.len() as u64, rest);
         }
         Ok(())
@@ -88,8 +92,8 @@ impl Ram {
     fn compare(&self, copy: &Self, excused: impl Fn(u64, u32) -> bool) -> io::Result<Vec<u64>> {
         let (mut ours, mut theirs, mut pages) = (vec![0; PIECE], vec![0; PIECE], Vec::new());
         for start in (0..self.size).step_by(PIECE) {
-            self.memory.read_exact_at(&mut ours, self.address_of(start))?;
-            copy.memory.read_exact_at(&mut theirs, copy.address_of(start))?;
+            self.read(start, &mut ours)?;
+            copy.read(start, &mut theirs)?;
             if ours != theirs {
                 let words = (start..)
                     .step_by(4)
@@ -106,13 +110,25 @@ impl Ram {
 
     fn word(&self, offset: u64) -> io::Result<u32> {
         let mut bytes = [0; 4];
-        self.memory.read_exact_at(&mut bytes, self.address_of(offset))?;
+        self.read(offset, &mut bytes)?;
         Ok(u32::from_le_bytes(bytes))
     }
 
-    fn address_of(&self, offset: u64) -> u64 {
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let source = self.place(offset, buffer.len())?;
+        whole(process_vm_readv(self.owner, &mut [IoSliceMut::new(buffer)], &[source])?, source)
+    }
+
+    fn place(&self, offset: u64, len: usize) -> io::Result<RemoteIoVec> {
         let (start, address) =
             self.blocks[self.blocks.partition_point(|&(start, _)| start <= offset) - 1];
-        address + offset - start
+        Ok(RemoteIoVec {
+            base: (address + offset - start).try_into().map_err(io::Error::other)?,
+            len,
+        })
     }
+}
+
+fn whole(copied: usize, place: RemoteIoVec) -> io::Result<()> {
+    if copied == place.len { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }

@@ -4,7 +4,6 @@
 //! as QEMU's emulator does.
 
 use std::io;
-use std::net::Ipv4Addr;
 use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -18,20 +17,21 @@ use pageferry_migrate::{Cancel, DirtyPages, DirtyTracker, HookResult, Migration,
 use pageferry_verbs::memory::Memory;
 use pageferry_verbs::{Device, SoftConfig};
 
+use super::course::{self, Course};
+use super::heat::{Lap, Track};
 use super::hosts::Hosts;
-use super::ways::{Course, Lap};
 use crate::lab::Timing;
 use crate::lab::guest::{PAGE, TICKS_PER_SECOND};
 use crate::security::SecurityArgs;
 
-pub(super) fn run(course: &Course) -> anyhow::Result<Lap> {
+pub(super) fn run(course: &Course, track: Track<'_>) -> anyhow::Result<Lap> {
     let security = SecurityArgs { key: course.key.clone(), insecure: false }.load()?;
     let [here, there] = [(); 2]
         .map(|()| Device::soft(SoftConfig { security: security.clone(), ..SoftConfig::default() }));
     let (mut leaving, mut arriving) = (Migration::new(&here), Migration::new(&there));
     leaving.max_downtime = course.max_downtime;
     arriving.cancel = leaving.cancel.clone();
-    let listener = there.listen((Ipv4Addr::LOCALHOST, 0).into())?;
+    let listener = there.listen((course::destination_host(), 0).into())?;
 
     let hosts = Hosts::new(course)?;
     let [from, to] = [&hosts.source, &hosts.destination]
@@ -39,7 +39,7 @@ pub(super) fn run(course: &Course) -> anyhow::Result<Lap> {
     // As QEMU 9 and later assume too.
     let to = to.assume_zeroed();
     let [guest, successor] = [Guest::new(&hosts.source)?, Guest::new(&hosts.destination)?];
-    hosts.lap(|| {
+    hosts.lap(track, || {
         thread::scope(|scope| {
             let ((_running, ended), guest, cancel) = (mpsc::channel(), &guest, &leaving.cancel);
             scope.spawn(move || guest.run(course, &ended, cancel));

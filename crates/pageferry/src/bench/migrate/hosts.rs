@@ -1,16 +1,17 @@
 //! For the ways without QEMU: two copies of the guest's RAM in this process.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use pageferry_verbs::memory::{FileAccess, Memory, Pages};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::time::{ClockId, clock_gettime};
 
-use super::ways::{Course, Lap, SEED};
-use crate::lab::guest::{PAGE, WORKING_SET_START};
+use super::course::Course;
+use super::heat::{Lap, Track};
 use crate::lab::{Backing, Block, Timing};
+
+const PIECE: usize = 1 << 20;
 
 /// Memory of the same kind and content as QEMU gets.
 pub(super) struct Hosts {
@@ -27,42 +28,45 @@ impl Hosts {
             Ok(Arc::new(memory))
         };
         let hosts = Self { source: new()?, destination: new()? };
-        let (program, size) =
-            (std::fs::read(&machine.qemu)?, machine.ram_size() - WORKING_SET_START);
-        course.mix.generate(size, &program, SEED, |offset, bytes| {
-            anyhow::Ok(hosts.source.write_at((WORKING_SET_START + offset).try_into()?, bytes)?)
+        course.content.pour(machine.ram_size(), |offset, bytes| {
+            hosts.source.write_at(offset.try_into().map_err(io::Error::other)?, bytes)
         })?;
         Ok(hosts)
     }
 
-    /// The runs of the source's pages that are not zero.
-    pub(super) fn data_runs(&self) -> Vec<Range<usize>> {
+    /// The source's pages that are not zero, in pieces that threads can share evenly.
+    pub(super) fn data_pieces(&self) -> Vec<Range<usize>> {
         let (mut zeros, len) = (Vec::new(), self.source.len());
         self.source.zero_runs(0, len, &mut zeros);
         let starts = [0].into_iter().chain(zeros.iter().map(|run| run.end));
         let ends = zeros.iter().map(|run| run.start).chain([len]);
-        starts.zip(ends).map(|(start, end)| start..end).filter(|run| !run.is_empty()).collect()
+        let cut = |(start, end): (usize, usize)| {
+            (start..end).step_by(PIECE).map(move |at| at..end.min(at + PIECE))
+        };
+        starts.zip(ends).flat_map(cut).collect()
     }
 
     /// Runs `transfer`, and compares the two memories.
     pub(super) fn lap(
         &self,
+        track: Track<'_>,
         transfer: impl FnOnce() -> anyhow::Result<Timing>,
     ) -> anyhow::Result<Lap> {
-        const PIECE: usize = 1 << 20;
-        let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
-        let before = used()?;
-        let timing = transfer()?;
-        let processor_time = used()? - before;
+        let compare = track.compare;
+        let timing = track.run(transfer)?;
+        Ok(Lap { ram_identical: !compare || self.are_identical()?, ..Lap::new(timing) })
+    }
 
-        let (mut ours, mut theirs, mut differing_pages) = (vec![0; PIECE], vec![0; PIECE], 0);
+    fn are_identical(&self) -> io::Result<bool> {
+        let (mut ours, mut theirs) = (vec![0; PIECE], vec![0; PIECE]);
         for offset in (0..self.source.len()).step_by(PIECE) {
             self.source.read_at(offset, &mut ours)?;
             self.destination.read_at(offset, &mut theirs)?;
-            let pages = ours.chunks(PAGE.try_into()?).zip(theirs.chunks(PAGE.try_into()?));
-            differing_pages += pages.filter(|(one, other)| one != other).count();
+            if ours != theirs {
+                return Ok(false);
+            }
         }
-        Ok(Lap { timing, processor_time, differing_pages })
+        Ok(true)
     }
 }
 

@@ -3,10 +3,11 @@
 use std::fmt::{self, Display};
 use std::time::Duration;
 
-use clap::ValueEnum;
 use serde::Serialize;
 
-use super::ways::{Lap, Way};
+use super::heat::Lap;
+use super::ways::Contender;
+use crate::lab::guest::Pattern;
 use crate::lab::{Backing, Mix};
 use crate::output::{self, human};
 
@@ -16,8 +17,11 @@ pub(super) struct Standings {
     pub ram_bytes: u64,
     pub backing: Backing,
     pub cold: bool,
-    pub mix: Mix,
+    /// `None` for an image.
+    pub mix: Option<Mix>,
     pub dirty_bytes_per_second: u64,
+    pub pattern: Pattern,
+    pub at_once: u8,
     pub encrypted: bool,
     pub rounds: u32,
     pub ways: Vec<Entry>,
@@ -25,9 +29,12 @@ pub(super) struct Standings {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Entry {
-    way: Way,
+    #[serde(flatten)]
+    contender: Contender,
     #[serde(flatten)]
     figures: Option<Medians>,
+    /// Total and blackout, round by round.
+    laps_ms: Vec<[f64; 2]>,
     error: Option<String>,
 }
 
@@ -39,12 +46,14 @@ struct Medians {
     blackout: Duration,
     #[serde(rename = "cpu_ms", serialize_with = "output::as_milliseconds")]
     processor_time: Duration,
+    /// The most in any round, without hugetlb pages.
+    qemu_peak_bytes: Option<u64>,
     /// In every round, not in the median one.
     ram_identical: bool,
 }
 
 impl Entry {
-    pub(super) fn new(way: Way, laps: anyhow::Result<Vec<Lap>>) -> Self {
+    pub(super) fn new(contender: Contender, laps: anyhow::Result<Vec<Lap>>) -> Self {
         let figures = laps.as_ref().ok().map(|laps| {
             let median = |figure: fn(&Lap) -> Duration| {
                 let mut all: Vec<_> = laps.iter().map(figure).collect();
@@ -55,37 +64,41 @@ impl Entry {
                 total: median(|lap| lap.timing.total),
                 blackout: median(|lap| lap.timing.blackout),
                 processor_time: median(|lap| lap.processor_time),
-                ram_identical: laps.iter().all(|lap| lap.differing_pages == 0),
+                qemu_peak_bytes: laps.iter().filter_map(|lap| lap.qemu_peak_bytes).max(),
+                ram_identical: laps.iter().all(|lap| lap.ram_identical),
             }
         });
-        Self { way, figures, error: laps.err().map(|error| format!("{error:#}")) }
+        let times = |lap: &Lap| [lap.timing.total, lap.timing.blackout].map(output::milliseconds);
+        let laps_ms = laps.iter().flatten().map(times).collect();
+        Self { contender, figures, laps_ms, error: laps.err().map(|error| format!("{error:#}")) }
     }
 
     pub(super) fn succeeded(&self) -> bool {
         self.figures.is_some_and(|figures| figures.ram_identical)
     }
-
-    fn name(&self) -> String {
-        let value = self.way.to_possible_value().unwrap_or_default();
-        if self.way == Way::BareTcp {
-            return "bare TCP".into();
-        }
-        format!("{} {}", if self.way.is_ours() { "pageferry" } else { "QEMU" }, value.get_name())
-    }
 }
 
 impl Display for Standings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (size, pages, Mix { zero, files, random }) =
-            (human::size(self.ram_bytes), self.backing.description(), self.mix);
-        let (cold, dirty) = (
-            if self.cold { " not faulted in" } else { "" },
-            human::rate(self.dirty_bytes_per_second as f64),
-        );
-        writeln!(
-            out,
-            "Guest: {size} on {pages}{cold}, zero:files:random {zero}:{files}:{random}, dirtying {dirty}."
-        )?;
+        let guests = if self.at_once == 1 {
+            "Guest".into()
+        } else {
+            format!("{} guests at once", self.at_once)
+        };
+        write!(out, "{guests}: {} on {}", human::size(self.ram_bytes), self.backing.description())?;
+        out.write_str(if self.cold { " not faulted in" } else { "" })?;
+        match self.mix {
+            Some(Mix { zero, files, random }) => {
+                write!(out, ", zero:files:random {zero}:{files}:{random}")?
+            }
+            None => out.write_str(", from an image")?,
+        }
+        let dirty = human::rate(self.dirty_bytes_per_second as f64);
+        match self.pattern {
+            _ if self.dirty_bytes_per_second == 0 => writeln!(out, ", idle.")?,
+            Pattern::Scattered => writeln!(out, ", dirtying {dirty} in single pages.")?,
+            Pattern::Sequential => writeln!(out, ", dirtying {dirty} in long runs.")?,
+        }
         let key = if self.encrypted { "encrypted" } else { "in clear" };
         writeln!(
             out,
@@ -96,14 +109,14 @@ impl Display for Standings {
         let first = self.ways.iter().find_map(|entry| entry.figures).map(|figures| figures.total);
         let rows = self.ways.iter().map(|entry| match entry.figures.zip(first) {
             Some((figures, first)) => vec![
-                entry.name(),
+                entry.contender.to_string(),
                 human::duration(figures.total),
                 format!("{:.2}x", first.div_duration_f64(figures.total)),
                 human::duration(figures.blackout),
                 human::duration(figures.processor_time),
                 if figures.ram_identical { "identical" } else { "DIFFERS" }.to_owned(),
             ],
-            None => vec![entry.name(), "failed".to_owned()],
+            None => vec![entry.contender.to_string(), "failed".to_owned()],
         });
         writeln!(
             out,
@@ -111,7 +124,7 @@ impl Display for Standings {
             output::table(&["way", "total", "speed", "blackout", "CPU", "RAM"], rows)
         )?;
         let mut errors =
-            self.ways.iter().filter_map(|entry| Some((entry.name(), entry.error.as_ref()?)));
+            self.ways.iter().filter_map(|entry| Some((entry.contender, entry.error.as_ref()?)));
         errors.try_for_each(|(name, error)| writeln!(out, "\n{name}: {error}"))
     }
 }

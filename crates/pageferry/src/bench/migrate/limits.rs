@@ -1,30 +1,49 @@
-//! The yardstick: the guest's non-zero bytes over plain sockets, straight from and into its RAM.
+//! The limits: the guest's non-zero bytes by plain sockets or by memcpy, straight from and into its RAM.
 //!
 //! Both ends know beforehand where the bytes are, and the guest does not run.
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{ptr, thread};
 
 use pageferry_verbs::memory::{self, Memory};
 
+use super::course::{self, Course};
+use super::heat::{Lap, Track};
 use super::hosts::Hosts;
-use super::ways::{Course, Lap};
 use crate::lab::Timing;
 
-/// Streams take turns in pieces of this size, so that their shares are even.
-const PIECE: usize = 1 << 20;
+#[allow(unsafe_code, reason = "the safe accessors would copy twice")]
+pub(super) fn memcpy(course: &Course, threads: usize, track: Track<'_>) -> anyhow::Result<Lap> {
+    let hosts = Hosts::new(course)?;
+    let (pieces, from, to) =
+        (hosts.data_pieces(), hosts.source.start().0, hosts.destination.start().0);
+    let copy = |piece: &Range<usize>| {
+        let (from, to) = ((from + piece.start) as *const u8, (to + piece.start) as *mut u8);
+        // SAFETY: `hosts` keeps two distinct, writable mappings of one length, which nobody else
+        // uses. The pieces lie within that length, do not overlap, and each goes to one thread.
+        unsafe { ptr::copy_nonoverlapping(from, to, piece.len()) }
+    };
+    hosts.lap(track, || {
+        let began = Instant::now();
+        thread::scope(|scope| {
+            for first in 0..threads {
+                let share = pieces.iter().skip(first).step_by(threads);
+                scope.spawn(move || share.for_each(copy));
+            }
+        });
+        Ok(Timing { total: began.elapsed(), blackout: Duration::ZERO })
+    })
+}
 
-pub(super) fn run(course: &Course) -> anyhow::Result<Lap> {
-    let (hosts, streams) = (Hosts::new(course)?, usize::from(course.channels));
-    let cut =
-        |run: Range<usize>| run.clone().step_by(PIECE).map(move |at| at..run.end.min(at + PIECE));
-    let pieces: Vec<_> = hosts.data_runs().into_iter().flat_map(cut).collect();
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    hosts.lap(|| {
+pub(super) fn tcp(course: &Course, streams: usize, track: Track<'_>) -> anyhow::Result<Lap> {
+    let hosts = Hosts::new(course)?;
+    let pieces = hosts.data_pieces();
+    let listener = TcpListener::bind((course::destination_host(), 0))?;
+    hosts.lap(track, || {
         let began = Instant::now();
         thread::scope(|scope| {
             let mut ends = Vec::new();
