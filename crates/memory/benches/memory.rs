@@ -56,7 +56,7 @@ fn scan(memory: &Memory) {
     }
 }
 
-fn receive_all(memory: &Memory, populate: bool) {
+fn receive_all(memory: &Memory) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (receiver, _) = listener.accept().unwrap();
@@ -65,9 +65,6 @@ fn receive_all(memory: &Memory, populate: bool) {
         while send(sender.as_fd(), &[bytes.as_slice().into()]).is_ok() {}
     });
     for offset in calls() {
-        if populate {
-            memory.populate(offset, CALL).unwrap();
-        }
         let mut done = 0;
         while done < CALL {
             let mut targets: Vec<_> = memory.targets(offset + done, CALL - done).unwrap().collect();
@@ -82,17 +79,13 @@ fn measure(name: &str, make: impl Fn() -> Memory) {
     report("scan, absent", || scan(&memory));
     report("prefault", || memory.prefault().unwrap());
     report("scan, zeros", || scan(&memory));
-    report("populate, resident", || calls().for_each(|at| memory.populate(at, CALL).unwrap()));
-    report("receive, resident", || receive_all(&memory, false));
+    report("receive, resident", || receive_all(&memory));
     report("scan, data", || scan(&memory));
     report("clear, data", || calls().for_each(|at| memory.clear(at, CALL).unwrap()));
     report_layout(&memory);
     drop(memory);
-    for populate in [false, true, false, true] {
-        let memory = make();
-        let what = if populate { "populate and receive, absent" } else { "receive, absent" };
-        report(what, || receive_all(&memory, populate));
-    }
+    let memory = make();
+    report("receive, absent", || receive_all(&memory));
 }
 
 fn main() {

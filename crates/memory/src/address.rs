@@ -18,7 +18,7 @@ impl HostAddr {
     }
 
     /// The distance from the start of the page that holds this address.
-    pub fn offset_in(self, page: PageSize) -> usize {
+    pub(crate) fn offset_in(self, page: PageSize) -> usize {
         self.0 & (page.0 - 1)
     }
 
@@ -113,7 +113,7 @@ impl HostRange {
     }
 
     /// Narrows to whole pages, which may be none.
-    pub fn align_inward(self, page: PageSize) -> Self {
+    pub(crate) fn align_inward(self, page: PageSize) -> Self {
         let start = self.start().align_up(page).unwrap_or(self.end()).min(self.end());
         Self::between(start, self.end().align_down(page))
     }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::{
-    HostAddr, HostRange, Intent, Layout, MemoryError, PageSize, TransparentMode, huge_pools,
+    Backing, HostAddr, HostRange, HugePool, Intent, Layout, MemoryError, PageSize, TransparentMode,
     prefault, transparent_page_size,
 };
 
@@ -185,8 +185,7 @@ fn refused(errno: Errno, len: usize) -> MemoryError {
 /// Blames the pool of `page_size`, if there is one and it really is too small.
 fn explain_hugetlb(errno: Errno, len: usize, page_size: PageSize) -> MemoryError {
     let wanted = len.div_ceil(page_size.bytes());
-    let pool = huge_pools().into_iter().find(|pool| pool.page_size == page_size);
-    match pool.map(|pool| pool.available()) {
+    match HugePool::of(page_size).map(|pool| pool.available()) {
         Some(available) if errno == Errno::NOMEM && available < wanted => {
             MemoryError::PoolTooSmall { page_size, wanted, available }
         }
@@ -252,7 +251,15 @@ impl Allocation {
 
     /// Gives every page its memory now, on several threads.
     pub fn prefault(&self) -> Result<(), MemoryError> {
-        prefault(&Layout::of(self.range())?, Intent::Write)
+        prefault(&self.layout()?, Intent::Write)
+    }
+
+    /// Only the kernel knows which file holds hugetlb memory. Of other pages there is nothing to ask.
+    pub(crate) fn layout(&self) -> Result<Layout, MemoryError> {
+        match self.pages {
+            Pages::Huge1G | Pages::Huge2M => Layout::of(self.range()),
+            _ => Ok(Layout::of_base_pages(self.range(), Backing::Anonymous)),
+        }
     }
 
     /// The bytes, which nobody else can reach until this becomes a [`Memory`](crate::Memory).

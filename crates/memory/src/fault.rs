@@ -6,16 +6,13 @@
 use std::cell::Cell;
 use std::io;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
 
-use crate::thread::SignalsBlocked;
-use crate::{Backing, FileId, HostAddr, HostRange, Layout, Mapping, MemoryError, PageSize};
+use crate::{Backing, FileId, HostAddr, HostRange, Mapping, PageSize};
 
 /// What a page is about to be used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +26,11 @@ pub enum Intent {
 /// Makes sure that we can touch `range` of `mapping` without a signal.
 #[inline]
 pub(crate) fn guard(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
-    if mapping.backing == Backing::Anonymous || is_resident_memfd(mapping, range) {
+    if mapping.backing == Backing::Anonymous { Ok(()) } else { guard_file(mapping, range, intent) }
+}
+
+fn guard_file(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
+    if is_resident_memfd(mapping, range) {
         return Ok(());
     }
     if mapping.hugetlb && range.pages(mapping.page_size) == 1 {
@@ -187,70 +188,5 @@ pub(crate) fn stretches<T: Copy + PartialEq>(
     pages.chunk_by(T::eq).map(move |alike| {
         let end = HostAddr(start.0 + alike.len() * base.bytes());
         (HostRange::between(std::mem::replace(&mut start, end), end).intersection(window), alike[0])
-    })
-}
-
-/// Faults in all of `layout` on several threads, so that pinning it has nothing left to allocate.
-///
-/// Mappings that do not allow `intent` are left alone.
-pub fn prefault(layout: &Layout, intent: Intent) -> Result<(), MemoryError> {
-    let (own, helpers) = share_out(layout, intent, false, |work| work());
-    own.and(helpers)
-}
-
-/// Runs `walk`, which faults `layout` in from its start, as pinning does. Meanwhile the other
-/// cores fault it in from its end. They stop when `walk` returns, and leave errors to it.
-pub fn prefault_during<T>(layout: &Layout, intent: Intent, walk: impl FnOnce() -> T) -> T {
-    share_out(layout, intent, true, |_| walk()).0
-}
-
-/// Has helper threads fault `layout` in for as long as `own_part` runs, which may join their work.
-fn share_out<T>(
-    layout: &Layout,
-    intent: Intent,
-    backwards: bool,
-    own_part: impl FnOnce(&dyn Fn() -> Result<(), MemoryError>) -> T,
-) -> (T, Result<(), MemoryError>) {
-    /// Enough work to repay starting a thread: 8 MiB of 4 KiB pages.
-    const SHARE_ORDER: u32 = 11;
-    /// Beyond this the kernel's page allocator is the limit.
-    const MOST_THREADS: usize = 16;
-
-    let share = PageSize::of_order(SHARE_ORDER);
-    let allowed = |m: &&Mapping| if intent == Intent::Write { m.writable } else { m.readable };
-    let mut shares: Vec<_> = (layout.mappings().iter().filter(allowed))
-        .flat_map(|m| m.range.split(share.max(m.page_size)).map(move |range| (m, range)))
-        .collect();
-    if backwards {
-        shares.reverse();
-    }
-    let next = AtomicUsize::new(0);
-    let work = || {
-        while let Some(&(mapping, range)) = shares.get(next.fetch_add(1, Ordering::Relaxed)) {
-            populate(mapping, range, intent).map_err(|cause| {
-                next.store(shares.len(), Ordering::Relaxed);
-                MemoryError::Prefault { range, cause }
-            })?;
-        }
-        Ok(())
-    };
-    let bytes: usize = shares.iter().map(|(_, range)| range.len()).sum();
-    let useful = shares.len().min(bytes / share.bytes()).min(MOST_THREADS);
-    if useful < 2 {
-        return (own_part(&work), Ok(()));
-    }
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(useful);
-    thread::scope(|scope| {
-        let inherited = SignalsBlocked::new();
-        // A thread that cannot start leaves its share to the others.
-        let start = |_| thread::Builder::new().name("pf-prefault".into()).spawn_scoped(scope, work);
-        let helpers: Vec<_> = (1..threads).flat_map(start).collect();
-        drop(inherited);
-        let own = own_part(&work);
-        next.store(shares.len(), Ordering::Relaxed);
-        let helped = helpers.into_iter().try_for_each(|helper| {
-            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        (own, helped)
     })
 }

@@ -128,9 +128,14 @@ impl Layout {
     }
 
     fn guess(range: HostRange) -> Result<Self, MemoryError> {
-        if let Some(hole) = fault::first_hole(range) {
-            return Err(MemoryError::NotMapped { range, hole });
+        match fault::first_hole(range) {
+            Some(hole) => Err(MemoryError::NotMapped { range, hole }),
+            None => Ok(Self::of_base_pages(range, Backing::Unknown)),
         }
+    }
+
+    /// One private mapping that may be read and written.
+    pub(crate) fn of_base_pages(range: HostRange, backing: Backing) -> Self {
         let mapping = Mapping {
             range,
             page_size: PageSize::base(),
@@ -138,9 +143,9 @@ impl Layout {
             readable: true,
             writable: true,
             shared: false,
-            backing: Backing::Unknown,
+            backing,
         };
-        Ok(Self { mappings: vec![mapping] })
+        Self { mappings: vec![mapping] }
     }
 
     /// The mappings. None is empty.
@@ -159,7 +164,7 @@ impl Layout {
     }
 
     /// Whether all of it may be read.
-    pub fn is_readable(&self) -> bool {
+    pub(crate) fn is_readable(&self) -> bool {
         self.mappings.iter().all(|mapping| mapping.readable)
     }
 

@@ -29,11 +29,6 @@ pub struct MappingUsage {
 }
 
 impl MappingUsage {
-    /// Whether a userfaultfd handles its faults, in any mode.
-    pub fn is_under_userfaultfd(&self) -> bool {
-        self.flags.iter().any(|flag| flag.starts_with('u'))
-    }
-
     fn take_field(&mut self, line: &[u8]) -> Option<()> {
         let (key, value) = str::from_utf8(line).ok()?.split_once(':')?;
         let add = |total: &mut usize| *total = total.saturating_add(kibibytes(value).unwrap_or(0));

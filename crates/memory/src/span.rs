@@ -1,12 +1,35 @@
 //! Loads and stores on bytes that others may be changing. All raw access to a `Memory` is here.
+//!
+//! A racing `ptr::copy` is undefined, and a compiler may really replace a later load of the copy
+//! by one of the original, after the value was checked. So bytes move only by atomics, or by calls
+//! that the compiler cannot see into. Their machine code acts like a relaxed atomic access to each
+//! byte, which is all that we rely on. Rust's model does not yet cover racing atomics of different
+//! widths; every processor that Linux runs on does, and vm-memory counts on that too.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 
 use crate::absent::Absence;
-use crate::{HostRange, Intent, Mapping, PageSize, fault, scan};
+use crate::{Backing, HostRange, Intent, Mapping, PageSize, fault, scan};
+
+/// `function`, without the compiler's knowledge of which one it is.
+#[inline(always)]
+fn opaque<F: Copy>(function: &'static F) -> F {
+    // SAFETY: a reference is valid for reads.
+    unsafe { std::ptr::read_volatile(function) }
+}
+
+/// # Safety
+/// That of [`std::ptr::copy_nonoverlapping`], except that others may access the bytes meanwhile.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        opaque(&(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _))(to.cast(), from.cast(), len)
+    };
+}
 
 /// Bytes within one mapping that stay mapped for `'a`, and to which no Rust reference exists.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +67,16 @@ impl<'a> Span<'a> {
         Self { range: self.range.intersection(range), ..self }
     }
 
+    /// Whether it lies in one page, of a mapping whose rights the kernel has told.
+    #[inline]
+    pub(crate) fn is_one_known_page(self) -> bool {
+        let page = self.mapping.page_size;
+        self.range.start().offset_in(page) + self.range.len() <= page.bytes()
+            && self.mapping.backing != Backing::Unknown
+    }
+
     /// Readies the bytes for loads.
+    #[inline]
     pub(crate) fn load(self) -> io::Result<Loadable<'a>> {
         allow(self.mapping.readable, "the memory is not readable")?;
         fault::guard(self.mapping, self.range, Intent::Read)?;
@@ -52,6 +84,7 @@ impl<'a> Span<'a> {
     }
 
     /// Readies the bytes for stores.
+    #[inline]
     pub(crate) fn store(self) -> io::Result<Storable<'a>> {
         let storable = self.store_backed()?;
         fault::guard(self.mapping, self.range, Intent::Write)?;
@@ -59,12 +92,14 @@ impl<'a> Span<'a> {
     }
 
     /// Readies bytes for stores whose pages have just been written or guarded.
+    #[inline]
     pub(crate) fn store_backed(self) -> io::Result<Storable<'a>> {
         allow(self.mapping.writable, "the memory is read-only")?;
         Ok(Storable(self.range, PhantomData))
     }
 }
 
+#[inline]
 pub(crate) fn allow(allowed: bool, otherwise: &'static str) -> io::Result<()> {
     if allowed { Ok(()) } else { Err(io::Error::new(io::ErrorKind::PermissionDenied, otherwise)) }
 }
@@ -77,9 +112,7 @@ impl Loadable<'_> {
     pub(crate) fn copy_to(self, buffer: &mut [u8]) {
         assert_eq!(buffer.len(), self.0.len());
         // SAFETY: the span is readable, and cannot overlap `buffer`, which is a reference.
-        unsafe {
-            buffer.as_mut_ptr().copy_from_nonoverlapping(self.0.start().as_ptr(), buffer.len())
-        }
+        unsafe { copy(self.0.start().as_ptr(), buffer.as_mut_ptr(), buffer.len()) }
     }
 
     pub(crate) fn append_to(self, buffer: &mut Vec<u8>) {
@@ -87,8 +120,7 @@ impl Loadable<'_> {
         buffer.reserve(len);
         // SAFETY: the span is readable, there is room for it, and the copy initialises that room.
         unsafe {
-            let end = buffer.as_mut_ptr().add(buffer.len());
-            end.copy_from_nonoverlapping(self.0.start().as_ptr(), len);
+            copy(self.0.start().as_ptr(), buffer.as_mut_ptr().add(buffer.len()), len);
             buffer.set_len(buffer.len() + len);
         }
     }
@@ -134,11 +166,19 @@ impl<'a> Storable<'a> {
     pub(crate) fn copy_from(self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.0.len());
         // SAFETY: the span is writable, and cannot overlap `bytes`, which is a reference.
-        unsafe { self.0.start().as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        unsafe { copy(bytes.as_ptr(), self.0.start().as_ptr(), bytes.len()) }
+    }
+
+    /// Copies after all earlier stores, and the last 8 bytes after the others.
+    pub(crate) fn publish(self, bytes: &[u8]) {
+        let (body, tail) = bytes.split_at(bytes.len().saturating_sub(size_of::<u64>()));
+        fence(Ordering::Release);
+        Self(self.0.part(0, body.len()), self.1).copy_from(body);
+        Self(self.0.part(body.len(), usize::MAX), self.1).release_from(tail);
     }
 
     /// Stores in rising order, each store after all earlier ones, and no aligned word in pieces.
-    pub(crate) fn release_from(self, mut bytes: &[u8]) {
+    fn release_from(self, mut bytes: &[u8]) {
         assert_eq!(bytes.len(), self.0.len());
         let mut at = self.0.start().as_ptr();
         while let Some(&first) = bytes.first() {
@@ -167,8 +207,9 @@ impl<'a> Storable<'a> {
     }
 
     pub(crate) fn fill_with_zeros(self) {
+        let memset = opaque(&(libc::memset as unsafe extern "C" fn(_, _, _) -> _));
         // SAFETY: the span is writable.
-        unsafe { self.0.start().as_ptr().write_bytes(0, self.0.len()) }
+        unsafe { memset(self.0.start().as_ptr().cast(), 0, self.0.len()) };
     }
 
     /// The span as a word, if it is exactly one and aligned.

@@ -22,6 +22,11 @@ pub struct HugePool {
 }
 
 impl HugePool {
+    /// The pool of `page_size`, if the host has one.
+    pub fn of(page_size: PageSize) -> Option<Self> {
+        Self::read(&Path::new(POOLS).join(format!("hugepages-{}kB", page_size.bytes() >> 10)))
+    }
+
     /// Pages that a new mapping can get.
     pub fn available(&self) -> usize {
         self.free.saturating_sub(self.reserved)

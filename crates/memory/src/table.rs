@@ -129,6 +129,7 @@ impl TranslationTable {
     }
 
     /// From `offset` to the end of its run.
+    #[inline]
     pub(crate) fn at(&self, offset: usize) -> HostRange {
         let run = self.runs[self.runs.partition_point(|run| run.offset <= offset) - 1];
         run.range.part(offset - run.offset, usize::MAX)

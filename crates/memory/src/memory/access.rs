@@ -1,14 +1,11 @@
 //! Reading and writing a [`Memory`]. A write that fails has changed nothing.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Memory;
 use crate::span::{Storable, allow};
-use crate::{Intent, Source, Target, fault};
-
-/// The bytes at the end of a published write that land last.
-const TAIL: usize = size_of::<u64>();
+use crate::{Source, Target};
 
 impl Memory {
     /// Fills `buffer` from `offset` on.
@@ -37,22 +34,22 @@ impl Memory {
     /// visible first, the last 8 bytes land last, and the last byte never before the others.
     pub fn publish(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
         self.guard_stores(offset, bytes.len())?;
-        self.store_in_order(offset, bytes)
+        self.store(offset, bytes, Storable::publish)
     }
 
     /// Like [`publish`](Self::publish), where the kernel has just written the byte before
     /// `offset`. If `bytes` stay in that byte's page, it is known to be backed.
     pub fn publish_after_receive(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        let with_byte_before = offset.checked_sub(1).and_then(|at| self.spans(at, bytes.len() + 1));
-        let in_one_page =
-            with_byte_before.and_then(|mut spans| spans.next()).is_some_and(|(_, span)| {
-                span.range().len() > bytes.len()
-                    && span.range().pages(span.mapping().page_size) == 1
-            });
-        if in_one_page && self.writable && self.layout.is_known() {
-            self.store_in_order(offset, bytes)
-        } else {
-            self.publish(offset, bytes)
+        let len = bytes.len() + 1;
+        let with_byte_before = offset.checked_sub(1).and_then(|at| self.spans(at, len)?.next());
+        match with_byte_before {
+            Some((_, span))
+                if self.writable && span.range().len() == len && span.is_one_known_page() =>
+            {
+                span.clip(span.range().part(1, len)).store_backed()?.publish(bytes);
+                Ok(())
+            }
+            _ => self.publish(offset, bytes),
         }
     }
 
@@ -79,18 +76,6 @@ impl Memory {
         Some(self.spans(offset, len).filter(|_| self.writable)?.map(|(_, span)| Target::of(span)))
     }
 
-    /// Faults in the absent pages of a range that is about to be received into, all at once.
-    pub fn populate(&self, offset: usize, len: usize) -> io::Result<()> {
-        self.check_writable()?;
-        for (_, span) in self.checked_spans(offset, len)? {
-            for window in fault::windows(span.range()).filter(|&window| !fault::is_resident(window))
-            {
-                fault::populate(span.mapping(), window, Intent::Write)?;
-            }
-        }
-        Ok(())
-    }
-
     pub(super) fn check_writable(&self) -> io::Result<()> {
         allow(self.writable, "the memory is read-only")
     }
@@ -111,13 +96,6 @@ impl Memory {
             store(span.store_backed()?, &bytes[at - offset..][..span.range().len()]);
         }
         Ok(())
-    }
-
-    fn store_in_order(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        let (body, tail) = bytes.split_at(bytes.len().saturating_sub(TAIL));
-        fence(Ordering::Release);
-        self.store(offset, body, Storable::copy_from)?;
-        self.store(offset + body.len(), tail, Storable::release_from)
     }
 
     fn word(&self, offset: usize) -> io::Result<&AtomicU64> {

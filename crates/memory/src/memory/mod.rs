@@ -22,6 +22,9 @@ use crate::{
 /// Every access is checked against the bounds and the mapping's rights. A page that cannot be
 /// backed (an empty huge-page pool, a full tmpfs, a truncated file) gives an error, not SIGBUS,
 /// unless it is taken away in the instant between the check and the access.
+///
+/// Any threads may access it at once. Where a copy overlaps a store, each byte gets one of the
+/// values that were stored there, as in a device's transfer.
 pub struct Memory {
     table: TranslationTable,
     layout: Layout,
@@ -99,10 +102,20 @@ impl Memory {
         range: HostRange,
         owner: Box<dyn Any + Send + Sync>,
     ) -> Result<Self, MemoryError> {
-        let layout = Layout::of(range)?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Self::contiguous(range, Layout::of(range)?, owner) })
+    }
+
+    /// # Safety
+    /// As for [`foreign`](Self::foreign), and `layout` is that of `range`.
+    unsafe fn contiguous(
+        range: HostRange,
+        layout: Layout,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
         let table = TranslationTable::contiguous(range, layout.page_size());
         let absence = Absence::if_worthwhile(range).map(Arc::new);
-        Ok(Self::assemble(table, layout, std::iter::repeat(absence), owner))
+        Self::assemble(table, layout, std::iter::repeat(absence), owner)
     }
 
     /// `len` bytes of `memory` from `offset` on. Makes no system call.
@@ -186,6 +199,7 @@ impl Memory {
     }
 
     /// The addresses, unless they are scattered.
+    #[inline]
     pub fn range(&self) -> Option<HostRange> {
         self.table.runs().next().filter(|first| first.len() == self.len())
     }
@@ -198,11 +212,6 @@ impl Memory {
     /// The table that resolves every access.
     pub fn table(&self) -> &TranslationTable {
         &self.table
-    }
-
-    /// Whether all of it may be read.
-    pub fn is_readable(&self) -> bool {
-        self.readable
     }
 
     /// Whether all of it may be written.
@@ -228,34 +237,30 @@ impl Memory {
         })
     }
 
+    #[inline]
     fn extent_at(&self, offset: usize) -> usize {
         self.extents.partition_point(|extent| extent.end <= offset)
     }
 
-    /// Resolves an access into spans, each with its offset; `None` if it is out of bounds.
-    fn spans(
-        &self,
-        mut offset: usize,
-        len: usize,
-    ) -> Option<impl Iterator<Item = (usize, Span<'_>)> + Clone> {
-        let end = self.table.contains(offset, len).then(|| offset + len)?;
-        Some(std::iter::from_fn(move || {
-            let index = (offset < end).then(|| self.extent_at(offset))?;
-            let (extent, mapping) = (&self.extents[index], &self.layout.mappings[index]);
-            let range = self.table.at(offset).part(0, end.min(extent.end) - offset);
-            // SAFETY: the table and the layout describe the same bytes in the same order. Every
-            // constructor has them kept mapped and free of references while `self` lives.
-            let span = unsafe { Span::new(range, mapping, extent.absence.as_deref()) };
-            offset += range.len();
-            Some((offset - range.len(), span))
-        }))
+    /// As much of `len` bytes at `offset` as one span holds. The offset must be in bounds.
+    #[inline(always)]
+    fn span_at(&self, offset: usize, len: usize) -> Span<'_> {
+        let index = self.extent_at(offset);
+        let (extent, mapping) = (&self.extents[index], &self.layout.mappings[index]);
+        let range = self.table.at(offset).part(0, len.min(extent.end - offset));
+        // SAFETY: the table and the layout describe the same bytes in the same order. Every
+        // constructor has them kept mapped and free of references while `self` lives.
+        unsafe { Span::new(range, mapping, extent.absence.as_deref()) }
     }
 
-    fn checked_spans(
-        &self,
-        offset: usize,
-        len: usize,
-    ) -> io::Result<impl Iterator<Item = (usize, Span<'_>)> + Clone> {
+    /// Resolves an access into spans, each with its offset; `None` if it is out of bounds.
+    #[inline]
+    fn spans(&self, offset: usize, len: usize) -> Option<Spans<'_>> {
+        self.table.contains(offset, len).then(|| Spans { memory: self, offset, end: offset + len })
+    }
+
+    #[inline]
+    fn checked_spans(&self, offset: usize, len: usize) -> io::Result<Spans<'_>> {
         self.spans(offset, len).ok_or_else(|| {
             io::Error::new(io::ErrorKind::InvalidInput, self.out_of_bounds(offset, len))
         })
@@ -266,12 +271,33 @@ impl Memory {
     }
 }
 
+#[derive(Clone)]
+struct Spans<'a> {
+    memory: &'a Memory,
+    offset: usize,
+    end: usize,
+}
+
+impl<'a> Iterator for Spans<'a> {
+    type Item = (usize, Span<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let at = self.offset;
+        let span = (at < self.end).then(|| self.memory.span_at(at, self.end - at))?;
+        self.offset += span.range().len();
+        Some((at, span))
+    }
+}
+
 impl TryFrom<Allocation> for Memory {
     type Error = MemoryError;
 
     fn try_from(allocation: Allocation) -> Result<Self, MemoryError> {
         // SAFETY: the allocation keeps its range mapped, and can lend no slice once it has moved.
-        unsafe { Self::foreign(allocation.range(), Box::new(allocation)) }
+        Ok(unsafe {
+            Self::contiguous(allocation.range(), allocation.layout()?, Box::new(allocation))
+        })
     }
 }
 

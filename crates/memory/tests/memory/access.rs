@@ -11,7 +11,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::host::{HugePages, file_with_little_room};
 use crate::kernel::ALL;
-use crate::mapped::{Arena, disk_file, huge_memfd, memfd, resident_pages};
+use crate::mapped::{Arena, disk_file, huge_memfd, memfd};
 use crate::{MIB, page, seeded};
 
 pub(crate) fn contents(memory: &Memory) -> Vec<u8> {
@@ -85,10 +85,9 @@ fn nothing_reaches_out_of_bounds() {
             memory.fetch_add(offset, 1).map(drop),
             memory.compare_swap(offset, 0, 1).map(drop),
             memory.clear(offset, 8),
-            memory.populate(offset, 8),
             memory.is_zero(offset, 8).map(drop),
         ];
-        assert_eq!(outcomes.map(|o| o.unwrap_err().kind()), [ErrorKind::InvalidInput; 10]);
+        assert_eq!(outcomes.map(|o| o.unwrap_err().kind()), [ErrorKind::InvalidInput; 9]);
         assert!(memory.sources(offset, 8).is_none() && memory.targets(offset, 8).is_none());
         assert!(Memory::slice(&memory, offset, 8).is_err());
         let part = Part { memory: Arc::clone(&memory), offset, len: 8 };
@@ -134,7 +133,7 @@ fn pages_that_cannot_be_backed_give_errors_not_sigbus() {
                 assert!(memory.fetch_add(lost, 1).is_err());
                 assert!(memory.read_at(lost, &mut [0]).is_err());
                 assert!(memory.clear(lost, MIB).is_err() && memory.is_zero(lost, MIB).is_err());
-                assert!(memory.populate(lost, MIB).is_err() && memory.prefault().is_err());
+                assert!(memory.prefault().is_err());
                 let source = memory.sources(lost, 1).unwrap().next().unwrap();
                 assert!(source.append_to(&mut Vec::new()).is_err());
                 assert!(memory.targets(lost, 1).unwrap().next().unwrap().fill_from(&[1]).is_err());
@@ -199,6 +198,23 @@ fn a_reader_that_polls_the_last_byte_sees_the_rest() {
 }
 
 #[test]
+fn racing_copies_leave_only_bytes_that_were_written() {
+    let (memory, len) = (&Memory::allocate(MIB, Pages::Plain).unwrap(), 70_001);
+    std::thread::scope(|scope| {
+        for byte in [0x0f, 0xf0] {
+            scope.spawn(move || {
+                for _ in 0..200 {
+                    memory.write_at(3, &vec![byte; len]).unwrap();
+                    let mut seen = Vec::new();
+                    memory.append_to(3, len, &mut seen).unwrap();
+                    assert!(seen.iter().all(|byte| [0x0f, 0xf0].contains(byte)));
+                }
+            });
+        }
+    });
+}
+
+#[test]
 fn bytes_cross_a_socket_between_scattered_memories() {
     let ((_, from), (_, to)) = (scattered(), scattered());
     let bytes: Vec<u8> = (0..=250).cycle().take(from.len()).collect();
@@ -244,11 +260,4 @@ fn two_mappings_of_one_file_have_one_home() {
     assert_eq!(home(&Memory::slice(&first, 70_000, 10).unwrap()), home(&second));
     let copy = Memory::map_file(&file, 70_000, 10, FileAccess::Private).unwrap();
     assert_eq!(home(&copy), [(None, copy.start().0 as u64)]);
-}
-
-#[test]
-fn populating_backs_just_the_range() {
-    let memory = Memory::allocate(MIB, Pages::Plain).unwrap();
-    memory.populate(page() + 1, 2 * page()).unwrap();
-    assert_eq!(resident_pages(memory.range().unwrap()), 3);
 }

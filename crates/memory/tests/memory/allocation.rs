@@ -21,6 +21,15 @@ fn the_best_pages_are_huge_only_where_little_is_wasted() {
 }
 
 #[test]
+fn an_allocation_knows_the_layout_that_the_kernel_reports() {
+    let Some(_pages) = HugePages::get() else { return };
+    for (len, pages) in [(5, Pages::Plain), (2 * MIB + 1, Pages::Best), (MIB, Pages::Huge2M)] {
+        let memory = Memory::allocate(len, pages).unwrap();
+        assert_eq!(memory.layout(), &Layout::of(memory.range().unwrap()).unwrap());
+    }
+}
+
+#[test]
 fn forced_pages_that_cannot_be_had_are_an_error_with_the_cure() {
     let error = Allocation::new(16 << 40, Pages::Huge2M).unwrap_err().to_string();
     assert!(error.contains("need 8388608 huge pages of 2 MiB"), "{error}");

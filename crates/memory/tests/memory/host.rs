@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pageferry_memory::{PageSize, huge_pools};
+use pageferry_memory::{HugePool, PageSize};
 use tempfile::NamedTempFile;
 
 use crate::{MIB, need, page};
@@ -24,7 +24,7 @@ impl HugePages {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let added = Self::resize(Self::COUNT.cast_signed()).unwrap_or(0);
         let pages = Self { added, _turn: turn };
-        let pool = huge_pools().into_iter().find(|pool| pool.page_size == PageSize::HUGE_2M);
+        let pool = HugePool::of(PageSize::HUGE_2M);
         let enough = pool.filter(|pool| pool.available() >= Self::COUNT).map(|_| pages);
         need("8 free huge pages of 2 MiB", enough.ok_or("run as root, or fill the pool"))
     }

@@ -1,4 +1,5 @@
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use pageferry_memory::{
     Backing, FileId, HostAddr, HostRange, Layout, Memlock, Memory, MemoryError, PageSize, Pages,
@@ -9,7 +10,9 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::host::HugePages;
 use crate::kernel::{ALL, Kernel, WITH_PROC};
-use crate::mapped::{Arena, HUGE, READ_WRITE, advise, huge_memfd, in_fork, memfd, pointer};
+use crate::mapped::{
+    Arena, HUGE, READ_WRITE, advise, collapse, huge_memfd, in_fork, memfd, pointer,
+};
 use crate::{MIB, need, page, seeded};
 
 #[test]
@@ -67,6 +70,8 @@ fn a_hole_is_an_error_that_names_it() {
         // In a child, no other thread can map something into the hole.
         let is_named = || {
             let arena = Arena::new(8 * page());
+            // The first call maps a page for itself, which must not be the hole either.
+            Layout::of(arena.range).unwrap();
             let gap = arena.part(3 * page(), page());
             // SAFETY: the page is ours and unused.
             unsafe { mm::munmap(pointer(gap), gap.len()) }.unwrap();
@@ -120,8 +125,15 @@ fn transparent_huge_pages_are_found_where_they_are() {
     let range = memory.range().unwrap();
     let parts = |kernel: Kernel| kernel.run(|| Process::Current.transparent_parts(range)).unwrap();
     assert_eq!(parts(Kernel::Running).bytes, 0);
-    memory.prefault().unwrap();
-    let all_huge = (parts(Kernel::Running).bytes == 4 * huge).then_some(()).ok_or("none are free");
+    // While memory is fragmented the kernel gives base pages, and compacts in the background.
+    let all_huge = (0..100).any(|attempt| {
+        std::thread::sleep(Duration::from_millis(attempt * 4));
+        advise(range, Advice::LinuxDontNeed);
+        memory.prefault().unwrap();
+        collapse(range);
+        parts(Kernel::Running).bytes == 4 * huge
+    });
+    let all_huge = all_huge.then_some(()).ok_or("none are free");
     let Some(()) = need("transparent huge pages", all_huge) else { return };
     let layout = memory.layout().with_transparent(Process::Current).unwrap();
     assert_eq!(TranslationTable::of(&layout).entries(), 4);
@@ -171,8 +183,8 @@ fn smaps_may_have_any_page_size_and_any_name() {
     assert_eq!(pool.mapping.page_size.to_string(), "512 MiB");
     assert_eq!(pool.name.as_os_str().as_encoded_bytes(), b"/a b\xff: c (deleted)");
     assert_eq!(pool.resident_bytes, 512 * MIB);
-    assert!(pool.mapping.hugetlb && pool.is_under_userfaultfd());
-    assert!(!dax.mapping.hugetlb && !dax.is_under_userfaultfd());
+    assert!(pool.mapping.hugetlb && pool.flags == ["rd", "wr", "sh", "ht", "um"]);
+    assert!(!dax.mapping.hugetlb);
 }
 
 proptest! {
@@ -202,7 +214,7 @@ fn other_cores_fault_memory_in_while_the_caller_is_busy() {
     let second_core = std::thread::available_parallelism().unwrap().get().checked_sub(2);
     let Some(_) = need("two cores", second_core.ok_or("there is one")) else { return };
     let memory = Memory::allocate(8192 * page(), Pages::Plain).unwrap();
-    let nap = |_: &u32| std::thread::sleep(std::time::Duration::from_millis(10));
+    let nap = |_: &u32| std::thread::sleep(Duration::from_millis(10));
     let warmed = || (0..1000).inspect(nap).any(|_| !memory.layout().looks_cold());
     assert!(pageferry_memory::prefault_during(
         memory.layout(),

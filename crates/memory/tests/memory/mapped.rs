@@ -92,6 +92,13 @@ pub(crate) fn advise(range: HostRange, advice: Advice) {
     unsafe { mm::madvise(pointer(range), range.len(), advice) }.unwrap();
 }
 
+/// Asks for transparent huge pages whatever the host's `defrag` setting. Old kernels refuse.
+pub(crate) fn collapse(range: HostRange) {
+    const MADV_COLLAPSE: i32 = 25;
+    // SAFETY: it changes no byte.
+    unsafe { libc::madvise(pointer(range), range.len(), MADV_COLLAPSE) };
+}
+
 pub(crate) fn resident_pages(range: HostRange) -> usize {
     let mut pages = vec![0; range.len() / page()];
     // SAFETY: there is a byte for each page.

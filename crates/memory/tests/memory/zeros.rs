@@ -127,6 +127,10 @@ fn a_hole_that_somebody_else_fills_is_no_longer_zero() {
 #[test]
 fn swapped_pages_are_not_zero() {
     let Some(_swap) = Swap::get() else { return };
+    // A new page waits in a list of its processor, and only from there can it be paged out.
+    let mut here = rustix::thread::CpuSet::new();
+    here.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &here).unwrap();
     let swap_out = |memory: Memory| {
         mark(&memory);
         let range = memory.range().unwrap();
