@@ -4,26 +4,21 @@ use std::ffi::{c_int, c_uint};
 
 c_constants! {
     c_int {
-        IBV_NODE_CA = 1,
         IBV_NODE_RNIC = 4,
     }
     c_int {
-        IBV_TRANSPORT_IB = 0,
         IBV_TRANSPORT_IWARP = 1,
     }
     c_uint {
         IBV_DEVICE_CURR_QP_STATE_MOD = 1 << 7,
         IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
-        IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
     }
     c_uint {
         IBV_ATOMIC_NONE = 0,
-        IBV_ATOMIC_HCA = 1,
         IBV_ATOMIC_GLOB = 2,
     }
     u64 {
         IBV_ODP_SUPPORT = 1 << 0,
-        IBV_ODP_SUPPORT_IMPLICIT = 1 << 1,
     }
     u32 {
         IBV_ODP_SUPPORT_SEND = 1 << 0,
@@ -35,33 +30,21 @@ c_constants! {
     }
     c_uint {
         IBV_FORK_UNNEEDED = 2,
-        IBV_MTU_256 = 1,
-        IBV_MTU_1024 = 3,
         IBV_MTU_4096 = 5,
-        IBV_PORT_DOWN = 1,
         IBV_PORT_ACTIVE = 4,
         IBV_PORT_CM_SUP = 1 << 16,
-        IBV_PORT_IP_BASED_GIDS = 1 << 26,
     }
     u8 {
         IBV_LINK_LAYER_UNSPECIFIED = 0,
-        IBV_LINK_LAYER_INFINIBAND = 1,
         IBV_LINK_LAYER_ETHERNET = 2,
     }
     u32 {
         IBV_GID_TYPE_IB = 0,
-        IBV_GID_TYPE_ROCE_V1 = 1,
-        IBV_GID_TYPE_ROCE_V2 = 2,
     }
     c_uint {
-        IBV_EVENT_CQ_ERR = 0,
         IBV_EVENT_QP_FATAL = 1,
         IBV_EVENT_QP_REQ_ERR = 2,
         IBV_EVENT_QP_ACCESS_ERR = 3,
-        IBV_EVENT_COMM_EST = 4,
-        IBV_EVENT_SQ_DRAINED = 5,
-        IBV_EVENT_DEVICE_FATAL = 8,
-        IBV_EVENT_SRQ_ERR = 14,
         IBV_EVENT_SRQ_LIMIT_REACHED = 15,
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
     }
@@ -74,15 +57,10 @@ c_constants! {
         IBV_ACCESS_ZERO_BASED = 1 << 5,
         IBV_ACCESS_ON_DEMAND = 1 << 6,
         IBV_ACCESS_HUGETLB = 1 << 7,
-        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_ACCESS_OPTIONAL_RANGE = 0x3ff0_0000,
     }
     c_int {
-        IBV_REREG_MR_CHANGE_TRANSLATION = 1 << 0,
-        IBV_REREG_MR_CHANGE_PD = 1 << 1,
-        IBV_REREG_MR_CHANGE_ACCESS = 1 << 2,
         IBV_REREG_MR_ERR_INPUT = -1,
-        IBV_REREG_MR_ERR_CMD = -4,
     }
     c_uint {
         IBV_ADVISE_MR_ADVICE_PREFETCH = 0,
@@ -93,20 +71,13 @@ c_constants! {
     c_uint {
         IBV_WC_SUCCESS = 0,
         IBV_WC_LOC_LEN_ERR = 1,
-        IBV_WC_LOC_QP_OP_ERR = 2,
         IBV_WC_LOC_PROT_ERR = 4,
         IBV_WC_WR_FLUSH_ERR = 5,
-        IBV_WC_BAD_RESP_ERR = 7,
         IBV_WC_LOC_ACCESS_ERR = 8,
         IBV_WC_REM_INV_REQ_ERR = 9,
         IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_REM_OP_ERR = 11,
         IBV_WC_RETRY_EXC_ERR = 12,
-        IBV_WC_RNR_RETRY_EXC_ERR = 13,
-        IBV_WC_REM_ABORT_ERR = 16,
-        IBV_WC_FATAL_ERR = 19,
-        IBV_WC_RESP_TIMEOUT_ERR = 20,
-        IBV_WC_GENERAL_ERR = 21,
     }
     c_uint {
         IBV_WC_SEND = 0,
@@ -126,10 +97,8 @@ c_constants! {
     u32 {
         IBV_CQ_INIT_ATTR_MASK_FLAGS = 0x1,
         IBV_CREATE_CQ_ATTR_SINGLE_THREADED = 1,
-        IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN = 2,
     }
     c_int {
-        IBV_SRQ_MAX_WR = 1,
         IBV_SRQ_LIMIT = 2,
     }
     u32 {
@@ -215,22 +184,14 @@ c_constants! {
         RDMA_CM_EVENT_ESTABLISHED = 9,
         RDMA_CM_EVENT_DISCONNECTED = 10,
         RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
-        RDMA_CM_EVENT_ADDR_CHANGE = 14,
-        RDMA_CM_EVENT_TIMEWAIT_EXIT = 15,
     }
     c_uint {
         RDMA_PS_TCP = 0x106,
         RDMA_PS_UDP = 0x111,
     }
-    u8 {
-        RDMA_MAX_RESP_RES = 255,
-        RDMA_MAX_INIT_DEPTH = 255,
-    }
     c_int {
         RAI_PASSIVE = 1 << 0,
         RAI_NUMERICHOST = 1 << 1,
-        RAI_NOROUTE = 1 << 2,
-        RAI_FAMILY = 1 << 3,
     }
     c_int {
         RDMA_OPTION_ID = 0,

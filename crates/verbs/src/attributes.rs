@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use pageferry_abi as abi;
+
 use crate::Access;
 
 /// A device's name, abilities and limits. Requests beyond them are refused.
@@ -98,17 +100,17 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct OnDemand: u32 {
         /// Sends.
-        const SEND = 1;
+        const SEND = abi::IBV_ODP_SUPPORT_SEND;
         /// Receives.
-        const RECEIVE = 2;
+        const RECEIVE = abi::IBV_ODP_SUPPORT_RECV;
         /// Writes.
-        const WRITE = 4;
+        const WRITE = abi::IBV_ODP_SUPPORT_WRITE;
         /// Reads.
-        const READ = 8;
+        const READ = abi::IBV_ODP_SUPPORT_READ;
         /// Atomics.
-        const ATOMIC = 16;
+        const ATOMIC = abi::IBV_ODP_SUPPORT_ATOMIC;
         /// Receives from a shared queue.
-        const SHARED_RECEIVE = 32;
+        const SHARED_RECEIVE = abi::IBV_ODP_SUPPORT_SRQ_RECV;
     }
 }
 

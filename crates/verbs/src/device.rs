@@ -107,7 +107,7 @@ impl Device {
     }
 
     /// Reserves any local address from which `peer` can be reached.
-    pub fn bind_for(&self, peer: SocketAddr) -> Result<Endpoint> {
+    fn bind_for(&self, peer: SocketAddr) -> Result<Endpoint> {
         self.bind(match peer {
             SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
             SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),

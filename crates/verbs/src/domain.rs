@@ -1,7 +1,6 @@
 //! Protection domains: a key opens a region only to queue pairs of the same domain.
 
 use std::borrow::Cow;
-use std::ops::Range;
 use std::sync::Arc;
 
 use pageferry_memory::{Intent, Layout, Memory, MemoryError, Pages};
@@ -70,15 +69,13 @@ impl Domain {
         let (backend, registration) =
             execute(&Placement { domain: self, memory: &memory, addr }, &wish)?;
         let access = registration.strategy.apply(access);
-        Ok(Region { memory, backend, device: self.device.clone(), addr, access, registration })
+        let nic_page_sizes = device.pins().then_some(device.page_sizes);
+        Ok(Region { memory, backend, nic_page_sizes, addr, access, registration })
     }
 
     /// Maps `slice` of an on-demand region now, so that the device need not fault later.
     pub fn prefetch(&self, slice: LocalSlice, intent: Intent) -> Result<()> {
-        prefetch_pieces(0..slice.len).try_for_each(|piece| {
-            let (addr, len) = (slice.addr.offset(piece.start), piece.len());
-            self.backend.prefetch(LocalSlice { addr, len, ..slice }, intent)
-        })
+        prefetch_pieces(slice).try_for_each(|piece| self.backend.prefetch(piece, intent))
     }
 
     /// Creates a reliable-connection queue pair.
@@ -120,12 +117,13 @@ impl Registrar for Placement<'_> {
         Ok(Cow::Borrowed(self.memory.layout()))
     }
 
+    #[inline]
     fn register(&self, access: Access) -> Result<Self::Region> {
         self.domain.backend.register(self.memory.clone(), self.addr, access)
     }
 
-    fn prefetch(&self, region: &Self::Region, piece: Range<usize>, intent: Intent) -> Result<()> {
-        let (addr, key) = (self.addr.offset(piece.start), region.keys().0);
-        self.domain.backend.prefetch(LocalSlice { addr, len: piece.len(), key }, intent)
+    fn prefetch(&self, region: &Self::Region, intent: Intent) -> Result<()> {
+        let whole = LocalSlice { addr: self.addr, len: self.memory.len(), key: region.keys().0 };
+        self.domain.prefetch(whole, intent)
     }
 }

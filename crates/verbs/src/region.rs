@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use pageferry_abi as abi;
 use pageferry_memory::{Intent, Memory};
 
 use crate::{
-    Device, DeviceAddr, Error, LocalKey, LocalSlice, RegionReport, Registration, RemoteAddr,
-    RemoteKey, Result, backend,
+    DeviceAddr, Error, LocalKey, LocalSlice, RegionReport, Registration, RemoteAddr, RemoteKey,
+    Result, backend,
 };
 
 bitflags::bitflags! {
@@ -15,17 +16,17 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Access: u32 {
         /// Receives, Reads and atomics may store their results in it.
-        const LOCAL_WRITE = 1;
+        const LOCAL_WRITE = abi::IBV_ACCESS_LOCAL_WRITE;
         /// A peer may write to it. Needs `LOCAL_WRITE`.
-        const REMOTE_WRITE = 2;
+        const REMOTE_WRITE = abi::IBV_ACCESS_REMOTE_WRITE;
         /// A peer may read it.
-        const REMOTE_READ = 4;
+        const REMOTE_READ = abi::IBV_ACCESS_REMOTE_READ;
         /// A peer may apply atomics to it. Needs `LOCAL_WRITE`.
-        const REMOTE_ATOMIC = 8;
+        const REMOTE_ATOMIC = abi::IBV_ACCESS_REMOTE_ATOMIC;
         /// Pages are faulted in when used, instead of pinned.
-        const ON_DEMAND = 64;
+        const ON_DEMAND = abi::IBV_ACCESS_ON_DEMAND;
         /// With `ON_DEMAND`: all of it is hugetlb memory.
-        const HUGETLB = 128;
+        const HUGETLB = abi::IBV_ACCESS_HUGETLB;
     }
 }
 
@@ -39,6 +40,7 @@ impl Access {
         if self.contains(Self::LOCAL_WRITE) { Intent::Write } else { Intent::Read }
     }
 
+    #[inline]
     pub(crate) fn check(self, memory: &Memory) -> Result<()> {
         let writes = self.contains(Self::LOCAL_WRITE);
         if !writes && self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC) {
@@ -59,7 +61,8 @@ pub struct Region {
     /// Dropped first, so that the device is its last owner and can free it in the background too.
     pub(crate) memory: Arc<Memory>,
     pub(crate) backend: Box<dyn backend::Region>,
-    pub(crate) device: Device,
+    /// `None` on the soft device.
+    pub(crate) nic_page_sizes: Option<u64>,
     pub(crate) addr: DeviceAddr,
     pub(crate) access: Access,
     pub(crate) registration: Registration,
@@ -88,8 +91,7 @@ impl Region {
 
     /// Its flags, page size, table entries and strategy. On a NIC this walks the page tables.
     pub fn report(&self) -> RegionReport {
-        let (device, registration) = (self.device.attributes(), self.registration.clone());
-        RegionReport::new(&self.memory, self.addr, device, self.access, registration)
+        RegionReport::of(self)
     }
 
     /// The key for requests posted on this host.

@@ -1,5 +1,7 @@
 //! What can be posted to a send queue.
 
+use pageferry_abi as abi;
+
 use crate::{Completed, LocalSlice, RemoteAddr};
 
 /// One piece of work. Requests of a queue pair take effect and complete in posting order.
@@ -75,11 +77,11 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct RequestFlags: u32 {
         /// Starts only after earlier Reads and atomics have completed.
-        const FENCE = 1;
+        const FENCE = abi::IBV_SEND_FENCE;
         /// Gives a completion on success too. Without it, the request holds its place in the
         /// queue until a later completion is polled.
-        const SIGNALLED = 2;
+        const SIGNALLED = abi::IBV_SEND_SIGNALED;
         /// Wakes a peer that waits with [`Wake::Solicited`](crate::Wake::Solicited).
-        const SOLICITED = 4;
+        const SOLICITED = abi::IBV_SEND_SOLICITED;
     }
 }

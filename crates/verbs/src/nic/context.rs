@@ -59,7 +59,7 @@ impl Context {
             let raw = created((lib.ibv_open_device)(device))?;
             (raw, query::describe(lib, raw.0).inspect_err(|_| _ = (lib.ibv_close_device)(raw.0))?)
         };
-        let attributes = Arc::new(description.attributes.clone());
+        let attributes = description.attributes.clone();
         let (queue_pairs, watchers, watch) = Default::default();
         Ok(Arc::new(Self { lib, raw, attributes, description, queue_pairs, watchers, watch }))
     }

@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::io;
+use std::sync::Arc;
 
 use pageferry_abi::*;
 
@@ -15,7 +16,7 @@ const MAX_INLINE: u32 = 64;
 const PRIVATE_DATA: (u8, u8) = (251, 56);
 
 pub(super) struct Description {
-    pub(super) attributes: DeviceAttributes,
+    pub(super) attributes: Arc<DeviceAttributes>,
     /// The first port whose link is up, or else the first.
     pub(super) port: u8,
     pub(super) port_attr: ibv_port_attr,
@@ -77,7 +78,7 @@ pub(super) unsafe fn describe(
         max_reads: u8::try_from(reads.clamp(0, 254)).unwrap_or(0),
         max_private_data: if iwarp { PRIVATE_DATA.0 } else { PRIVATE_DATA.1 },
     };
-    Ok(Description { attributes, port, port_attr })
+    Ok(Description { attributes: attributes.into(), port, port_attr })
 }
 
 /// The port's GIDs and their indices, the last first: IPv4 and RoCE v2 come late in the table.

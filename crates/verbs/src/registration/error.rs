@@ -1,6 +1,6 @@
 //! Why memory could not be registered. One `errno` has many causes, so each is checked first.
 
-use pageferry_memory::{HostRange, Layout, Mapping, PageSize, Process, huge_pools};
+use pageferry_memory::{HostRange, HugePool, Layout, Mapping, PageSize, Process};
 
 use super::report::list;
 use super::{Refusal, Strategy, Wish};
@@ -134,7 +134,7 @@ fn protected(mapping: &Mapping, writes: bool) -> Option<RegisterError> {
 
 fn empty_pool(mapping: &Mapping) -> Option<RegisterError> {
     let page_size = mapping.page_size;
-    let pool = huge_pools().into_iter().find(|pool| mapping.hugetlb && pool.page_size == page_size);
+    let pool = HugePool::of(page_size).filter(|_| mapping.hugetlb);
     let (wanted, available) = (mapping.range.pages(page_size), pool?.available());
     (available < wanted).then_some(RegisterError::PoolEmpty { page_size, wanted, available })
 }

@@ -1,14 +1,12 @@
 //! Carries a plan out on any device.
 
 use std::borrow::Cow;
-use std::cell::LazyCell;
-use std::ops::Range;
 
 use pageferry_memory::{Intent, Layout, MemoryError, prefault_during};
 
 use super::error::diagnose;
 use super::{Policy, Reason, Refusal, RegisterError, Registration, Strategy, plan};
-use crate::{Access, DeviceAttributes, Error, Result};
+use crate::{Access, DeviceAttributes, Error, LocalSlice, Result};
 
 /// Below this, starting a second thread costs more than it saves.
 const WORTH_PREFAULTING: usize = 16 << 20;
@@ -30,41 +28,31 @@ pub(crate) trait Registrar {
 
     fn layout(&self) -> Result<Cow<'_, Layout>, MemoryError>;
     fn register(&self, access: Access) -> Result<Self::Region>;
-    fn prefetch(&self, region: &Self::Region, piece: Range<usize>, intent: Intent) -> Result<()>;
+    /// Maps all of an on-demand region, and waits for that.
+    fn prefetch(&self, region: &Self::Region, intent: Intent) -> Result<()>;
 }
 
 /// Tries the planned strategies in turn.
+///
+/// Most registrations are small and succeed at once. All that they do not need is kept out of line.
+#[inline]
 pub(crate) fn execute<R: Registrar>(
     registrar: &R,
     wish: &Wish<'_>,
 ) -> Result<(R::Region, Registration)> {
-    let Wish { device, len, access, policy } = *wish;
-    let asked = access.contains(Access::ON_DEMAND);
-    let whole_process = asked && len == usize::MAX;
+    let Wish { device, len, access, .. } = *wish;
+    let whole_process = access.contains(Access::ON_DEMAND) && len == usize::MAX;
     if len as u64 > device.max_region_len && !whole_process {
         return Err(RegisterError::TooLarge { len, limit: device.max_region_len }.into());
     }
-    // Most registrations are small and succeed at once; those never look at the mappings.
-    let layout = LazyCell::new(|| registrar.layout());
-    let is_hugetlb = || layout.as_ref().is_ok_and(|layout| layout.is_hugetlb());
-    let (plain, huge) = (plan(false, device, access, policy), plan(true, device, access, policy));
-    let step = |n| {
-        plain
-            .get(n)
-            .filter(|&s| Some(s) == huge.get(n))
-            .or_else(|| if is_hugetlb() { huge.get(n) } else { plain.get(n) })
-    };
-
+    let may_prefault =
+        len >= WORTH_PREFAULTING && device.pins() && !access.contains(Access::ON_DEMAND);
     let mut refusals = Vec::new();
-    while let Some(&strategy) = step(refusals.len()) {
-        let attempt = || attempt(registrar, wish, strategy);
-        // A device faults cold memory in on one core, so the others lend a hand.
-        let large = device.pins() && !asked && len >= WORTH_PREFAULTING;
-        let outcome = match large.then(|| &*layout) {
-            Some(Ok(layout)) if layout.looks_cold() => {
-                prefault_during(layout, access.intent(), attempt)
-            }
-            _ => attempt(),
+    while let Some(strategy) = step(registrar, wish, refusals.len()) {
+        let outcome = if may_prefault {
+            attempt_with_help(registrar, wish, strategy)
+        } else {
+            attempt(registrar, wish, strategy)
         };
         match outcome? {
             Ok(region) => {
@@ -77,37 +65,73 @@ pub(crate) fn execute<R: Registrar>(
     Err(diagnose(wish, &*registrar.layout()?, refusals).into())
 }
 
-/// Cuts `range` into pieces that one prefetch can name.
-pub(crate) fn prefetch_pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let end = range.end;
-    range.step_by(PREFETCH_PIECE).map(move |at| at..end.min(at.saturating_add(PREFETCH_PIECE)))
+/// The plan's step number `n`. It looks at the mappings only if they make a difference.
+#[inline(always)]
+fn step(registrar: &impl Registrar, wish: &Wish<'_>, n: usize) -> Option<Strategy> {
+    let on = |hugetlb| plan(hugetlb, wish.device, wish.access, wish.policy).get(n).copied();
+    let (plain, huge) = (on(false), on(true));
+    if plain != huge && registrar.layout().is_ok_and(|layout| layout.is_hugetlb()) {
+        huge
+    } else {
+        plain
+    }
 }
 
+/// A device faults cold memory in on one core, so the others lend a hand.
+#[inline(never)]
+fn attempt_with_help<R: Registrar>(
+    registrar: &R,
+    wish: &Wish<'_>,
+    strategy: Strategy,
+) -> Result<Result<R::Region, Refusal>> {
+    let attempt = || attempt(registrar, wish, strategy);
+    match registrar.layout() {
+        Ok(layout) if layout.looks_cold() => {
+            prefault_during(&layout, wish.access.intent(), attempt)
+        }
+        _ => attempt(),
+    }
+}
+
+#[inline(always)]
 fn attempt<R: Registrar>(
     registrar: &R,
     wish: &Wish<'_>,
     strategy: Strategy,
 ) -> Result<Result<R::Region, Refusal>> {
-    let refusal = |error: Error, in_prefetch| match error {
-        Error::Io(_) => Ok(Err(Refusal { strategy, errno: error.errno(), in_prefetch })),
-        other => Err(other),
-    };
     let region = match registrar.register(strategy.apply(wish.access)) {
         Ok(region) => region,
-        Err(error) => return refusal(error, false),
+        Err(error) => return refusal(strategy, error, false).map(Err),
     };
     // A fault on arrival breaks a connection that allows no retries, as QEMU's does. So paging
     // that the program did not ask for must never have to fault.
-    if strategy.is_on_demand() && !wish.access.contains(Access::ON_DEMAND) {
-        for piece in prefetch_pieces(0..wish.len) {
-            if let Err(error) = registrar.prefetch(&region, piece, wish.access.intent()) {
-                return refusal(error, true);
-            }
-        }
+    if strategy.is_on_demand()
+        && !wish.access.contains(Access::ON_DEMAND)
+        && let Err(error) = registrar.prefetch(&region, wish.access.intent())
+    {
+        return refusal(strategy, error, true).map(Err);
     }
     Ok(Ok(region))
 }
 
+#[cold]
+fn refusal(strategy: Strategy, error: Error, in_prefetch: bool) -> Result<Refusal> {
+    match error {
+        Error::Io(_) => Ok(Refusal { strategy, errno: error.errno(), in_prefetch }),
+        other => Err(other),
+    }
+}
+
+/// Cuts `whole` into pieces that one prefetch can name.
+pub(crate) fn prefetch_pieces(whole: LocalSlice) -> impl Iterator<Item = LocalSlice> {
+    (0..whole.len).step_by(PREFETCH_PIECE).map(move |at| LocalSlice {
+        addr: whole.addr.offset(at),
+        len: PREFETCH_PIECE.min(whole.len - at),
+        ..whole
+    })
+}
+
+#[inline]
 fn reason(wish: &Wish<'_>, strategy: Strategy, refusals: Vec<Refusal>) -> Reason {
     match strategy {
         _ if !refusals.is_empty() => Reason::Fallback(refusals),
@@ -136,7 +160,7 @@ mod tests {
             Ok(access)
         }
 
-        fn prefetch(&self, _: &Access, _: Range<usize>, _: Intent) -> Result<()> {
+        fn prefetch(&self, _: &Access, _: Intent) -> Result<()> {
             panic!("a pinned region needs no prefetch")
         }
     }

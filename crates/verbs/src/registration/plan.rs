@@ -97,6 +97,7 @@ impl fmt::Display for Strategy {
 /// `hugetlb` says that all of the memory comes from a hugetlb pool. The kernel does not check
 /// that, and fails in mid-transfer if it is untrue. A caller who asks for [`Access::ON_DEMAND`]
 /// may remap the range later, so it is never pinned, and gets `HUGETLB` only by asking for it.
+#[inline]
 pub fn plan(
     hugetlb: bool,
     device: &DeviceAttributes,

@@ -2,10 +2,10 @@
 
 use std::{fmt, io};
 
-use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
+use pageferry_memory::{PageSize, Process, TranslationTable};
 
 use super::{Policy, Strategy};
-use crate::{Access, DeviceAddr, DeviceAttributes};
+use crate::{Access, DeviceAttributes, Region};
 
 /// How a region was registered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub struct Refusal {
     pub in_prefetch: bool,
 }
 
-/// Everything about a region's registration, from [`Region::report`](crate::Region::report).
+/// Everything about a region's registration, from [`Region::report`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RegionReport {
@@ -59,15 +59,9 @@ pub struct RegionReport {
 }
 
 impl RegionReport {
-    pub(crate) fn new(
-        memory: &Memory,
-        addr: DeviceAddr,
-        device: &DeviceAttributes,
-        access: Access,
-        registration: Registration,
-    ) -> Self {
-        let on_nic = memory.range().filter(|_| device.pins());
-        let table = on_nic.map(|range| {
+    pub(crate) fn of(region: &Region) -> Self {
+        let Region { ref memory, addr, access, ref registration, nic_page_sizes, .. } = *region;
+        let table = memory.range().zip(nic_page_sizes).map(|(range, page_sizes)| {
             let pages = match registration.strategy {
                 // Transparent huge pages stay whole while they are pinned.
                 Strategy::Pinned => (memory.layout().with_transparent(Process::Current))
@@ -76,10 +70,15 @@ impl RegionReport {
                 Strategy::OnDemand | Strategy::Unpinned => PageSize::base(),
             };
             let shift = addr.0.wrapping_sub(range.start().0 as u64);
-            TranslationTable::contiguous(range, entry_size(pages, shift, device.page_sizes))
+            TranslationTable::contiguous(range, entry_size(pages, shift, page_sizes))
         });
         let table = table.as_ref().unwrap_or(memory.table());
-        Self { access, page_size: table.page_size(), entries: table.entries(), registration }
+        Self {
+            access,
+            page_size: table.page_size(),
+            entries: table.entries(),
+            registration: registration.clone(),
+        }
     }
 }
 

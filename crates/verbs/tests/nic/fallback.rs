@@ -105,18 +105,16 @@ fn paging_that_the_caller_asked_for_is_prefetched_only_on_request() {
 
 #[test]
 fn part_of_a_huge_page_registers_after_fork_init_and_shows_no_more_than_was_asked() {
-    let Some((device, domain)) = StandIn::new("") else { return };
+    let Some((device, domain)) = StandIn::alone("") else { return };
     let Some(page) = hugetlb(2 * MIB, PageSize::HUGE_2M) else { return };
-    assert!(crate::stand_in::holds_in_child(|| {
-        pageferry_verbs::tuned::fork_init(pageferry_abi::LibVerbs::get().unwrap()).unwrap();
-        let _peer = device.connected(&domain);
-        let middle = Memory::slice(&page, MIB / 2, MIB).unwrap();
-        let region = domain.register(middle, Access::all_remote()).unwrap();
-        assert!(device.peer_reaches(region.remote(0), MIB));
-        assert!(!device.peer_reaches(region.remote(0), MIB + 1));
-        drop(region);
-        device.calls() == ["pin", "pin", "release", "release"]
-    }));
+    pageferry_verbs::tuned::fork_init(pageferry_abi::LibVerbs::get().unwrap()).unwrap();
+    let _peer = device.connected(&domain);
+    let middle = Memory::slice(&page, MIB / 2, MIB).unwrap();
+    let region = domain.register(middle, Access::all_remote()).unwrap();
+    assert!(device.peer_reaches(region.remote(0), MIB));
+    assert!(!device.peer_reaches(region.remote(0), MIB + 1));
+    drop(region);
+    assert_eq!(device.calls(), ["pin", "pin", "release", "release"]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The `nic` device against a scripted stand-in for libibverbs: what no device here can show.
 #![allow(unsafe_code)]
 
+#[path = "../suite/alone.rs"]
+mod alone;
 mod fallback;
 mod release;
 mod stand_in;

@@ -9,7 +9,7 @@ use pageferry_verbs::memory::{Memory, Pages};
 use pageferry_verbs::{Access, Domain, QueuePairConfig, Region};
 
 use crate::MIB;
-use crate::stand_in::{StandIn, config, holds_in_child, open_gate};
+use crate::stand_in::{StandIn, config, open_gate};
 
 fn region(domain: &Domain) -> Region {
     domain.allocate_on(MIB, Pages::Plain, Access::all_remote()).unwrap()
@@ -138,18 +138,18 @@ fn a_small_region_is_deferred_only_once_the_program_has_ended_its_connections() 
 
 #[test]
 fn a_region_that_the_device_keeps_stays_mapped_and_out_of_reach() {
-    let Some((device, domain)) = StandIn::new(&format!("release={}", libc::EBUSY)) else { return };
-    assert!(holds_in_child(|| {
-        let (region, queue_pair) = (region(&domain), device.connected(&domain));
-        let memory = Arc::downgrade(region.memory());
-        queue_pair.fail().unwrap();
-        drop(region);
-        assert_eq!(device.finish_releases(), ["to error", "release refused later"]);
-        assert!(memory.upgrade().is_some());
-        assert!(queue_pair.reset().is_err() && domain.queue_pair(config(&domain)).is_err());
-        let other = domain.device().domain().unwrap();
-        queue_pair.fail().is_ok() && other.queue_pair(config(&other)).is_ok()
-    }));
+    let Some((device, domain)) = StandIn::alone(&format!("release={}", libc::EBUSY)) else {
+        return;
+    };
+    let (region, queue_pair) = (region(&domain), device.connected(&domain));
+    let memory = Arc::downgrade(region.memory());
+    queue_pair.fail().unwrap();
+    drop(region);
+    assert_eq!(device.finish_releases(), ["to error", "release refused later"]);
+    assert!(memory.upgrade().is_some());
+    assert!(queue_pair.reset().is_err() && domain.queue_pair(config(&domain)).is_err());
+    let other = domain.device().domain().unwrap();
+    assert!(queue_pair.fail().is_ok() && other.queue_pair(config(&other)).is_ok());
 }
 
 #[test]

@@ -10,6 +10,7 @@ use pageferry_verbs::{Device, Domain, QueuePair, QueuePairConfig, RemoteAddr, tu
 use parking_lot::{Mutex, MutexGuard};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::alone::runs_alone;
 use crate::need;
 
 fn load() -> Result<(), String> {
@@ -54,6 +55,11 @@ impl StandIn {
         let (stand_in, script) = (Self { _turn: TURN.lock() }, CString::new(script).unwrap());
         call!(c"stand_in_script"(script.as_ptr() => *const c_char));
         Some((stand_in, Device::nic(Some("standin0")).unwrap().domain().unwrap()))
+    }
+
+    /// Like [`new`](Self::new), for a test that spoils what is global, or forks.
+    pub(crate) fn alone(script: &str) -> Option<(Self, Domain)> {
+        if runs_alone() { Self::new(script) } else { None }
     }
 
     /// The calls since the last look.
@@ -131,9 +137,10 @@ pub(crate) fn with_plain_second_half(huge: &Memory) -> Arc<Memory> {
     }
 }
 
-/// Whether `check` holds in a forked child, which may spoil what is global.
+/// Whether `check` holds in a forked child. Only for a test that runs [`StandIn::alone`]: a thread that
+/// starts or ends holds a lock of the standard library, which the child would inherit.
 pub(crate) fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
-    // SAFETY: other tests wait for their turn and hold no lock, and the child never returns.
+    // SAFETY: no other test runs, and the child never returns.
     unsafe {
         let (child, mut status) = (libc::fork(), 0);
         if child == 0 {

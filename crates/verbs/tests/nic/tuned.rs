@@ -108,7 +108,7 @@ fn a_queue_pair_made_by_an_inline_function_counts_from_its_first_modification() 
 #[test]
 fn a_queue_pair_that_cannot_be_followed_ends_deferring() {
     const XRC_RECEIVER: u32 = 10;
-    let Some((device, _domain)) = StandIn::new("") else { return };
+    let Some((device, _domain)) = StandIn::alone("") else { return };
     let (program, other) = (Program::new(), Program::new());
     assert!(program.defers(&device));
     assert!(holds_in_child(|| program.defers(&device)), "a child starts a thread of its own");
@@ -121,7 +121,9 @@ fn a_queue_pair_that_cannot_be_followed_ends_deferring() {
 
 #[test]
 fn after_fork_init_no_release_is_deferred() {
-    let Some((device, _domain)) = StandIn::new("") else { return };
+    let Some((device, _domain)) = StandIn::alone("") else { return };
     let program = Program::new();
-    assert!(holds_in_child(|| tuned::fork_init(program.lib).is_ok() && !program.defers(&device)));
+    assert!(program.defers(&device));
+    tuned::fork_init(program.lib).unwrap();
+    assert!(!program.defers(&device));
 }

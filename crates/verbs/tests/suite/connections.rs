@@ -33,6 +33,10 @@ fn a_rejection_carries_private_data() {
 
 #[test]
 fn a_closed_listener_refuses_and_frees_its_port() {
+    // A child that another test starts would hold the socket until its `exec`.
+    if !crate::alone::runs_alone() {
+        return;
+    }
     let device = device();
     // An address of its own, or another test's listener could get the port meanwhile.
     let own = if crate::fixture::is_soft() { "127.0.0.77:0".parse().unwrap() } else { address() };

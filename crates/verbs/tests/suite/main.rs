@@ -4,6 +4,7 @@
 //! is then in `PAGEFERRY_TEST_ADDR`.
 
 mod abilities;
+mod alone;
 mod chunked;
 mod connections;
 mod fixture;

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use pageferry_verbs::memory::{Intent, Memory, PageSize, Pages, Part};
-use pageferry_verbs::{Abilities, Access, Completion, Policy, Region, Strategy, tuned};
+use pageferry_verbs::{Abilities, Access, Completion, Error, Policy, Region, Strategy, tuned};
 
 use crate::fixture::{PATIENCE, Pair, assert_holds, device, is_siw, is_soft, noise};
 
@@ -23,15 +23,19 @@ fn assert_carries_data(pair: &Pair, far: &Region) {
 fn every_policy_carries_data_on_every_kind_of_page() {
     let pair = Pair::new();
     for pages in [Pages::Plain, Pages::Transparent, Pages::Huge2M] {
-        if let Err(error) = Memory::allocate(LEN, pages) {
-            // The stand-in's tests cover hugetlb without a pool.
-            assert_ne!(pages, Pages::Plain);
-            println!("no {pages} pages: {error}");
-            continue;
-        }
         for policy in [Policy::Auto, Policy::Pinned, Policy::OnDemand] {
-            let domain = pair.server.domain.clone().with_policy(policy);
-            let far = domain.allocate_on(LEN, pages, Access::all_remote()).unwrap();
+            let far = match pair.server.domain.clone().with_policy(policy).allocate_on(
+                LEN,
+                pages,
+                Access::all_remote(),
+            ) {
+                // Other tests draw on the pool too. The stand-in's tests cover hugetlb without one.
+                Err(Error::Memory(error)) if pages != Pages::Plain => {
+                    println!("no {pages} pages: {error}");
+                    continue;
+                }
+                outcome => outcome.unwrap(),
+            };
             let report = far.report();
             println!("{pages} pages, policy {policy}: {report}");
             assert_eq!(report.entries * report.page_size.bytes(), LEN);

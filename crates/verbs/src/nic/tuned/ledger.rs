@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pageferry_abi::{ibv_context, ibv_mr, ibv_pd, ibv_qp};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::releases::Ticket;
+use super::background::Ticket;
 use crate::DeviceAttributes;
 use crate::nic::ffi::Raw;
 

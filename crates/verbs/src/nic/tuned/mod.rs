@@ -8,9 +8,10 @@
 //! life first waits for the domain's releases, so a process must make all of its calls through here.
 #![allow(unsafe_code)]
 
+mod background;
 mod ledger;
-mod region;
-mod releases;
+mod register;
+mod release;
 
 use std::ffi::{c_int, c_uint};
 use std::io;
@@ -19,15 +20,17 @@ use std::sync::Arc;
 use pageferry_abi::*;
 
 use self::ledger::{DomainEntry, Ledger, QueuePairEntry};
-pub use self::region::{dereg_mr, fork_init, reg_mr};
-pub(super) use self::region::{prefetch, register_once, release};
+pub use self::register::{fork_init, reg_mr};
+pub(super) use self::register::{prefetch, register_once};
+pub use self::release::dereg_mr;
+pub(super) use self::release::release;
 use super::ffi::{Raw, created, succeeded};
 use super::query;
 use crate::{DeviceAttributes, Result};
 
 /// Waits until every release that was handed to the background has happened.
 pub fn wait_for_releases() -> io::Result<()> {
-    releases::wait_for(releases::latest())
+    background::wait_for(background::latest())
 }
 
 /// Declares that the process has queue pairs that these functions do not see. From here on every
@@ -43,7 +46,7 @@ pub fn stop_deferring() -> io::Result<()> {
 /// `context` is open.
 pub unsafe fn alloc_pd(lib: &LibVerbs, context: *mut ibv_context) -> Result<*mut ibv_pd> {
     // SAFETY: the caller's promise.
-    unsafe { alloc_pd_on(lib, context, Arc::new(query::describe(lib, context)?.attributes)) }
+    unsafe { alloc_pd_on(lib, context, query::describe(lib, context)?.attributes) }
 }
 
 /// [`alloc_pd`] for a caller that knows the device already.
@@ -68,8 +71,8 @@ pub unsafe fn dealloc_pd(lib: &'static LibVerbs, pd: *mut ibv_pd) -> io::Result<
     let dealloc = move || succeeded(unsafe { (lib.ibv_dealloc_pd)(pd.get()) });
     // The entry goes first, because another thread may be given the same pointer at once.
     let Some(entry) = Ledger::lock().remove_unused_domain(pd) else { return dealloc() };
-    if releases::is_pending(entry.last_release) {
-        return releases::hand_over_or_run(dealloc);
+    if background::is_pending(entry.last_release) {
+        return background::hand_over_or_run(dealloc);
     }
     dealloc().inspect_err(|_| Ledger::lock().add_domain(pd, entry))
 }
@@ -83,8 +86,8 @@ pub unsafe fn close_device(lib: &'static LibVerbs, context: *mut ibv_context) ->
     Ledger::lock().forget_device(context);
     // SAFETY: the caller's promise.
     let close = move || succeeded(unsafe { (lib.ibv_close_device)(context.get()) });
-    if releases::is_pending(releases::latest()) {
-        releases::hand_over_or_run(close)
+    if background::is_pending(background::latest()) {
+        background::hand_over_or_run(close)
     } else {
         close()
     }
@@ -188,7 +191,7 @@ unsafe fn begin_change(
     let change =
         ordinary.then(|| Ledger::lock().begin_change(unsafe { domains(pd, srq) })).flatten();
     match &change {
-        Some(change) => releases::wait_for(change.last_release)?,
+        Some(change) => background::wait_for(change.last_release)?,
         None => stop_deferring()?,
     }
     Ok(change)

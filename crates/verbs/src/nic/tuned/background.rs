@@ -1,10 +1,11 @@
 //! The background thread that releases what nothing can reach any more, in order.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use pageferry_memory::spawn_quiet;
@@ -22,12 +23,11 @@ pub(super) struct Ticket(u64);
 
 struct Queue {
     jobs: VecDeque<Job>,
-    /// The process in which the thread runs.
-    owner: Option<u32>,
+    has_thread: bool,
 }
 
 // Those of the standard library, which keep no list of waiters for a forked child to trip over.
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { jobs: VecDeque::new(), owner: None });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue { jobs: VecDeque::new(), has_thread: false });
 static ADDED: Condvar = Condvar::new();
 static AWAITED: Condvar = Condvar::new();
 static FINISHED: Condvar = Condvar::new();
@@ -43,22 +43,42 @@ pub(super) fn is_pending(ticket: Ticket) -> bool {
     DONE.load(Ordering::Acquire) < ticket.0
 }
 
-/// The queue of this process. A forked child has no thread, and the jobs are its parent's.
+thread_local! {
+    /// A fork waits for the lock, so that the child does not inherit it from a thread that it lacks.
+    static HELD_FOR_FORK: Cell<Option<MutexGuard<'static, Queue>>> = const { Cell::new(None) };
+}
+
 fn lock() -> MutexGuard<'static, Queue> {
-    let mut queue = QUEUE.lock().unwrap_or_else(PoisonError::into_inner);
-    if queue.owner.take_if(|owner| *owner != std::process::id()).is_some() {
+    static FORK_HANDLERS: Once = Once::new();
+    // SAFETY: the handlers only take and give up the lock, and cannot unwind.
+    FORK_HANDLERS.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+    });
+    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    let _ = HELD_FOR_FORK
+        .try_with(|held| held.set(Some(QUEUE.lock().unwrap_or_else(PoisonError::into_inner))));
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD_FOR_FORK.try_with(Cell::take);
+}
+
+/// The child has no thread, and the jobs are its parent's.
+extern "C" fn in_child() {
+    if let Ok(Some(mut queue)) = HELD_FOR_FORK.try_with(Cell::take) {
         std::mem::forget(std::mem::take(&mut queue.jobs));
+        queue.has_thread = false;
         DONE.store(latest().0, Ordering::Release);
     }
-    queue
 }
 
 /// Whether the thread runs, or could be started.
 fn start(queue: &mut Queue) -> bool {
-    if queue.owner.is_none() && spawn_quiet("pf-release", serve).is_ok() {
-        queue.owner = Some(std::process::id());
-    }
-    queue.owner.is_some()
+    queue.has_thread = queue.has_thread || spawn_quiet("pf-release", serve).is_ok();
+    queue.has_thread
 }
 
 /// Starts the thread ahead of the first release, which a paused guest may be waiting for.
@@ -120,5 +140,34 @@ fn serve() {
         queue = lock();
         DONE.fetch_add(1, Ordering::Release);
         FINISHED.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_child_forked_while_the_queue_is_locked_can_lock_it() {
+        let (locked, mut status) = (Barrier::new(2), -1);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let _queue = lock();
+                locked.wait();
+                thread::sleep(Duration::from_millis(50));
+            });
+            locked.wait();
+            // SAFETY: the child only tries a lock, and leaves without unwinding.
+            unsafe {
+                match libc::fork() {
+                    0 => libc::_exit(QUEUE.try_lock().is_err().into()),
+                    child => libc::waitpid(child, &mut status, 0),
+                }
+            }
+        });
+        assert_eq!(status, 0);
     }
 }
