@@ -10,7 +10,6 @@ use tracing::level_filters::LevelFilter;
 
 /// The device's settings, or what is wrong with them.
 pub(crate) fn soft_config() -> Result<SoftConfig, String> {
-    let usual = SoftConfig::default();
     let insecure = switch("PAGEFERRY_INSECURE")?.unwrap_or(false);
     let stall_timeout = variable("PAGEFERRY_STALL_TIMEOUT", "a time such as 10s", |text| {
         humantime::parse_duration(text).ok().filter(|time| !time.is_zero())
@@ -18,16 +17,16 @@ pub(crate) fn soft_config() -> Result<SoftConfig, String> {
     let lanes = variable("PAGEFERRY_LANES", "a number from 0 to 16", |text| {
         text.parse().ok().filter(|lanes| *lanes <= 16)
     })?;
-    let mut config = usual.clone();
+    let mut config = SoftConfig::default();
     config.security = match env::var_os("PAGEFERRY_KEY_FILE") {
         Some(path) => Security::Key(KeyFile::open(path).map_err(|error| error.to_string())?),
         None if insecure => Security::Insecure,
         None => Security::LoopbackOnly,
     };
-    config.stall_timeout = stall_timeout.unwrap_or(usual.stall_timeout);
-    config.lanes = lanes.or(usual.lanes);
-    config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(usual.extensions);
-    config.crc = switch("PAGEFERRY_CRC")?.unwrap_or(usual.crc);
+    config.stall_timeout = stall_timeout.unwrap_or(config.stall_timeout);
+    config.lanes = lanes.or(config.lanes);
+    config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(config.extensions);
+    config.crc = switch("PAGEFERRY_CRC")?.unwrap_or(config.crc);
     Ok(config)
 }
 

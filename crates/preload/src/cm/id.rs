@@ -19,7 +19,7 @@ use crate::boundary::{
 use crate::events::Outbox;
 use crate::object::{Object, Owned};
 use crate::process::Process;
-use crate::verbs::{PORT, free_list, publish_list};
+use crate::verbs::{PORT, publish_list};
 
 pub(super) type Id = Object<rdma_cm_id, IdState>;
 
@@ -239,5 +239,5 @@ extern "C" fn rdma_get_devices(count: Out<'_, c_int>) -> *mut *mut ibv_context {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_free_devices(list: Option<Box<[*mut ibv_context; 2]>>) {
-    free_list(list);
+    drop(list);
 }

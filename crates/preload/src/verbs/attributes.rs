@@ -43,7 +43,7 @@ fn device_attributes() -> Result<ibv_device_attr_ex> {
         sys_image_guid: GUID,
         vendor_id: VENDOR,
         max_mr_size: limits.max_region_len,
-        page_size_cap: !(rustix::param::page_size() as u64 - 1),
+        page_size_cap: limits.page_sizes,
         max_qp: int(limits.max_queue_pairs),
         max_qp_wr: int(limits.max_queue_depth),
         device_cap_flags: flags,
@@ -70,12 +70,7 @@ fn device_attributes() -> Result<ibv_device_attr_ex> {
     all.phys_port_cnt_ex = PORT.into();
     // Every region is on demand, in effect.
     all.odp_caps.general_caps = IBV_ODP_SUPPORT;
-    all.odp_caps.rc_odp_caps = IBV_ODP_SUPPORT_SEND
-        | IBV_ODP_SUPPORT_RECV
-        | IBV_ODP_SUPPORT_WRITE
-        | IBV_ODP_SUPPORT_READ
-        | IBV_ODP_SUPPORT_ATOMIC
-        | IBV_ODP_SUPPORT_SRQ_RECV;
+    all.odp_caps.rc_odp_caps = limits.on_demand.bits();
     Ok(all)
 }
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{AsFd, AsRawFd};
-use std::ptr;
 use std::sync::Arc;
+use std::{iter, ptr};
 
 use pageferry_abi::*;
 use pageferry_verbs::{Completed, Completion, CompletionChannel, CompletionQueue, Status, Wake};
@@ -172,26 +172,34 @@ pub(super) extern "C" fn arm(cq: &Cq, solicited_only: c_int) -> c_int {
     or_errno(|| if cq.channel.is_some() { Ok(cq.queue.arm(wake)?) } else { Ok(()) })
 }
 
-/// QEMU calls this twice for every page, nearly always in vain, so it does nothing but poll.
+/// QEMU calls this twice for every page, nearly always in vain, so that case does nothing else.
 pub(super) unsafe extern "C" fn poll(cq: &Cq, room: c_int, out: *mut ibv_wc) -> c_int {
-    let mut count = 0;
-    let outcome = catch(|| {
-        while count < room {
-            let Some(completion) = cq.queue.poll()? else { break };
-            // SAFETY: by the C contract `out` has room for `room` entries.
-            unsafe { out.offset(count as isize).write(translate(&completion)) };
-            count += 1;
-        }
-        // perftest polls one batch for each event, which works on NICs that fire for what is left.
-        if count == room && room > 1 {
-            cq.queue.announce_leftovers();
-        }
-        Ok(())
+    let count = catch(|| match if room > 0 { cq.queue.poll()? } else { None } {
+        None => Ok(0),
+        // SAFETY: the C contract.
+        Some(first) => Ok(unsafe { deliver(cq, &first, room, out) }),
     });
-    match outcome {
-        Err(errno) if count == 0 => -errno.raise(),
-        _ => count,
+    count.unwrap_or_else(|errno| -errno.raise())
+}
+
+/// Writes `first` and what follows it. An error is left for the next poll.
+///
+/// # Safety
+/// `out` has room for `room` entries, which is at least one.
+#[inline(never)]
+unsafe fn deliver(cq: &Cq, first: &Completion, room: c_int, out: *mut ibv_wc) -> c_int {
+    let completions = iter::once(*first).chain(iter::from_fn(|| cq.queue.poll().ok()?));
+    let mut count = 0;
+    for (index, completion) in (0..room).zip(completions) {
+        // SAFETY: the caller's promise.
+        unsafe { out.offset(index as isize).write(translate(&completion)) };
+        count += 1;
     }
+    // perftest polls one batch for each event, which works on NICs that fire for what is left.
+    if count == room && room > 1 {
+        cq.queue.announce_leftovers();
+    }
+    count
 }
 
 pub(super) fn translate(completion: &Completion) -> ibv_wc {

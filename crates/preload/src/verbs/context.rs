@@ -89,15 +89,10 @@ fn the_device() -> Result<*mut ibv_device> {
     Ok(DEVICE.get_or_init(|| Object::new(describe(), Zeros::default())).as_c())
 }
 
-/// A null-terminated list of one device or context.
+/// A null-terminated list of one device or context. It comes back as the box that it is.
 pub(crate) fn publish_list<T>(only: *mut T, count: Out<'_, c_int>) -> *mut *mut T {
     let _optional = give(count, 1);
     Box::into_raw(Box::new([only, ptr::null_mut()])).cast()
-}
-
-/// Frees a result of [`publish_list`].
-pub(crate) fn free_list<T>(list: Option<Box<[*mut T; 2]>>) {
-    drop(list);
 }
 
 #[unsafe(no_mangle)]
@@ -107,7 +102,7 @@ extern "C" fn ibv_get_device_list(count: Out<'_, c_int>) -> *mut *mut ibv_device
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_free_device_list(list: Option<Box<[*mut ibv_device; 2]>>) {
-    free_list(list);
+    drop(list);
 }
 
 #[unsafe(no_mangle)]

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use pageferry_abi::*;
 use pageferry_verbs::memory::{HostAddr, HostRange, Intent, Memory};
-use pageferry_verbs::{Access, DeviceAddr, Domain, Error, LocalKey, LocalSlice, Region};
+use pageferry_verbs::{Access, DeviceAddr, Domain, Error, Region};
 
 use super::context::{Context, ContextArgument};
-use crate::boundary::{INVALID, Result, UNSUPPORTED, array, fit, or_errno, or_null, require};
+use super::post::slice;
+use crate::boundary::{INVALID, Result, UNSUPPORTED, array, or_errno, or_null, require};
 use crate::object::{Object, Owned};
 use crate::process::Process;
 
@@ -125,8 +126,7 @@ pub(super) unsafe extern "C" fn advise(
         };
         // SAFETY: the C contract.
         for range in unsafe { array(ranges, count) }? {
-            let (addr, key) = (DeviceAddr(range.addr), LocalKey(range.lkey));
-            domain.prefetch(LocalSlice { addr, len: fit(range.length)?, key }, intent)?;
+            domain.prefetch(slice(range), intent)?;
         }
         Ok(())
     })

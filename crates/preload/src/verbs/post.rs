@@ -16,13 +16,12 @@ use crate::boundary::{INVALID, Out, Result, array, give, or_errno, require};
 pub(super) type Slices = SmallVec<[LocalSlice; 4]>;
 pub(super) type InlineBytes = SmallVec<[u8; 256]>;
 
-#[inline]
+pub(super) fn slice(element: &ibv_sge) -> LocalSlice {
+    let (addr, key) = (DeviceAddr(element.addr), LocalKey(element.lkey));
+    LocalSlice { addr, len: element.length as usize, key }
+}
+
 pub(super) fn slices(elements: &[ibv_sge]) -> Slices {
-    let slice = |element: &ibv_sge| LocalSlice {
-        addr: DeviceAddr(element.addr),
-        len: element.length as usize,
-        key: LocalKey(element.lkey),
-    };
     elements.iter().map(slice).collect()
 }
 
@@ -118,6 +117,8 @@ pub(super) unsafe extern "C" fn send(
             });
             // SAFETY: by the C contract, inline elements hold host addresses.
             post(Data::Inline(&unsafe { qp.gather(pieces) }?))?;
+        } else if let [only] = elements {
+            post(Data::Registered(&[slice(only)]))?;
         } else {
             post(Data::Registered(&slices(elements)))?;
         }
