@@ -2,7 +2,6 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Seek};
-use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -13,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 const NOBODY: u32 = 65534;
+const LISTENING: &str = "0A";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Whether all `programs` are installed. In CI they must be.
@@ -74,7 +74,7 @@ impl Running {
         let mut server = Self::start(command);
         server.wait_until("listen", |server| {
             assert!(server.child.try_wait().unwrap().is_none(), "{}", server.output());
-            listens(port)
+            socket_states(port).iter().any(|state| state == LISTENING)
         });
         server
     }
@@ -114,20 +114,23 @@ impl Drop for Running {
     }
 }
 
-fn listens(port: u16) -> bool {
-    let (suffix, listening) = (format!(":{port:04X}"), "0A");
+/// The states of the TCP sockets that have `port` as their own.
+fn socket_states(port: u16) -> Vec<String> {
+    let suffix = format!(":{port:04X}");
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).ok());
-    tables.iter().flatten().flat_map(|table| table.lines()).any(|socket| {
+    let state = |socket: &str| {
         let fields: Vec<_> = socket.split_whitespace().collect();
-        fields[1].ends_with(&suffix) && fields[3] == listening
-    })
+        fields[1].ends_with(&suffix).then(|| fields[3].to_owned())
+    };
+    tables.iter().flatten().flat_map(|table| table.lines()).filter_map(state).collect()
 }
 
-/// A free port below those that the kernel hands out.
+/// A free port below those that the kernel hands out. It is not tried out: a program that another
+/// test starts meanwhile would inherit the socket, and hold the port until its `exec`.
 pub(crate) fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(20_000..30_000).into());
     std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .find(|&port| socket_states(port).is_empty())
         .unwrap()
 }
 
