@@ -5,29 +5,23 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::credits::{Credits, SLOTS};
-use super::{ChunkError, Result};
-use crate::memory::{Memory, Pages};
+use super::queues::{FRAME_LEN, Queues, slot_range};
+use super::{Cancel, ChunkError, Result};
 use crate::{
-    Access, Completed, Completion, CompletionQueue, Connection, Device, Domain, Error, Listener,
-    LocalSlice, QueuePair, QueuePairConfig, Region, RemoteAddr, Status, Traffic,
+    Completed, Completion, Connection, Device, Domain, Error, Listener, LocalSlice, RemoteAddr,
+    Status, Traffic,
 };
 
 /// The longest message that a [`Channel`] carries.
 pub const MAX_MESSAGE_LEN: usize = 64 << 20;
 
 const GREETING: &[u8] = b"pageferry chunks";
-const FRAME_LEN: usize = 32 << 10;
 const HEADER_LEN: usize = 2;
 /// The longest message that is a single Send.
 pub(super) const PAYLOAD_LEN: usize = FRAME_LEN - HEADER_LEN;
-/// Writes in flight at once.
-pub(super) const MAX_WRITES: usize = 512;
 /// How soon a wait notices that it is cancelled.
 const TICK: Duration = Duration::from_millis(20);
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -38,61 +32,6 @@ const EMPTY: u8 = 0;
 const PART: u8 = 1;
 const LAST: u8 = 2;
 const ABORT: u8 = 3;
-
-/// Stops a transfer from another thread or a signal handler. Clones share it.
-#[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    /// Asks to stop. It cannot be taken back.
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    /// Whether anybody has asked to stop.
-    pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-impl From<Arc<AtomicBool>> for Cancel {
-    fn from(flag: Arc<AtomicBool>) -> Self {
-        Self(flag)
-    }
-}
-
-/// A queue pair whose receives are posted.
-struct Queues {
-    queue_pair: QueuePair,
-    completions: CompletionQueue,
-    /// The receive slots, then the send slots.
-    frames: Region,
-    domain: Domain,
-}
-
-impl Queues {
-    fn new(device: &Device) -> crate::Result<Self> {
-        let (slots, domain) = (u32::from(SLOTS), device.domain()?);
-        let send_depth = slots + u32::try_from(MAX_WRITES).unwrap_or(u32::MAX);
-        let completions = device.completion_queue(send_depth + slots)?;
-        let mut config = QueuePairConfig::new(&completions);
-        (config.send_depth, config.receive_depth, config.max_inline) = (send_depth, slots, 0);
-        let memory = Memory::allocate(2 * usize::from(SLOTS) * FRAME_LEN, Pages::Plain)?;
-        let frames = domain.register(memory, Access::LOCAL_WRITE)?;
-        let queues = Self { queue_pair: domain.queue_pair(config)?, completions, frames, domain };
-        (0..SLOTS).try_for_each(|slot| queues.post_receive(slot))?;
-        Ok(queues)
-    }
-
-    fn post_receive(&self, slot: u8) -> crate::Result<()> {
-        self.queue_pair.receive(slot.into(), self.frames.slice(slot_range(slot, FRAME_LEN)))
-    }
-}
-
-fn slot_range(slot: u8, len: usize) -> Range<usize> {
-    let start = usize::from(slot) * FRAME_LEN;
-    start..start + len
-}
 
 /// One end of a connection for messages and chunked Writes. Dropping it disconnects.
 ///
@@ -230,7 +169,7 @@ impl Channel {
         self.inbox.pop_front().inspect(|message| self.unread_bytes -= message.len() + HEADER_LEN)
     }
 
-    /// The caller keeps within [`MAX_WRITES`].
+    /// The caller keeps within [`MAX_WRITES`](super::queues::MAX_WRITES).
     pub(super) fn write(&mut self, from: LocalSlice, to: RemoteAddr) -> Result<()> {
         self.last_progress = Instant::now();
         self.queues.queue_pair.write(0, from, to).map_err(|error| self.explain(error))

@@ -20,17 +20,20 @@
 //! An offer starts with a version, and ends of unlike versions refuse each other.
 //! `examples/chunked.rs` shows a whole transfer.
 
+mod cancel;
 mod channel;
 mod credits;
 mod error;
 mod ledger;
+mod queues;
 mod record;
-mod search;
 mod target;
 mod terms;
 mod writer;
+mod zeros;
 
-pub use channel::{Cancel, Channel, MAX_MESSAGE_LEN};
+pub use cancel::Cancel;
+pub use channel::{Channel, MAX_MESSAGE_LEN};
 pub use error::ChunkError;
 pub use record::Record;
 pub use target::Target;

@@ -90,6 +90,11 @@ impl<'a> Record<'a> {
         }
     }
 
+    /// The bytes that follow its words.
+    pub(super) fn payload(&self) -> &[u8] {
+        if let Self::Copy { bytes, .. } | Self::Note(bytes) = self { bytes } else { &[] }
+    }
+
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut message = Vec::new();
         self.append_to(&mut message);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::terms::TARGET_ACCESS;
+use super::zeros::Crew;
 use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
 use crate::Region;
 use crate::memory::Memory;
@@ -15,6 +16,7 @@ pub struct Target<'a> {
     channel: &'a mut Channel,
     parts: Vec<Arc<Memory>>,
     terms: Terms,
+    crew: Crew,
     regions: HashMap<Chunk, Region>,
     notes: VecDeque<Vec<u8>>,
 }
@@ -43,7 +45,7 @@ impl<'a> Target<'a> {
     ) -> Result<Self> {
         let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
         let (regions, notes) = Default::default();
-        Ok(Self { channel, parts: parts.to_vec(), terms, regions, notes })
+        Ok(Self { channel, parts: parts.to_vec(), terms, crew: Crew::new(), regions, notes })
     }
 
     /// What the two ends agreed on.
@@ -85,7 +87,7 @@ impl<'a> Target<'a> {
             }
             Record::Zero { part, range } => self.zero(part, range)?,
             Record::Copy { part, offset, bytes } => {
-                drop(self.terms.split(part, offset..offset.saturating_add(bytes.len()))?);
+                self.terms.check(part, &(offset..offset.saturating_add(bytes.len())))?;
                 self.parts[part].write_at(offset, bytes)?;
             }
             Record::Sync => self.channel.send(&Record::Synced.to_bytes())?,
@@ -107,8 +109,11 @@ impl<'a> Target<'a> {
     }
 
     fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
-        for (_, range) in self.terms.split(part, range)? {
-            self.parts[part].clear(range.start, range.len())?;
+        /// Between two signs of life.
+        const STEP: usize = 256 << 20;
+        self.terms.check(part, &range)?;
+        for start in range.clone().step_by(STEP) {
+            self.crew.clear(&self.parts[part], start..range.end.min(start + STEP))?;
             self.channel.keep_alive()?;
         }
         Ok(())

@@ -170,16 +170,22 @@ impl Terms {
         })
     }
 
+    /// Refuses a `range` that is not inside memory `part`.
+    pub(super) fn check(&self, part: usize, &Range { start, end }: &Range<usize>) -> Result<()> {
+        if start > end || self.lens.get(part).is_none_or(|&limit| end > limit) {
+            return Err(ChunkError::OutOfBounds { part, start, end });
+        }
+        Ok(())
+    }
+
     /// Cuts `range` of memory `part` at the chunks' boundaries.
     pub(super) fn split(
         &self,
         part: usize,
         range: Range<usize>,
     ) -> Result<impl Iterator<Item = (Chunk, Range<usize>)> + use<>> {
+        self.check(part, &range)?;
         let (Range { start, end }, len) = (range, self.chunk_len);
-        if start > end || self.lens.get(part).is_none_or(|&limit| end > limit) {
-            return Err(ChunkError::OutOfBounds { part, start, end });
-        }
         let indices = if start < end { start / len..end.div_ceil(len) } else { 0..0 };
         Ok(indices.map(move |index| {
             (Chunk { part, index }, start.max(index * len)..end.min((index + 1) * len))

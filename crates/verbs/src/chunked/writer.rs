@@ -4,10 +4,12 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::channel::{MAX_WRITES, PAYLOAD_LEN};
+use super::channel::PAYLOAD_LEN;
 use super::ledger::{Ledger, Route};
+use super::queues::MAX_WRITES;
 use super::record::OVERHEAD;
-use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms, search};
+use super::zeros::Crew;
+use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
 use crate::memory::Memory;
 use crate::{Access, Region};
 
@@ -54,7 +56,7 @@ pub struct Writer<'a> {
     ledger: Ledger,
     /// For each memory, the offset from which the target's is known to be zero.
     zero_from: Vec<usize>,
-    search_threads: usize,
+    crew: Crew,
     regions: HashMap<Chunk, Region>,
     registered_bytes: u64,
     /// Chunks that are asked for and not yet granted.
@@ -85,7 +87,7 @@ impl<'a> Writer<'a> {
             parts: parts.to_vec(),
             ledger: Ledger::new(terms.slots, terms.chunk_len),
             zero_from: parts.iter().map(|part| if terms.zeroed { 0 } else { part.len() }).collect(),
-            search_threads: search::threads(),
+            crew: Crew::new(),
             regions: HashMap::new(),
             registered_bytes: 0,
             asked: 0,
@@ -139,8 +141,10 @@ impl<'a> Writer<'a> {
     pub fn clear(&mut self, ranges: impl IntoIterator<Item = (usize, Range<usize>)>) -> Result<()> {
         self.wait_until(|writer| writer.queued.is_empty())?;
         for (part, range) in ranges {
-            drop(self.terms.split(part, range.clone())?);
+            self.terms.check(part, &range)?;
             self.zero(part, range)?;
+            // Finding the ranges may take the caller a while.
+            self.channel.poll()?;
         }
         // Otherwise a later Write could land before the target has got to the zeros.
         self.sync()
@@ -157,7 +161,7 @@ impl<'a> Writer<'a> {
     /// chunks is copied through the channel. Call it before pausing a guest.
     pub fn freeze(&mut self) -> Result<()> {
         self.ledger.freeze();
-        (self.must_pin_all, self.search_threads) = (false, 1);
+        (self.must_pin_all, self.crew) = (false, Crew::ALONE);
         self.wait_until(|writer| writer.asked == 0)
     }
 
@@ -186,9 +190,9 @@ impl<'a> Writer<'a> {
         let is_first = range.start >= std::mem::replace(zero_from, range.end.max(*zero_from));
         let mut gaps = Vec::new();
         if is_first {
-            gaps = search::zero_runs(memory, range.clone(), self.search_threads);
+            gaps = self.crew.zero_runs(memory, range.clone());
             gaps.retain(|gap| gap.len() >= LEAST_GAP.min(range.len()));
-        } else if !self.ledger.holds(chunk) && memory.is_zero(range.start, range.len())? {
+        } else if !self.ledger.holds(chunk) && self.crew.is_zero(memory, range.clone())? {
             return self.zero(chunk.part, range);
         }
         let zeros: usize = gaps.iter().map(Range::len).sum();
@@ -224,7 +228,7 @@ impl<'a> Writer<'a> {
 
     /// Asks first, so that both ends register at the same time.
     fn register(&mut self, chunk: Chunk) -> Result<()> {
-        self.say(&Record::Register(chunk), 0)?;
+        self.say(&Record::Register(chunk))?;
         self.flush_outbox()?;
         self.asked += 1;
         let domain = self.channel.domain();
@@ -240,15 +244,15 @@ impl<'a> Writer<'a> {
         let len = self.regions.remove(&chunk).map_or(0, |region| region.memory().len());
         self.registered_bytes -= len as u64;
         self.counters.evictions += 1;
-        self.say(&Record::Release(chunk), 0)
+        self.say(&Record::Release(chunk))
     }
 
     fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
         self.counters.zeroed_bytes += range.len() as u64;
-        if range.start >= self.zero_from[part] {
+        if range.is_empty() || range.start >= self.zero_from[part] {
             return Ok(());
         }
-        self.say(&Record::Zero { part, range }, 0)
+        self.say(&Record::Zero { part, range })
     }
 
     fn copy(&mut self, part: usize, range: Range<usize>) -> Result<()> {
@@ -257,15 +261,14 @@ impl<'a> Writer<'a> {
         for offset in range.clone().step_by(STEP) {
             bytes.clear();
             self.parts[part].append_to(offset, STEP.min(range.end - offset), &mut bytes)?;
-            self.say(&Record::Copy { part, offset, bytes: &bytes }, bytes.len())?;
+            self.say(&Record::Copy { part, offset, bytes: &bytes })?;
         }
         self.counters.copied_bytes += range.len() as u64;
         Ok(())
     }
 
-    /// Adds a record that carries `len` bytes to the outbox.
-    fn say(&mut self, record: &Record<'_>, len: usize) -> Result<()> {
-        if self.outbox.len() + OVERHEAD + len > PAYLOAD_LEN {
+    fn say(&mut self, record: &Record<'_>) -> Result<()> {
+        if self.outbox.len() + OVERHEAD + record.payload().len() > PAYLOAD_LEN {
             self.flush_outbox()?;
         }
         record.append_to(&mut self.outbox);
@@ -282,7 +285,7 @@ impl<'a> Writer<'a> {
 
     fn send_behind_writes(&mut self, record: &Record<'_>) -> Result<()> {
         self.wait_until(|writer| writer.queued.is_empty())?;
-        self.say(record, if let Record::Note(bytes) = record { bytes.len() } else { 0 })?;
+        self.say(record)?;
         self.flush_outbox()
     }
 

@@ -124,7 +124,7 @@ fn a_target_keeps_its_budget_whatever_the_writer_asks() {
         let mut message = Vec::new();
         (0..9).for_each(|index| Record::Register(Chunk { part: 0, index }).append_to(&mut message));
         writer.channel().send(&message).unwrap();
-        writer.channel().close();
+        while writer.channel().receive().is_ok() {}
     };
     let serve =
         |channel: &mut Channel| Target::new(channel, &parts, Pinning::Within(1 << 20))?.receive();
