@@ -42,6 +42,7 @@ mod dirty;
 mod error;
 pub mod file;
 mod handover;
+mod hugetlb;
 mod message;
 mod migration;
 mod precopy;

@@ -143,7 +143,7 @@ impl Departure<'_> {
             let regions = layout.iter().enumerate();
             regions.filter_map(move |(index, region)| Some((index, region.offsets_of(range)?)))
         });
-        let zeros = known.chain(self.ram.absent_runs());
+        let zeros = known.chain(self.ram.untouched_runs());
         Ok(self.writer.clear(zeros.inspect(|(index, run)| dirty.remove(*index, run.clone())))?)
     }
 

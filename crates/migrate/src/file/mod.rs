@@ -21,18 +21,13 @@ use crate::Migration;
 use crate::Ram;
 use crate::error::{Error, Result};
 
-/// Tells a file from a guest.
-const DESCRIPTION: &[u8] = b"pageferry file";
+// These descriptions tell a file from a guest.
+const DENSE_FILE: &[u8] = b"pageferry file";
+/// One whose holes are [at risk](holes::are_at_risk).
+const SPARSE_FILE: &[u8] = b"pageferry sparse file";
 
 fn cannot<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl Fn(E) -> Error {
     move |cause| Error::File { action, path: path.to_owned(), cause: cause.into() }
-}
-
-/// The size of the pages, if `file` is on hugetlbfs.
-fn huge_page_len(file: &File) -> Option<usize> {
-    let system = rustix::fs::fstatfs(file).ok()?;
-    let is_hugetlbfs = i128::from(system.f_type) == i128::from(libc::HUGETLBFS_MAGIC);
-    system.f_bsize.try_into().ok().filter(|_| is_hugetlbfs)
 }
 
 /// Maps `len` bytes of `file` as a guest's memory, reserving no huge pages for its holes.

@@ -10,7 +10,7 @@ use pageferry_verbs::Listener;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat};
 use tempfile::TempPath;
 
-use super::{DESCRIPTION, cannot, huge_page_len, map};
+use super::{DENSE_FILE, SPARSE_FILE, cannot, holes, map};
 use crate::error::{Error, Failure, Result};
 use crate::{HookResult, Incoming, Migration, Ram, Vm};
 
@@ -83,7 +83,7 @@ impl Receiver {
     }
 
     fn make_room(&self, incoming: &Incoming) -> Result<Ram> {
-        if incoming.description() != DESCRIPTION {
+        if ![DENSE_FILE, SPARSE_FILE].contains(&incoming.description()) {
             return Err(Error::Refused("the receiver expects a file, not a guest".into()));
         }
         let len = incoming.layout().first().map_or(0, |region| region.len);
@@ -94,7 +94,11 @@ impl Receiver {
             ))));
         }
         self.file.set_len(len as u64).map_err(cannot("extend", &self.path))?;
-        Ok(map(&self.file, &self.path, len, libc::PROT_READ | libc::PROT_WRITE)?.assume_zeroed())
+        let ram = map(&self.file, &self.path, len, libc::PROT_READ | libc::PROT_WRITE)?;
+        if incoming.description() == SPARSE_FILE {
+            ram.parts.iter().for_each(|part| holes::preserve(part));
+        }
+        Ok(ram.assume_zeroed())
     }
 
     fn publish(&mut self) -> io::Result<()> {
@@ -112,6 +116,13 @@ impl Receiver {
         }
         Ok(())
     }
+}
+
+/// The size of the pages, if `file` is on hugetlbfs.
+fn huge_page_len(file: &File) -> Option<usize> {
+    let system = rustix::fs::fstatfs(file).ok()?;
+    let is_hugetlbfs = i128::from(system.f_type) == i128::from(libc::HUGETLBFS_MAGIC);
+    system.f_bsize.try_into().ok().filter(|_| is_hugetlbfs)
 }
 
 fn drafts() -> tempfile::Builder<'static, 'static> {

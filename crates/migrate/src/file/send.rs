@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{DESCRIPTION, cannot, holes, map};
+use super::{DENSE_FILE, SPARSE_FILE, cannot, holes, map};
 use crate::error::{Error, Failure, Result};
 use crate::{DirtyPages, DirtyTracker, GuestRange, HookResult, Migration, Ram, Report, Vm};
 
@@ -42,7 +42,9 @@ impl Sender {
     /// Copies the file to the [`Receiver`](super::Receiver) that listens at `to`. Success means
     /// that it is whole, flushed and under its name there.
     pub fn send(&mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
-        let migration = Migration { description: DESCRIPTION.to_vec(), ..migration.clone() };
+        let is_sparse = holes::are_at_risk(&self.holes.0, self.total_bytes());
+        let description = if is_sparse { SPARSE_FILE } else { DENSE_FILE };
+        let migration = Migration { description: description.to_vec(), ..migration.clone() };
         match migration.send(to, &self.ram, &mut self.holes, &mut self.original) {
             // The device can only say that it could not read a file that was cut short.
             Err(Failure::Stayed(cause @ Error::Transfer(_))) => {

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 
@@ -12,7 +11,7 @@ use pageferry_migrate::file::{Receiver, Sender};
 use pageferry_migrate::verbs::{Device, SoftConfig};
 use tempfile::TempDir;
 
-use crate::fixture::{Hosts, MIB, need};
+use crate::fixture::{Hosts, MIB, Mount};
 
 fn hosts() -> Hosts {
     Hosts::on(&Device::soft(SoftConfig::default()), Ipv4Addr::LOCALHOST.into())
@@ -55,48 +54,6 @@ fn names_in(folder: &Path) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
-/// A file system of our own.
-struct Mount(TempDir);
-
-impl Mount {
-    fn new(kind: &str, options: &str) -> Option<Self> {
-        let folder = TempDir::new().unwrap();
-        let mut mount = Command::new("mount");
-        let output =
-            mount.args(["-t", kind, "-o", options, "none"]).arg(folder.path()).output().unwrap();
-        let mounted = output.status.success().then_some(());
-        need("the right to mount", mounted.ok_or(String::from_utf8_lossy(&output.stderr)))?;
-        Some(Self(folder))
-    }
-}
-
-impl Drop for Mount {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("-l").arg(self.0.path()).status();
-    }
-}
-
-/// Huge pages of 2 MiB that the test adds to the pool, and takes back.
-struct ExtraHugePages(i64);
-
-impl ExtraHugePages {
-    fn change(by: i64) -> std::io::Result<()> {
-        const POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages";
-        let now: i64 = fs::read_to_string(POOL)?.trim().parse().unwrap();
-        fs::write(POOL, (now + by).max(0).to_string())
-    }
-
-    fn add(count: i64) -> Option<Self> {
-        need("huge pages", Self::change(count)).map(|()| Self(count))
-    }
-}
-
-impl Drop for ExtraHugePages {
-    fn drop(&mut self) {
-        let _ = Self::change(-self.0);
-    }
-}
-
 #[test]
 fn files_of_any_length_arrive() {
     let folder = TempDir::new().unwrap();
@@ -124,6 +81,17 @@ fn holes_stay_holes_at_both_ends() {
         assert!(allocated(&to) <= 2 * before, "{} of {len} in {folder:?}", allocated(&to));
         assert!(fs::read(&from).unwrap() == fs::read(&to).unwrap());
     }
+}
+
+#[test]
+fn small_holes_on_a_disk_are_not_filled_by_reading_ahead() {
+    let folder = TempDir::new_in("/var/tmp").unwrap();
+    let extents: Vec<_> = (0..256).map(|n| (n << 17, 64 << 10)).collect();
+    let from = sparse_file(folder.path().join("from"), 32 * MIB, &extents);
+    let to = folder.path().join("to");
+    copy_to(&from, &to).unwrap();
+    assert!(allocated(&to) <= allocated(&from) / 8 * 9, "{}", allocated(&to));
+    assert!(fs::read(&from).unwrap() == fs::read(&to).unwrap());
 }
 
 #[test]
@@ -183,15 +151,14 @@ fn a_full_file_system_is_an_error() {
     let folder = TempDir::new().unwrap();
     let from = sparse_file(folder.path().join("from"), 16 * MIB, &[(0, 16 * MIB)]);
     let causes = copy_to(&from, &small.0.path().join("to")).unwrap_err();
-    let says_why = |why: &String| why.contains("full") || why.contains("no space");
-    assert!(causes.iter().all(says_why), "{causes:?}");
+    // The sender hears why only if the connection outlasts the fault.
+    assert!(causes[1].contains("full") || causes[1].contains("no space"), "{causes:?}");
     assert_eq!(names_in(small.0.path()), 0);
 }
 
 #[test]
 fn hugetlbfs_keeps_holes_and_running_out_of_pages_is_an_error() {
-    let Some(_pages) = ExtraHugePages::add(5) else { return };
-    let Some(huge) = Mount::new("hugetlbfs", "pagesize=2M,size=10M") else { return };
+    let Some(huge) = Mount::huge(10) else { return };
     let (folder, at) = (TempDir::new().unwrap(), |name| huge.0.path().join(name));
     let from = sparse_file(folder.path().join("from"), 64 * MIB, &[(5, 9), (41 * MIB, MIB)]);
     copy_to(&from, &at("first")).unwrap();

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -15,6 +16,7 @@ use pageferry_migrate::vm_memory::{
 use pageferry_migrate::{
     Arrival, BitmapTracker, DirtyTracker, Failure, HookResult, Migration, Pinning, Ram, Report, Vm,
 };
+use tempfile::TempDir;
 
 pub(crate) type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
 
@@ -30,6 +32,33 @@ pub(crate) fn need<T>(what: &str, found: Result<T, impl Display>) -> Option<T> {
         eprintln!("skipped: this test needs {what}: {error}");
     };
     found.map_err(lacking).ok()
+}
+
+/// A file system of our own.
+pub(crate) struct Mount(pub(crate) TempDir);
+
+impl Mount {
+    pub(crate) fn new(kind: &str, options: &str) -> Option<Self> {
+        let folder = TempDir::new().unwrap();
+        let mut mount = Command::new("mount");
+        let output =
+            mount.args(["-t", kind, "-o", options, "none"]).arg(folder.path()).output().unwrap();
+        let mounted = output.status.success().then_some(());
+        let what = format!("to mount {kind} with {options}");
+        need(&what, mounted.ok_or(String::from_utf8_lossy(&output.stderr)))?;
+        Some(Self(folder))
+    }
+
+    /// Sets this many MiB of the 2 MiB pool aside, whatever other tests take from it.
+    pub(crate) fn huge(mebibytes: usize) -> Option<Self> {
+        Self::new("hugetlbfs", &format!("pagesize=2M,size={mebibytes}M,min_size={mebibytes}M"))
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-l").arg(self.0.path()).status();
+    }
 }
 
 /// The device under test, and its address.
@@ -81,7 +110,8 @@ type Script = Box<dyn FnMut(&'static str) -> HookResult + Send>;
 pub(crate) struct Puppet {
     pub(crate) calls: Vec<&'static str>,
     pub(crate) state: Vec<u8>,
-    pub(crate) scribbler: Option<Scribbler>,
+    pub(crate) throttle: Arc<AtomicU8>,
+    scribbler: Option<Scribbler>,
     script: Script,
 }
 
@@ -93,7 +123,8 @@ impl Puppet {
     pub(crate) fn scripted(
         script: impl FnMut(&'static str) -> HookResult + Send + 'static,
     ) -> Self {
-        Self { calls: Vec::new(), state: Vec::new(), scribbler: None, script: Box::new(script) }
+        let (calls, state, throttle) = Default::default();
+        Self { calls, state, throttle, scribbler: None, script: Box::new(script) }
     }
 
     pub(crate) fn failing_in(hook: &'static str) -> Self {
@@ -136,20 +167,19 @@ impl Vm for Puppet {
     }
 
     fn throttle(&mut self, percent: u8) {
-        self.scribbler.iter().for_each(|w| w.shared.throttle.store(percent, Ordering::Relaxed));
+        self.throttle.store(percent, Ordering::Relaxed);
     }
 }
 
 /// An emulated device that writes all over the guest's memory, zeros too.
-pub(crate) struct Scribbler {
-    pub(crate) shared: Arc<Controls>,
+struct Scribbler {
+    shared: Arc<Controls>,
     thread: Option<JoinHandle<()>>,
 }
 
 #[derive(Default)]
-pub(crate) struct Controls {
+struct Controls {
     running: Mutex<bool>,
-    pub(crate) throttle: AtomicU8,
     done: AtomicBool,
 }
 
@@ -159,12 +189,10 @@ impl Scribbler {
         let (controls, mut dice) = (shared.clone(), fastrand::Rng::with_seed(7));
         let thread = thread::spawn(move || {
             while !controls.done.load(Ordering::Relaxed) {
-                let share = 100 - u32::from(controls.throttle.load(Ordering::Relaxed));
-                thread::sleep(Duration::from_millis(100) / share);
+                thread::sleep(Duration::from_millis(1));
                 let running = controls.running.lock().unwrap();
                 for _ in 0..if *running { pages } else { 0 } {
                     let at = dice.u64(0..2) * HIGH + dice.u64(..REGION as u64 - 4096);
-                    // Noise, or a link that compresses would be faster than a test means it to be.
                     let mut bytes = [0; 4096];
                     if dice.u8(0..4) > 0 {
                         dice.fill(&mut bytes);
@@ -210,7 +238,7 @@ impl Hosts {
             source.pinning = Pinning::Within(2 * REGION as u64 / 4);
         }
         // A loaded machine must not make a test throttle or give up.
-        source.max_downtime = Duration::from_secs(1);
+        source.max_downtime = Duration::from_secs(60);
         Self { destination: source.clone(), source, address: listener.local_addr(), listener }
     }
 

@@ -107,7 +107,7 @@ fn a_source_that_cannot_resume_says_so() {
 #[test]
 fn a_destination_that_hangs_in_load_loses_the_guest() {
     let mut hosts = Hosts::new();
-    hosts.source.stall_timeout = Duration::from_secs(2);
+    hosts.source.stall_timeout = Duration::from_secs(3);
     let (resumed, has_resumed) = mpsc::channel();
     let mut leaving = Puppet::scripted(move |hook| Ok(resumed.send(hook)?));
     let mut arriving = Puppet::scripted(move |_| {

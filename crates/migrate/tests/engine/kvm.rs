@@ -5,7 +5,7 @@ mod machine;
 
 use machine::{Machine, guest_memory};
 use pageferry_migrate::vm_memory::{Bytes, GuestAddress};
-use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Pinning, Ram, Vm};
+use pageferry_migrate::{DirtyPages, DirtyTracker, HookResult, Pinning, Ram, Vm};
 
 use crate::fixture::{HIGH, Hosts, MIB, moved, need};
 
@@ -17,11 +17,6 @@ fn machines() -> Option<[Machine; 2]> {
     Some([first, new().unwrap()])
 }
 
-fn migrate(hosts: &Hosts, tracker: &mut dyn DirtyTracker, from: &mut Machine, to: &mut Machine) {
-    let (here, there) = (from.memory.clone(), to.memory.clone());
-    moved(hosts.migrate_with(tracker, (&here, from), (&there, to)));
-}
-
 #[test]
 fn a_guest_that_checks_its_memory_goes_there_and_back() {
     let Some([mut from, mut to]) = machines() else { return };
@@ -30,23 +25,43 @@ fn a_guest_that_checks_its_memory_goes_there_and_back() {
     {
         let mut hosts = Hosts::new();
         hosts.source.pinning = pinning;
-        migrate(&hosts, &mut from.tracker().unwrap(), &mut from, &mut to);
+        let (here, there) = (from.memory.clone(), to.memory.clone());
+        moved(hosts.migrate_with(
+            &mut from.tracker().unwrap(),
+            (&here, &mut from),
+            (&there, &mut to),
+        ));
         assert!(to.run_a_lap().unwrap() > from.lap().unwrap());
         std::mem::swap(&mut from, &mut to);
+    }
+}
+
+/// Pauses only when the guest has rewritten every page that has gone.
+struct Dawdler<'a>(&'a mut Machine);
+
+impl Vm for Dawdler<'_> {
+    fn pause(&mut self) -> HookResult {
+        self.0.run_a_lap().and_then(|_| self.0.pause())
+    }
+
+    fn save(&mut self) -> HookResult<Vec<u8>> {
+        self.0.save()
+    }
+
+    fn load(&mut self, state: &[u8]) -> HookResult {
+        self.0.load(state)
+    }
+
+    fn resume(&mut self) -> HookResult {
+        self.0.resume()
     }
 }
 
 #[test]
 fn the_guest_notices_when_its_writes_were_not_tracked() {
     let Some([mut from, mut to]) = machines() else { return };
-    let mut hosts = Hosts::new();
-    hosts.source.pinning = Pinning::All;
-    hosts.destination.pinning = Pinning::All;
-    // So that the guest surely writes to pages that have already gone.
-    hosts.source.on_progress = Some(std::sync::Arc::new(|_| {
-        std::thread::sleep(std::time::Duration::from_millis(200));
-    }));
-    migrate(&hosts, &mut BitmapTracker::new(&from.memory), &mut from, &mut to);
+    let (here, there) = (from.memory.clone(), to.memory.clone());
+    moved(Hosts::new().migrate((&here, &mut Dawdler(&mut from)), (&there, &mut to)));
     assert!(to.run_a_lap().unwrap_err().to_string().contains("stale"));
 }
 

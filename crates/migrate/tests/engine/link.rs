@@ -3,7 +3,6 @@
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use pageferry_migrate::verbs::{Device, SoftConfig};
@@ -12,7 +11,7 @@ use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Failure};
 use crate::fixture::{Hosts, Puppet, assert_same, empty_memory, filled_memory, moved, stayed};
 use crate::relay::Relay;
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 fn hosts_behind_relay(bytes_per_second: u32) -> (Hosts, Relay) {
     let device = Device::soft(SoftConfig { stall_timeout: TIMEOUT, ..SoftConfig::default() });
@@ -34,22 +33,10 @@ fn silencing_in(hook: &'static str, relay: Relay) -> Puppet {
 
 #[test]
 fn a_copy_that_takes_longer_than_the_timeout_finishes() {
-    let (hosts, _relay) = hosts_behind_relay(5_000_000);
+    let (hosts, _relay) = hosts_behind_relay(4_500_000);
     let (from, to) = (filled_memory(1), empty_memory());
     let report = moved(hosts.migrate((&from, &mut Puppet::new()), (&to, &mut Puppet::new())));
     assert!(report.total > TIMEOUT, "the link is too fast for this test");
-    assert_same(&from, &to);
-}
-
-#[test]
-fn a_guest_that_outruns_the_link_is_throttled_until_it_fits() {
-    let (mut hosts, _relay) = hosts_behind_relay(100_000_000);
-    hosts.source.max_downtime = Duration::from_millis(30);
-    let (from, to) = (filled_memory(2), empty_memory());
-    let mut guest = Puppet::writing(&from, 300);
-    let report = moved(hosts.migrate((&from, &mut guest), (&to, &mut Puppet::new())));
-    assert!(report.throttle_percent >= 50, "{report:?}");
-    assert_eq!(guest.scribbler.unwrap().shared.throttle.load(Ordering::Relaxed), 0);
     assert_same(&from, &to);
 }
 

@@ -1,7 +1,10 @@
 //! Memory arrives byte for byte, however it is written, tracked and registered.
 
 use std::fs::File;
-use std::sync::{Arc, Mutex};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use pageferry_migrate::verbs::memory::{Memory, PageSize, Pages};
 use pageferry_migrate::vm_memory::{
@@ -11,8 +14,8 @@ use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Pinning, Ram, U
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::fixture::{
-    GuestMemory, HIGH, Hosts, MIB, Puppet, REGION, assert_same, empty_memory, filled_memory, moved,
-    need, site,
+    GuestMemory, HIGH, Hosts, MIB, Mount, Puppet, REGION, assert_same, empty_memory, filled_memory,
+    moved, need, site,
 };
 
 fn userfault_tracker(memory: &GuestMemory) -> Option<UserfaultTracker> {
@@ -58,6 +61,25 @@ fn device_writes_arrive_under_every_way_of_pinning_whatever_the_destination_held
         let is_bounded = done.peak_registered_bytes <= quarter && done.evictions > 0;
         assert_eq!(is_bounded, pinning == Pinning::Within(quarter), "{done:?}");
     }
+}
+
+#[test]
+fn a_guest_that_outruns_the_link_is_throttled_until_it_fits() {
+    let (from, to, mut guest, mut hosts) =
+        (filled_memory(2), empty_memory(), Puppet::new(), Hosts::new());
+    let (memory, throttle, began, setup) =
+        (from.clone(), guest.throttle.clone(), Instant::now(), OnceLock::new());
+    hosts.source.max_downtime = Duration::from_millis(1);
+    hosts.source.on_progress = Some(Arc::new(move |progress| {
+        if progress.sent_bytes == 0 && throttle.load(Ordering::Relaxed) < 75 {
+            memory.write_obj(progress.round, GuestAddress(0)).unwrap();
+            // Longer than the downtime and the round trip that was measured, on a host of any speed.
+            std::thread::sleep(*setup.get_or_init(|| began.elapsed() + Duration::from_millis(2)));
+        }
+    }));
+    let report = moved(hosts.migrate((&from, &mut guest), (&to, &mut Puppet::new())));
+    assert_eq!((report.throttle_percent, guest.throttle.load(Ordering::Relaxed)), (75, 0));
+    assert_same(&from, &to);
 }
 
 #[test]
@@ -166,6 +188,32 @@ fn memory_never_touched_is_touched_on_neither_host() {
             assert_same(&from, &to);
         }
     }
+}
+
+#[test]
+fn the_holes_of_hugetlbfs_memory_stay_holes() {
+    let Some(huge) = Mount::huge(20) else { return };
+    let [here, there] = [(); 2].map(|()| Arc::new(tempfile::tempfile_in(&huge.0).unwrap()));
+    let [from, to] = [&here, &there].map(|file| {
+        file.set_len(10 << 20).unwrap();
+        let behind = FileOffset::from_arc(file.clone(), 2 << 20);
+        GuestMemory::from_ranges_with_files([(GuestAddress(HIGH), 8 * MIB, Some(behind))]).unwrap()
+    });
+    // As a vhost-user back end would: this page is in the file, but not in the guest's page table.
+    let other = FileOffset::from_arc(here.clone(), 0);
+    let other = GuestMemory::from_ranges_with_files([(GuestAddress(0), 6 * MIB, Some(other))]);
+    other.unwrap().write_obj(7_u8, GuestAddress((6 << 20) - 1)).unwrap();
+
+    let (tracker, ram) = (&mut BitmapTracker::new(&from), Ram::new(&to).unwrap().assume_zeroed());
+    moved(Hosts::new().migrate_into(
+        tracker,
+        (&from, &mut Puppet::new()),
+        (&ram, &mut Puppet::new()),
+    ));
+    let mut byte = [0];
+    there.read_exact_at(&mut byte, (6 << 20) - 1).unwrap();
+    assert_eq!(byte, [7]);
+    assert_eq!([here, there].map(|file| file.metadata().unwrap().blocks() * 512), [2 << 20; 2]);
 }
 
 #[test]
