@@ -1,6 +1,6 @@
 //! A migration by plain QMP commands, timed in the same way whatever carries it.
 
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail, ensure};
@@ -10,9 +10,16 @@ use super::Qemu;
 use crate::interrupt::Interrupt;
 use crate::qmp::{self, Monitor};
 
-/// A loopback address with a port that was free a moment ago.
+/// An address on which nobody listens. For a minute the kernel picks its port for no other socket,
+/// as a closed connection lingers there, but a listener may ask for it.
 pub fn free_port(host: IpAddr) -> std::io::Result<SocketAddr> {
-    TcpListener::bind((host, 0))?.local_addr()
+    let listener = TcpListener::bind((host, 0))?;
+    let address = listener.local_addr()?;
+    let _caller = TcpStream::connect(address)?;
+    // The end that closes first lingers. Unlike closing, this works while a fork holds a copy.
+    listener.accept()?.0.shutdown(Shutdown::Both)?;
+    socket2::SockRef::from(&listener).shutdown(Shutdown::Both)?;
+    Ok(address)
 }
 
 /// How to migrate.
