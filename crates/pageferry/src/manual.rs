@@ -12,7 +12,7 @@ use crate::cli::Cli;
 use crate::exit::Exit;
 
 /// Prints the completion script for `shell`.
-pub fn completions(shell: Shell) -> anyhow::Result<Exit> {
+pub(crate) fn completions(shell: Shell) -> anyhow::Result<Exit> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "pageferry", &mut script);
@@ -21,7 +21,7 @@ pub fn completions(shell: Shell) -> anyhow::Result<Exit> {
 }
 
 /// Writes a page for the command and for each subcommand into `folder`.
-pub fn man_pages(folder: &Path) -> anyhow::Result<Exit> {
+pub(crate) fn man_pages(folder: &Path) -> anyhow::Result<Exit> {
     fs::create_dir_all(folder)
         .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
         .with_context(|| format!("cannot write to {}", folder.display()))?;

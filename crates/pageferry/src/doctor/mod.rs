@@ -17,7 +17,7 @@ use crate::output::Format;
 
 /// The arguments of `pageferry doctor`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// Also examine the memory of this process, such as a running QEMU
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pid: Option<u32>,
@@ -37,7 +37,7 @@ struct Report {
 }
 
 /// Prints the findings. It changes nothing, and advice does not make it fail.
-pub fn run(args: &Args) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     let nics = Device::nics();
     let host = Host::examine(&nics)?;
     let nic = nics.iter().flatten().find(|nic| nic.attributes().active);

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use pageferry_verbs::memory::{MappingUsage, PageSize, Process, transparent_page_size};
-use pageferry_verbs::{Device, DeviceAttributes, Policy, SoftConfig};
+use pageferry_verbs::{Device, DeviceAttributes, SoftConfig};
 use serde::Serialize;
 
 use super::costs::{Costs, Estimate};
 use super::host::{Memlock, strategies};
+use crate::run::Settings;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Examined {
@@ -53,18 +54,12 @@ impl Examined {
         ensure!(folder.exists(), "there is no process {pid}; `pgrep -a qemu` lists QEMUs");
         let usage = (Process::Id(pid).mappings())
             .with_context(|| format!("examine process {pid} as its owner or as root"))?;
-        let text = |name| {
-            String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).into_owned()
-        };
-        let environment = text("environ");
-        let variable = |name: &str| {
-            environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
-        };
-        let device = variable("PAGEFERRY_DEVICE");
-        let policy = variable(Policy::VARIABLE).and_then(|text| text.parse().ok());
+        let Settings { device, policy, .. } = Settings::of(&folder).unwrap_or_default();
+        let name = fs::read(folder.join("comm")).unwrap_or_default();
 
         let soft = Device::soft(SoftConfig::default());
-        let planned = nic.filter(|_| device != Some("soft")).unwrap_or(&soft).attributes();
+        let planned =
+            nic.filter(|_| device.as_deref() != Some("soft")).unwrap_or(&soft).attributes();
         let costs = Costs::measure(nic);
         let large = usage.iter().filter(|usage| {
             // An emulator's translated code is large and writable too.
@@ -72,13 +67,13 @@ impl Examined {
             usage.mapping.writable && !is_code && usage.mapping.range.len() as u64 >= min_size
         });
         let mappings = large.map(|usage| Mapping {
-            plan: strategies(usage.mapping.hugetlb, planned, policy.unwrap_or_default()),
+            plan: strategies(usage.mapping.hugetlb, planned, policy),
             ..Mapping::of(usage, transparent_page_size(), nic.map(Device::attributes), &costs)
         });
         Ok(Self {
             pid,
-            name: text("comm").trim_end().to_owned(),
-            device: device.map(str::to_owned),
+            name: String::from_utf8_lossy(&name).trim_end().to_owned(),
+            device,
             memlock: Memlock::of(Process::Id(pid))?,
             mappings: mappings.collect(),
             costs,

@@ -104,6 +104,6 @@ fn shell_command(name: &str, monitor: &QmpAddress) -> String {
     let socket = format!("{socket},shut-none");
     let socket = shlex::try_quote(&socket).unwrap_or_default();
     format!(
-        r#"  echo '{{"execute":"qmp_capabilities"}} {{"execute":"{name}"}}' | socat - {socket}"#
+        r#"  echo '{{"execute":"qmp_capabilities"}} {{"execute":"{name}"}}' | socat -t 2 - {socket}"#
     )
 }

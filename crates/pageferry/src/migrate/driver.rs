@@ -159,9 +159,16 @@ impl Driver<'_> {
     }
 
     fn reason_to_give_up(&mut self, began: Instant) -> Option<String> {
-        let sampled = self.progress.samples.last().map_or(Duration::ZERO, |sample| sample.elapsed);
+        let (sampled, pass) = self
+            .progress
+            .samples
+            .last()
+            .map_or((Duration::ZERO, 0), |last| (last.elapsed, last.pass));
+        // QEMU throttles between passes, and the copy may end with the next one.
+        let is_news = self.source.history.pass > pass;
+        let interval = if is_news { SAMPLE_INTERVAL.start } else { sample_interval(sampled) };
         if self.source.history.status == "active"
-            && began.elapsed() >= sampled + sample_interval(sampled)
+            && began.elapsed() >= sampled + interval
             && let Some(info) = self.source.migration(self.source_patience, &Interrupt::default())
             && info.status == "active"
         {

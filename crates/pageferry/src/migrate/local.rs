@@ -10,6 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::Deserialize;
 
+use crate::run;
+
 /// The memfd in which the library that `pageferry run` preloads keeps its [`DeviceStatus`].
 const STATUS_FILE: &str = "/memfd:pageferry-status (deleted)";
 const LOG_LINES: usize = 8;
@@ -61,16 +63,11 @@ impl LocalQemu {
     pub(super) fn lacks_a_device(&self) -> bool {
         let kernel_device = self.folder.join("root/dev/infiniband/rdma_cm").try_exists();
         matches!(kernel_device, Ok(false))
-            && self.environment().is_some()
-            && self.variable("PAGEFERRY_DEVICE").is_none()
+            && self.settings().is_some_and(|run| run.device.is_none())
     }
 
-    pub(super) fn variable(&self, name: &str) -> Option<String> {
-        let environment = self.environment()?;
-        environment
-            .split('\0')
-            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
-            .map(str::to_owned)
+    pub(super) fn settings(&self) -> Option<run::Settings> {
+        run::Settings::of(&self.folder).ok()
     }
 
     pub(super) fn device_status(&mut self) -> Option<DeviceStatus> {
@@ -91,12 +88,6 @@ impl LocalQemu {
         let text =
             self.log.as_ref().and_then(|(file, start)| read_at(file, *start)).unwrap_or_default();
         text.lines().take(LOG_LINES).map(str::to_owned).collect()
-    }
-
-    fn environment(&self) -> Option<String> {
-        fs::read(self.folder.join("environ"))
-            .ok()
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
 }
 

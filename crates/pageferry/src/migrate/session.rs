@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use pageferry_verbs::SoftConfig;
 use serde_json::json;
 
 use super::driver::{Driver, Verdict};
@@ -19,8 +20,6 @@ use crate::interrupt::Interrupt;
 use crate::output::milliseconds;
 use crate::qmp::{self, Version};
 
-/// The soft device's own default.
-const DEVICE_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// QEMU closes its connection, and only then are the counters and errors final, some 50 ms after a migration.
 const TEARDOWN_PATIENCE: Duration = Duration::from_secs(1);
 const FIRST_WITH_EXIT_ON_ERROR: Version = Version { major: 9, minor: 1 };
@@ -180,9 +179,8 @@ impl Session<'_> {
     }
 
     fn device_stall_timeout(&self) -> Duration {
-        let setting =
-            self.source.local.as_ref().and_then(|local| local.variable("PAGEFERRY_STALL_TIMEOUT"));
-        setting.and_then(|text| crate::input::duration(&text).ok()).unwrap_or(DEVICE_STALL_TIMEOUT)
+        let setting = self.source.local.as_ref().and_then(|local| local.settings()?.stall_timeout);
+        setting.unwrap_or_else(|| SoftConfig::default().stall_timeout)
     }
 
     fn measure(&mut self, verdict: &Verdict, progress: &mut Progress, sent_before: &DeviceStatus) {
@@ -210,7 +208,7 @@ impl Session<'_> {
             if status.open_connections == 0 || Instant::now() >= deadline {
                 break;
             }
-            std::thread::sleep(Duration::from_millis(10));
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 

@@ -3,6 +3,7 @@
 mod device;
 mod library;
 mod program;
+mod settings;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -15,7 +16,8 @@ use pageferry_verbs::{Policy, Security};
 
 use self::device::Choice;
 use self::library::Library;
-use crate::exit::{Exit, UsageError};
+pub(crate) use self::settings::Settings;
+use crate::exit::Exit;
 use crate::input;
 use crate::security::SecurityArgs;
 
@@ -31,7 +33,7 @@ pub(crate) fn libraries() -> [(String, &'static [u8]); 2] {
 
 /// Arguments of `pageferry run`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The RDMA device that the program gets
     #[arg(long, value_enum, ignore_case = true, default_value_t = Choice::Auto)]
     device: Choice,
@@ -44,7 +46,7 @@ pub struct Args {
     security: SecurityArgs,
 
     /// Fail a connection whose peer makes no progress for this long [default: 10s]
-    #[arg(long, value_name = "TIME", env = "PAGEFERRY_STALL_TIMEOUT", value_parser = input::duration)]
+    #[arg(long, value_name = "TIME", env = settings::STALL_TIMEOUT, value_parser = input::duration)]
     stall_timeout: Option<Duration>,
 
     /// Extra TCP connections for bulk writes, up to 16 [default: by the number of cores]
@@ -57,7 +59,7 @@ pub struct Args {
 }
 
 /// Replaces this process with the program, and so returns only an error.
-pub fn run(args: Args) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: Args) -> anyhow::Result<Exit> {
     let (name, arguments) = args.command.split_first().context("no program was named")?;
     let path = program::find(name)?;
     program::check_preloadable(&path)?;
@@ -70,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     } else {
         ("soft", &SOFT_DEVICE)
     };
-    command.env("PAGEFERRY_DEVICE", device);
+    command.env(settings::DEVICE, device);
     let library = library.install()?;
     command.env("LD_PRELOAD", preload_list(library.path.as_os_str()));
     Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
@@ -85,12 +87,7 @@ fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
         _ => command.env_remove("PAGEFERRY_KEY_FILE"),
     };
     if let Some(timeout) = args.stall_timeout {
-        if timeout.is_zero() {
-            return Err(
-                UsageError("--stall-timeout must be more than zero, such as 10s".into()).into()
-            );
-        }
-        command.env("PAGEFERRY_STALL_TIMEOUT", humantime::format_duration(timeout).to_string());
+        command.env(settings::STALL_TIMEOUT, humantime::format_duration(timeout).to_string());
     }
     if let Some(lanes) = args.lanes {
         command.env("PAGEFERRY_LANES", lanes.to_string());

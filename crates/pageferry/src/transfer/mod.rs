@@ -1,7 +1,7 @@
 //! `pageferry send` and `pageferry receive`: a memory file, moved by the migration engine.
 
-pub mod receive;
-pub mod send;
+pub(crate) mod receive;
+pub(crate) mod send;
 
 use std::net::SocketAddr;
 use std::time::Duration;

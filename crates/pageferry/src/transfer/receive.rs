@@ -17,7 +17,7 @@ use crate::output::{self, human};
 
 /// The arguments of `pageferry receive`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The file to create; it appears only when it is whole
     file: PathBuf,
     /// Where to wait for `pageferry send`; port 0 picks a free one
@@ -44,7 +44,7 @@ impl Display for Received {
 }
 
 /// Takes one file from the first sender that calls.
-pub fn run(args: &Args) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     let receiver = match Receiver::create(&args.file, args.overwrite) {
         Err(Error::File { cause, .. }) if cause.kind() == ErrorKind::AlreadyExists => {
             bail!("{} exists; choose another name, or add --overwrite", args.file.display())

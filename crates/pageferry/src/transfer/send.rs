@@ -19,7 +19,7 @@ use crate::output::{self, human};
 
 /// The arguments of `pageferry send`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The file, which nothing may write to meanwhile
     file: PathBuf,
     /// Where `pageferry receive` listens
@@ -45,7 +45,7 @@ impl Display for Sent {
 }
 
 /// Sends the file, and returns when it is whole and under its name at the receiver.
-pub fn run(args: &Args) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     let mut sender = Sender::open(&args.file)?;
     let (first, others) = resolve(&args.address)?;
     let (_, mut migration) = args.common.open()?;

@@ -1,0 +1,39 @@
+//! The environment variables in which `pageferry run` leaves its settings, read back from a process.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use pageferry_verbs::Policy;
+
+pub(super) const DEVICE: &str = "PAGEFERRY_DEVICE";
+pub(super) const STALL_TIMEOUT: &str = "PAGEFERRY_STALL_TIMEOUT";
+
+/// What a running process was started with.
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
+    /// `soft` or `nic`; `None` if `pageferry run` did not start it.
+    pub device: Option<String>,
+    pub policy: Policy,
+    pub stall_timeout: Option<Duration>,
+}
+
+impl Settings {
+    /// Those of the process with this folder in `/proc`.
+    pub(crate) fn of(process: &Path) -> io::Result<Self> {
+        let bytes = fs::read(process.join("environ"))?;
+        let environment = String::from_utf8_lossy(&bytes);
+        let variable = |name| {
+            environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        };
+        Ok(Self {
+            device: variable(DEVICE).map(str::to_owned),
+            policy: variable(Policy::VARIABLE)
+                .and_then(|text| text.parse().ok())
+                .unwrap_or_default(),
+            stall_timeout: variable(STALL_TIMEOUT)
+                .and_then(|text| crate::input::duration(text).ok()),
+        })
+    }
+}
