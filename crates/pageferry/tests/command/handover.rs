@@ -24,6 +24,13 @@ enum Stage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+enum Victim {
+    Source,
+    Destination,
+    Command,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Kill,
     Freeze,
@@ -58,17 +65,15 @@ fn inflict(fault: Fault, pid: u32) {
     });
 }
 
-/// Starts a migration, brings it to `stage`, and inflicts `fault` on the process that `victim` picks.
-fn strike(
-    scene: &Scene,
-    stage: Stage,
-    fault: Fault,
-    victim: fn([u32; 3]) -> u32,
-) -> (Qemu, Qemu, Migration) {
+/// Starts a migration, brings it to `stage`, and inflicts `fault` on `victim`.
+fn strike(scene: &Scene, stage: Stage, fault: Fault, victim: Victim) -> (Qemu, Qemu, Migration) {
     let Scene { address, disk } = scene;
     let drive = format!("if=virtio,format=raw,file.locking=on,file={}", disk.path().display());
     let machine = Machine { extra_arguments: vec!["-drive".into(), drive], ..machine() };
-    let (mut source, mut destination) = pair(&machine, &soft(&["--stall-timeout=3s"]));
+    // Only a frozen QEMU has to be waited out. In the other cases a slow host must not look like one.
+    let stalls = fault == Fault::Freeze && victim != Victim::Command;
+    let timeout = if stalls { "--stall-timeout=3s" } else { "--stall-timeout=15s" };
+    let (mut source, mut destination) = pair(&machine, &soft(&[timeout]));
     let ((reached, is_held), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     let hold = move |qemu: &Qemu, name: &'static str| {
         MonitorRelay::start(qemu, move |command| {
@@ -86,11 +91,15 @@ fn strike(
         "--json",
         "--address",
         address,
-        "--stall-timeout=3s",
+        timeout,
         if slow { "--bandwidth=1MiB/s" } else { "--bandwidth=1Tbit" },
     ];
     let migration = Migration::between(&from, &to, &options);
-    let victim = victim([source.pid(), destination.pid(), migration.pid()]);
+    let victim = match victim {
+        Victim::Source => source.pid(),
+        Victim::Destination => destination.pid(),
+        Victim::Command => migration.pid(),
+    };
 
     if slow {
         wait_for_copying(&mut source);
@@ -100,8 +109,7 @@ fn strike(
     if stage == Stage::Loaded {
         inflict(Fault::Freeze, migration.pid());
         lift_the_limit(&mut source);
-        wait_for_status(&mut destination, "completed");
-        wait_for_status(&mut source, "completed");
+        wait_for_both(&mut source, &mut destination);
     } else if stage == Stage::Switchover {
         lift_the_limit(&mut source);
         wait_for_event(&mut source, "STOP");
@@ -114,6 +122,12 @@ fn strike(
         let _ = release.send(());
     }
     (source, destination, migration)
+}
+
+/// Both have then sent their events, which for the source `query-migrate` would not prove.
+fn wait_for_both(source: &mut Qemu, destination: &mut Qemu) {
+    wait_until("the copy ends", || source.run_state().unwrap() == "postmigrate");
+    wait_for_status(destination, "completed");
 }
 
 fn lift_the_limit(source: &mut Qemu) {
@@ -142,7 +156,7 @@ fn the_guest_stays_when_the_destination_is_lost_before_it_is_resumed() {
     for_all(cases(), |(stage, fault)| {
         let scene = Scene::new();
         let (mut source, mut destination, migration) =
-            strike(&scene, stage, fault, |[_, destination, _]| destination);
+            strike(&scene, stage, fault, Victim::Destination);
         let ended = migration.end();
         signal(destination.pid(), Signal::CONT);
         match (stage, ended.status) {
@@ -163,8 +177,7 @@ fn the_guest_stays_when_the_destination_is_lost_before_it_is_resumed() {
 fn the_guest_moves_when_the_source_is_lost_only_if_all_of_it_has_arrived() {
     for_all(cases(), |(stage, fault)| {
         let scene = Scene::new();
-        let (mut source, mut destination, migration) =
-            strike(&scene, stage, fault, |[source, ..]| source);
+        let (mut source, mut destination, migration) = strike(&scene, stage, fault, Victim::Source);
         let ended = migration.end();
         signal(source.pid(), Signal::CONT);
         if matches!(
@@ -186,7 +199,7 @@ fn the_handover_can_be_finished_after_the_command_itself_is_lost() {
     for_all(cases(), |(stage, fault)| {
         let scene = Scene::new();
         let (mut source, mut destination, migration) =
-            strike(&scene, stage, fault, |[.., command]| command);
+            strike(&scene, stage, fault, Victim::Command);
         if (stage, fault) == (Stage::Connecting, Fault::Kill) {
             Migration::start(&source, &destination, &["--address", &scene.address])
                 .end()
@@ -194,15 +207,19 @@ fn the_handover_can_be_finished_after_the_command_itself_is_lost() {
             return assert_moved(&mut source, &mut destination);
         }
         lift_the_limit(&mut source);
-        wait_until("the copy ends", || source.run_state().unwrap() == "postmigrate");
-        wait_for_status(&mut destination, "completed");
+        wait_for_both(&mut source, &mut destination);
         if fault == Fault::Freeze {
             signal(migration.pid(), Signal::CONT);
             migration.end().expect("moved");
         } else {
-            let report = Migration::start(&source, &destination, &[]).end().expect("in-doubt");
-            assert!(stage == Stage::Switchover || !has_resumed(&mut destination));
-            resume_as_advised(&report, &destination.spare_monitor());
+            let again = Migration::start(&source, &destination, &[]).end();
+            if (stage, again.status) == (Stage::Switchover, Some(0)) {
+                // The first command's `cont` was quicker than the signal.
+                again.expect("moved");
+            } else {
+                assert!(stage == Stage::Switchover || !has_resumed(&mut destination));
+                resume_as_advised(&again.expect("in-doubt"), &destination.spare_monitor());
+            }
         }
         assert_moved(&mut source, &mut destination);
     });
@@ -226,7 +243,7 @@ fn the_source_is_not_resumed_when_the_address_led_to_another_qemu() {
     let (mut stranger, address) =
         (crate::support::destination(&machine(), &soft(&[])), free_address());
     stranger.monitor.call("migrate-incoming", json!({"uri": format!("rdma:{address}")})).unwrap();
-    let options = ["--address", &address, "--listen", &free_address(), "--stall-timeout=2s"];
+    let options = ["--address", &address, "--listen", &free_address(), "--stall-timeout=3s"];
     assert_says(
         &Migration::start(&source, &destination, &options).end().expect("in-doubt")["advice"],
         "Another QEMU",

@@ -1,5 +1,6 @@
 //! The limits, settings and reports of `pageferry migrate`.
 
+use pageferry::lab::guest::TICKS_PER_SECOND;
 use pageferry::lab::{Machine, Qemu};
 use pageferry::qmp::capabilities;
 use rustix::process::Signal;
@@ -20,6 +21,11 @@ fn misconfigure(qemu: &mut Qemu) -> [Value; 2] {
         .call("migrate-set-parameters", json!({"max-bandwidth": 1000, "downtime-limit": 7}))
         .unwrap();
     settings(qemu)
+}
+
+/// Its guest rewrites all of `working_set` at each tick, so a starved one still outruns the link.
+fn busy(working_set: u64) -> Machine {
+    Machine { dirty_rate: working_set * TICKS_PER_SECOND, working_set, ..machine() }
 }
 
 #[track_caller]
@@ -92,8 +98,7 @@ fn qemus_on_other_hosts_are_migrated_with_fewer_figures() {
 
 #[test]
 fn the_downtime_limit_starts_small_rises_with_the_passes_and_is_put_back() {
-    let busy = Machine { dirty_rate: 400 * MIB, working_set: 8 * MIB, ..machine() };
-    let (mut source, mut destination) = pair(&busy, &soft(&[]));
+    let (mut source, mut destination) = pair(&busy(8 * MIB), &soft(&[]));
     // The operator's own limit is the one that the command starts with.
     source.monitor.call("migrate-set-parameters", json!({"downtime-limit": 2})).unwrap();
     let limit = |qemu: &mut Qemu| settings(qemu)[1]["downtime-limit"].clone();
@@ -130,7 +135,7 @@ fn a_paused_guest_arrives_paused() {
         false
     );
     assert!(!has_resumed(&mut destination));
-    assert_eq!(source.ram.pages_unlike(&destination.ram).unwrap(), [0_u64; 0]);
+    assert_same_ram(&source, &destination);
 }
 
 #[test]
@@ -168,12 +173,13 @@ fn a_copy_is_held_to_its_bandwidth_and_its_timeout() {
 #[test]
 fn a_busy_guest_is_throttled_or_the_report_says_why_it_cannot_converge() {
     for_all([true, false], |throttle| {
-        let busy = Machine { dirty_rate: 400 * MIB, working_set: 8 * MIB, ..machine() };
+        // A throttled pass must last long enough to be seen.
+        let busy = busy(if throttle { 16 * MIB } else { 8 * MIB });
         let (mut source, mut destination) = pair(&busy, &soft(&[]));
         source.monitor.call("migrate-set-parameters", json!({"cpu-throttle-initial": 99})).unwrap();
         let last = if throttle { "--stall-timeout=30s" } else { "--no-throttle" };
         let mut options = vec!["--bandwidth=40MiB/s", "--max-downtime=50ms", last];
-        options.extend((!throttle).then_some("--stall-timeout=2s"));
+        options.extend((!throttle).then_some("--stall-timeout=3s"));
         let ended = Migration::start(&source, &destination, &options).end();
         if throttle {
             assert_eq!(ended.expect("moved")["throttle_percent"], 99);

@@ -116,12 +116,12 @@ fn after_an_unreachable_port_the_same_pair_can_try_again() {
 #[test]
 fn a_monitor_that_cannot_be_used_is_named() {
     let mut source = source(&with_arguments("-monitor unix:human,server=on,wait=off"), &soft(&[]));
-    for (name, words) in [
-        ("nothing", "No such file"),
-        ("own", "another client holds"),
-        ("human", "does not speak QMP"),
+    for (name, timeout, words) in [
+        ("nothing", "30s", "No such file"),
+        ("own", "3s", "another client holds"),
+        ("human", "30s", "does not speak QMP"),
     ] {
-        let options = ["--json", "--stall-timeout=1s"];
+        let options = ["--json", "--stall-timeout", timeout];
         let migration =
             Migration::between(&source.spare_monitor(), &source.folder().join(name), &options);
         assert_refused(&mut source, migration, words);

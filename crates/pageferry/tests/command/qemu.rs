@@ -4,31 +4,11 @@ use std::ffi::OsString;
 use std::net::Ipv6Addr;
 use std::process::Command;
 
-use pageferry::interrupt::Interrupt;
 use pageferry::lab::{Backing, Block, Machine, Mix, Qemu, Transfer, free_port};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
-
-const PIN_ALL: &[&str] = &["rdma-pin-all"];
-const DYNAMIC: &[&str] = &[];
-
-fn transfer(capabilities: &[&'static str]) -> Transfer {
-    Transfer::new(format!("rdma:{}", free_address()), capabilities)
-}
-
-#[track_caller]
-fn migrate(transfer: &Transfer, source: &mut Qemu, destination: &mut Qemu) {
-    transfer.run(source, destination, PATIENCE, &Interrupt::default()).unwrap();
-    assert_eq!(
-        source.ram.pages_unlike(&destination.ram).unwrap(),
-        [0_u64; 0],
-        "these pages differ"
-    );
-    destination.monitor.run("cont").unwrap();
-    assert_runs(destination);
-}
 
 /// Starts a copy so slow that it is still under way when this returns.
 fn start_slowly(transfer: &Transfer, source: &mut Qemu, destination: &mut Qemu) {
@@ -195,7 +175,7 @@ fn a_destination_fails_when_its_source_dies() {
 #[test]
 fn a_peer_that_talks_nonsense_leaves_the_guest_running() {
     for_all([true, false], |from_the_start| {
-        let (mut source, mut destination) = pair(&machine(), &soft(&["--stall-timeout=2s"]));
+        let (mut source, mut destination) = pair(&machine(), &soft(&["--stall-timeout=3s"]));
         let relay = Relay::new();
         if from_the_start {
             relay.garble();

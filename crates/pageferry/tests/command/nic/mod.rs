@@ -56,32 +56,13 @@ impl Nic {
     }
 }
 
-fn pin_all() -> Transfer {
-    Transfer::new(format!("rdma:{}", free_address()), &["rdma-pin-all"])
-}
-
-#[track_caller]
-fn migrate(source: &mut Qemu, destination: &mut Qemu) {
-    pin_all().run(source, destination, PATIENCE, &Interrupt::default()).unwrap();
-    assert_same_ram(source, destination);
-}
-
-#[track_caller]
-fn assert_same_ram(source: &Qemu, destination: &Qemu) {
-    assert_eq!(
-        source.ram.pages_unlike(&destination.ram).unwrap(),
-        [0_u64; 0],
-        "these pages differ"
-    );
-}
-
 #[test]
 fn a_slow_release_holds_up_neither_qemu_and_is_done_afterwards() {
     let Some(nic) = Nic::build() else { return };
     let (mut source, mut destination) = pair(&machine(), &nic.wrapper(&[]));
     let hold = |qemu: &Qemu| qemu.folder().join("hold");
     [&source, &destination].iter().for_each(|qemu| fs::write(hold(qemu), "").unwrap());
-    migrate(&mut source, &mut destination);
+    migrate(&transfer(PIN_ALL), &mut source, &mut destination);
     for qemu in [&mut source, &mut destination] {
         // QEMU destroys it after releasing every region, all the while holding its big lock.
         wait_until("QEMU has cleaned up", || qemu.log().contains("queue pair destroyed"));
@@ -101,7 +82,7 @@ fn only_the_hugetlb_block_of_a_numa_guest_gets_the_hugetlb_flag() {
     let blocks = vec![Block::new(24 * MIB, Backing::Base), Block::new(8 * MIB, Backing::Huge2M)];
     let wrapper = nic.wrapper(&["PAGEFERRY_REGISTRATION=on-demand"]);
     let (mut source, mut destination) = pair(&Machine { blocks, ..machine() }, &wrapper);
-    migrate(&mut source, &mut destination);
+    migrate(&transfer(PIN_ALL), &mut source, &mut destination);
     for log in [source.log(), destination.log()] {
         let huge: Vec<_> = log.lines().filter(|line| line.contains("odp-huge")).collect();
         assert_eq!(huge, [format!("device: odp-huge {}", 8 * MIB)], "{log}");
@@ -122,14 +103,18 @@ fn a_low_memlock_limit_is_named_once_or_got_round() {
         (source(&machine(), &wrapper), destination(&machine(), &soft(&[])))
     };
     let (mut source, mut destination) = limited("PAGEFERRY_REGISTRATION=pinned");
-    assert!(pin_all().run(&mut source, &mut destination, PATIENCE, &Interrupt::default()).is_err());
+    assert!(
+        transfer(PIN_ALL)
+            .run(&mut source, &mut destination, PATIENCE, &Interrupt::default())
+            .is_err()
+    );
     let line = "pageferry: cannot pin 32 MiB: the memlock limit is 1 MiB";
     assert_eq!(source.log().matches(line).count(), 1, "{}", source.log());
     assert_says(source.log(), "ulimit -l");
     assert_runs(&mut source);
 
     let (mut source, mut destination) = limited("PAGEFERRY_REGISTRATION=auto");
-    migrate(&mut source, &mut destination);
+    migrate(&transfer(PIN_ALL), &mut source, &mut destination);
     assert_says(source.log(), &format!("device: odp {}\n", 32 * MIB));
 }
 
@@ -222,12 +207,9 @@ fn stock_qemu_migrates_under_the_tuner() {
             (nic.wrapper(&[]), "127.0.0.1".to_owned())
         }
     };
-    for capabilities in [&["rdma-pin-all"][..], &[]] {
+    for capabilities in [PIN_ALL, DYNAMIC] {
         let (mut source, mut destination) = pair(&machine(), &wrapper);
         let uri = format!("rdma:{}", free_port(ip.parse().unwrap()).unwrap());
-        Transfer::new(uri, capabilities)
-            .run(&mut source, &mut destination, PATIENCE, &Interrupt::default())
-            .unwrap();
-        assert_same_ram(&source, &destination);
+        migrate(&Transfer::new(uri, capabilities), &mut source, &mut destination);
     }
 }

@@ -7,10 +7,10 @@ use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Command;
-
 use std::time::{Duration, Instant};
 
-use pageferry::lab::{self, Backing, Block, Machine, Mix, Qemu};
+use pageferry::interrupt::Interrupt;
+use pageferry::lab::{self, Backing, Block, Machine, Mix, Qemu, Transfer};
 use pageferry::qmp::Monitor;
 use rustix::process::{Pid, Signal};
 
@@ -125,6 +125,29 @@ pub(crate) fn has_resumed(qemu: &mut Qemu) -> bool {
     // Once it has answered or closed its monitor, every earlier event has been read.
     let _ = qemu.run_state();
     qemu.monitor.take_events().iter().any(|(event, _)| event.name == "RESUME")
+}
+
+pub(crate) const PIN_ALL: &[&str] = &["rdma-pin-all"];
+pub(crate) const DYNAMIC: &[&str] = &[];
+
+/// A migration by plain QMP over `rdma:`.
+pub(crate) fn transfer(capabilities: &[&'static str]) -> Transfer {
+    Transfer::new(format!("rdma:{}", free_address()), capabilities)
+}
+
+/// Runs `transfer`, compares the RAM, and resumes the guest on `destination`.
+#[track_caller]
+pub(crate) fn migrate(transfer: &Transfer, source: &mut Qemu, destination: &mut Qemu) {
+    transfer.run(source, destination, PATIENCE, &Interrupt::default()).unwrap();
+    assert_same_ram(source, destination);
+    destination.monitor.run("cont").unwrap();
+    assert_runs(destination);
+}
+
+#[track_caller]
+pub(crate) fn assert_same_ram(source: &Qemu, destination: &Qemu) {
+    let unlike = source.ram.pages_unlike(&destination.ram).unwrap();
+    assert_eq!(unlike, [0_u64; 0], "these pages differ");
 }
 
 /// The guest runs on `destination` alone, and its RAM is the source's but for what it has written since.
