@@ -30,6 +30,14 @@ pub enum Content {
 }
 
 impl Content {
+    /// Content by `mix`, whose files are pieces of `program`.
+    pub(super) fn mixed(mix: Mix, seed: u64, program: &[u8]) -> Self {
+        // Over a third of QEMU's program is zero pages, which would skew the weights.
+        let pages: Vec<_> =
+            program.as_chunks().0.iter().filter(|page| !is_zero(page)).copied().collect();
+        Self::Mixed { mix, seed, file: pages.into_flattened() }
+    }
+
     /// Calls `write` with the offset and bytes of each run that is not zero, in a guest of `size` bytes.
     pub fn pour(&self, size: u64, write: impl Fn(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
         match self {
@@ -39,16 +47,18 @@ impl Content {
     }
 }
 
+fn is_zero(page: &[u8; 4096]) -> bool {
+    *page == [0; 4096]
+}
+
 fn copy_data(
     image: &File,
     size: u64,
     write: impl Fn(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
-    const ZERO_PAGE: [u8; 4096] = [0; 4096];
     let mut piece = vec![0; 1 << 20];
     for mut offset in (WORKING_SET_START..size).step_by(piece.len()) {
         image.read_exact_at(&mut piece, offset)?;
-        let is_zero = |page: &_| *page == ZERO_PAGE;
         for run in piece.as_chunks().0.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
             if !is_zero(&run[0]) {
                 write(offset, run.as_flattened())?;

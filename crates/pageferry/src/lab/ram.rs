@@ -49,7 +49,7 @@ impl Ram {
 
     /// Content by `mix`, whose files are pieces of this QEMU's program.
     pub fn mixed(&self, mix: Mix, seed: u64) -> io::Result<Content> {
-        Ok(Content::Mixed { mix, seed, file: fs::read(format!("/proc/{}/exe", self.owner))? })
+        Ok(Content::mixed(mix, seed, &fs::read(format!("/proc/{}/exe", self.owner))?))
     }
 
     /// Fills everything above the first MiB with `mix`, leaving its zero pages untouched.
