@@ -31,15 +31,15 @@ pub(super) fn find(file: &File, len: u64) -> io::Result<Vec<GuestRange>> {
     Ok(holes)
 }
 
-/// Whether a copy of a file of `len` bytes could take half as much room again. Reading ahead makes
-/// large pages in the cache, and one byte written to such a page gets disk blocks for all of it.
+/// Whether the data between `holes` in a file of `len` bytes comes in short stretches. Writing to
+/// those makes the kernel read ahead in large pages, each of which gets disk blocks as a whole.
 pub(super) fn are_at_risk(holes: &[GuestRange], len: u64) -> bool {
-    const LARGE_PAGE: usize = 2 << 20;
-    let bytes = |most| holes.iter().map(|hole| hole.len.min(most) as u64).sum::<u64>();
-    bytes(2 * LARGE_PAGE) > (len - bytes(usize::MAX)) / 2
+    const SHORT: u64 = 128 << 10;
+    let data = len - holes.iter().map(|hole| hole.len as u64).sum::<u64>();
+    data < SHORT * holes.len() as u64
 }
 
-/// Turns reading ahead off for the mapping of a copy, which makes filling it slower on a disk.
+/// Turns reading ahead off for the mapping of a copy, which slows long stretches on a disk.
 #[allow(unsafe_code)]
 pub(super) fn preserve(copy: &Memory) {
     // SAFETY: this advice changes no byte.

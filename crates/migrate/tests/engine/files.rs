@@ -86,7 +86,7 @@ fn holes_stay_holes_at_both_ends() {
 #[test]
 fn small_holes_on_a_disk_are_not_filled_by_reading_ahead() {
     let folder = TempDir::new_in("/var/tmp").unwrap();
-    let extents: Vec<_> = (0..256).map(|n| (n << 17, 64 << 10)).collect();
+    let extents: Vec<_> = (0..1024).map(|n| (n << 15, 4096)).collect();
     let from = sparse_file(folder.path().join("from"), 32 * MIB, &extents);
     let to = folder.path().join("to");
     copy_to(&from, &to).unwrap();
