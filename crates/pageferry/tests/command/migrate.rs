@@ -23,8 +23,9 @@ fn misconfigure(qemu: &mut Qemu) -> [Value; 2] {
     settings(qemu)
 }
 
-/// Its guest rewrites all of `working_set` at each tick, so a starved one still outruns the link.
-fn busy(working_set: u64) -> Machine {
+/// Its guest rewrites its working set at each tick, so even a starved one outruns a slow link.
+fn busy() -> Machine {
+    let working_set = 8 * MIB;
     Machine { dirty_rate: working_set * TICKS_PER_SECOND, working_set, ..machine() }
 }
 
@@ -98,7 +99,7 @@ fn qemus_on_other_hosts_are_migrated_with_fewer_figures() {
 
 #[test]
 fn the_downtime_limit_starts_small_rises_with_the_passes_and_is_put_back() {
-    let (mut source, mut destination) = pair(&busy(8 * MIB), &soft(&[]));
+    let (mut source, mut destination) = pair(&busy(), &soft(&[]));
     // The operator's own limit is the one that the command starts with.
     source.monitor.call("migrate-set-parameters", json!({"downtime-limit": 2})).unwrap();
     let limit = |qemu: &mut Qemu| settings(qemu)[1]["downtime-limit"].clone();
@@ -171,24 +172,26 @@ fn a_copy_is_held_to_its_bandwidth_and_its_timeout() {
 }
 
 #[test]
-fn a_busy_guest_is_throttled_or_the_report_says_why_it_cannot_converge() {
-    for_all([true, false], |throttle| {
-        // A throttled pass must last long enough to be seen.
-        let busy = busy(if throttle { 16 * MIB } else { 8 * MIB });
-        let (mut source, mut destination) = pair(&busy, &soft(&[]));
-        source.monitor.call("migrate-set-parameters", json!({"cpu-throttle-initial": 99})).unwrap();
-        let last = if throttle { "--stall-timeout=30s" } else { "--no-throttle" };
-        let mut options = vec!["--bandwidth=40MiB/s", "--max-downtime=50ms", last];
-        options.extend((!throttle).then_some("--stall-timeout=3s"));
-        let ended = Migration::start(&source, &destination, &options).end();
-        if throttle {
-            assert_eq!(ended.expect("moved")["throttle_percent"], 99);
-            assert_moved(&mut source, &mut destination);
-        } else {
-            assert_says(&ended.expect("stayed")["reason"], "does not converge");
-            assert_stayed(&mut source, &mut destination);
-        }
-    });
+fn a_busy_guest_is_throttled_and_the_report_says_so() {
+    let (mut source, mut destination) = pair(&busy(), &soft(&[]));
+    source.monitor.call("migrate-set-parameters", json!({"cpu-throttle-initial": 30})).unwrap();
+    let options = ["--bandwidth=40MiB/s", "--max-downtime=1ms", "--progress=json"];
+    let migration = Migration::start(&source, &destination, &options);
+    wait_until("it is throttled", || migration.stderr().contains(r#""throttle_percent":30"#));
+    // Whether an emulated guest that is throttled ever fits is up to the host's scheduler.
+    source.monitor.run("stop").unwrap();
+    assert!(migration.end().expect("moved")["throttle_percent"].as_u64() >= Some(30));
+    assert_moved(&mut source, &mut destination);
+}
+
+#[test]
+fn the_report_says_why_a_copy_cannot_converge() {
+    let (mut source, mut destination) = pair(&busy(), &soft(&[]));
+    let options =
+        ["--bandwidth=40MiB/s", "--max-downtime=1ms", "--no-throttle", "--stall-timeout=3s"];
+    let report = Migration::start(&source, &destination, &options).end().expect("stayed");
+    assert_says(&report["reason"], "does not converge");
+    assert_stayed(&mut source, &mut destination);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `pageferry migrate` as a child process.
 
-use std::fs::File;
-use std::io::{Read, Seek};
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{Child, Command};
 
@@ -47,16 +47,22 @@ impl Migration {
         self.child.id()
     }
 
+    /// What it has written there so far.
+    pub(crate) fn stderr(&self) -> String {
+        read(&self.outputs[1])
+    }
+
     #[track_caller]
     pub(crate) fn end(mut self) -> Ended {
         wait_until("pageferry migrate ends", || self.child.try_wait().unwrap().is_some());
-        let [stdout, stderr] = self.outputs.each_mut().map(|file| {
-            let mut text = String::new();
-            file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
-            text
-        });
+        let [stdout, stderr] = self.outputs.each_ref().map(read);
         Ended { status: self.child.wait().unwrap().code(), stdout, stderr }
     }
+}
+
+/// Opens it anew, as the child shares this descriptor's position.
+fn read(output: &File) -> String {
+    fs::read_to_string(format!("/proc/self/fd/{}", output.as_raw_fd())).unwrap()
 }
 
 impl Drop for Migration {
