@@ -8,7 +8,8 @@ use std::time::Duration;
 use crate::fault::{WINDOW_PAGES, stretches, windows};
 use crate::holes::SparseFile;
 use crate::lookup::Lookup;
-use crate::procfs::{self, Own};
+use crate::pagemap;
+use crate::procfs::Own;
 use crate::{Backing, HostRange, Mapping, MappingUsage, PageSize, maps};
 
 /// What says that a page of a mapping is zero.
@@ -61,7 +62,7 @@ impl Absence {
         let part = mapping.clip(pages);
         let len = match (witness, part.file()) {
             (Witness::PageTable, _) => (Own::Pagemap.descriptor())
-                .and_then(|pagemap| procfs::empty_len(pagemap, part.range))
+                .and_then(|pagemap| pagemap::empty_len(pagemap, part.range))
                 .unwrap_or_else(|_| read_empty_len(part.range)),
             (Witness::File(file), Some((_, at))) => file.hole_len(at),
             (Witness::File(_), None) => 0,
@@ -144,7 +145,7 @@ fn ask_page_table<E>(
     stretches(range, &empty[..entries.len()]).try_for_each(|(stretch, zero)| visit(stretch, zero))
 }
 
-/// Like [`procfs::empty_len`], entry by entry.
+/// Like [`pagemap::empty_len`], entry by entry.
 fn read_empty_len(pages: HostRange) -> usize {
     let mut len = 0;
     let mut count = |stretch: HostRange, empty: bool| empty.then(|| len += stretch.len()).ok_or(());

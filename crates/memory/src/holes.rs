@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom, fstat, fstatfs, open, seek};
 use rustix::io::Errno;
 
-use crate::procfs::{self, Own};
+use crate::pagemap;
+use crate::procfs::Own;
 use crate::{FileId, MappingUsage, PageSize};
 
 /// The file, opened anew: seeking on the program's own descriptor would move its position.
@@ -51,7 +52,7 @@ impl SparseFile {
 /// `PAGEMAP_SCAN` shows that the kernel is newer.
 fn collapsing_keeps_data_visible(usage: &MappingUsage) -> bool {
     let page = usage.mapping.range.part(0, PageSize::base().bytes());
-    Own::Pagemap.descriptor().and_then(|pagemap| procfs::huge_ranges(pagemap, page)).is_ok()
+    Own::Pagemap.descriptor().and_then(|pagemap| pagemap::huge_ranges(pagemap, page)).is_ok()
 }
 
 fn leads_to(link: &Path, usage: &MappingUsage) -> bool {

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use crate::{
-    HostAddr, HostRange, Layout, MappingUsage, MemoryError, PageSize, maps, procfs,
+    HostAddr, HostRange, Layout, MappingUsage, MemoryError, PageSize, maps, pagemap,
     transparent_page_size,
 };
 
@@ -123,7 +123,7 @@ impl Process {
 
     fn scan_for_huge_pages(self, range: HostRange) -> Option<Vec<HostRange>> {
         let pages = range.align_outward(PageSize::base())?;
-        self.read("pagemap", |path| procfs::huge_ranges(File::open(path)?.as_fd(), pages)).ok()
+        self.read("pagemap", |path| pagemap::huge_ranges(File::open(path)?.as_fd(), pages)).ok()
     }
 
     /// Its limit on pinned memory.

@@ -1,4 +1,4 @@
-//! The binary interfaces of `/proc/PID/maps` and `/proc/PID/pagemap`.
+//! The files of `/proc/self` that stay open, and the binary interface of `maps`.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -129,78 +129,4 @@ pub(crate) fn query_mapping(address: HostAddr) -> io::Result<Option<Mapping>> {
         mapping.set_page_size(size, &name);
     }
     Ok(Some(mapping))
-}
-
-/// `struct pm_scan_arg`.
-#[repr(C)]
-#[derive(Default)]
-struct PageScan {
-    size: usize,
-    flags: u64,
-    start: usize,
-    end: usize,
-    walk_end: usize,
-    regions: usize,
-    regions_len: usize,
-    max_pages: u64,
-    inverted: u64,
-    all_of: u64,
-    any_of: u64,
-    reported: u64,
-}
-
-const PAGEMAP_SCAN: Opcode = opcode::read_write::<PageScan>(b'f', 16);
-const PRESENT: u64 = 1 << 3;
-const SWAPPED: u64 = 1 << 4;
-const ZERO_PAGE: u64 = 1 << 5;
-const HUGE: u64 = 1 << 6;
-
-/// The parts of `pages` that huge pages of any kind back now. Fails before Linux 6.7.
-pub(crate) fn huge_ranges(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<Vec<HostRange>> {
-    let mut found = Vec::new();
-    let mut start = pages.start().0;
-    while start < pages.end().0 {
-        // `struct page_region`: start, end and categories.
-        let mut regions = [[0_usize; 3]; 256];
-        let mut scan = PageScan {
-            size: size_of::<PageScan>(),
-            start,
-            end: pages.end().0,
-            regions: regions.as_mut_ptr().expose_provenance(),
-            regions_len: regions.len(),
-            inverted: ZERO_PAGE,
-            all_of: PRESENT | HUGE | ZERO_PAGE,
-            reported: HUGE,
-            ..PageScan::default()
-        };
-        // SAFETY: the structure is the one that the request takes, and `regions` has the length
-        // stated. Without flags the request changes nothing in the process.
-        unsafe { ioctl(pagemap, Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
-        let filled = regions.iter().take_while(|[_, end, _]| *end != 0);
-        found.extend(filled.map(|&[from, to, _]| HostRange::between(HostAddr(from), HostAddr(to))));
-        start = scan.walk_end.max(found.last().map_or(0, |last: &HostRange| last.end().0));
-    }
-    Ok(found)
-}
-
-/// How many bytes at the start of `pages` have empty page-table entries: no page, swap entry or
-/// marker. Missing tables are skipped whole. Fails before Linux 6.7.
-pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<usize> {
-    let mut first = [0_usize; 3];
-    let mut scan = PageScan {
-        size: size_of::<PageScan>(),
-        start: pages.start().0,
-        end: pages.end().0,
-        regions: first.as_mut_ptr().expose_provenance(),
-        regions_len: 1,
-        max_pages: 1,
-        any_of: PRESENT | SWAPPED,
-        reported: PRESENT | SWAPPED,
-        ..PageScan::default()
-    };
-    // SAFETY: the structure is the one that the request takes, and `first` holds one region.
-    // Without flags the request changes nothing in the process.
-    unsafe { ioctl(pagemap, Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
-    let [start, end, _] = first;
-    Ok(if end == 0 { scan.walk_end } else { start }.saturating_sub(pages.start().0))
 }

@@ -1,18 +1,17 @@
 //! Writes through this process's page tables, from userfaultfd's asynchronous write protection.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
-use pageferry_verbs::memory::{Backing, HostAddr, HostRange, PageSize};
+use pageferry_verbs::memory::{Backing, HostRange, PageSize, protect_all, protect_written};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use vm_memory::GuestAddress;
 
 use crate::{DirtyPages, DirtyTracker, GuestRange, Ram};
 
-// From <linux/userfaultfd.h> and <linux/fs.h>. Each structure is an array of 64-bit fields.
+// From <linux/userfaultfd.h>. Each structure is an array of 64-bit fields.
 const USER_MODE_ONLY: u32 = 1;
 const API: usize = 0xaa;
 const FEATURE_WP_UNPOPULATED: usize = 1 << 13;
@@ -20,13 +19,6 @@ const FEATURE_WP_ASYNC: usize = 1 << 15;
 const REGISTER_MODE_WP: usize = 2;
 const UFFDIO_API: Opcode = opcode::read_write::<[usize; 3]>(0xaa, 0x3f);
 const UFFDIO_REGISTER: Opcode = opcode::read_write::<[usize; 4]>(0xaa, 0);
-
-const PAGEMAP_SCAN: Opcode = opcode::read_write::<[usize; 12]>(b'f', 16);
-const SCAN_WP_MATCHING: usize = 1;
-const SCAN_CHECK_WPASYNC: usize = 2;
-const WRITTEN: usize = 1 << 1;
-const PRESENT: usize = 1 << 3;
-const SWAPPED: usize = 1 << 4;
 
 /// Sees every write through this process's mappings, the kernel's included, with no help from
 /// the VMM and no privilege. It needs Linux 6.7.
@@ -43,10 +35,7 @@ pub struct UserfaultTracker {
 
 /// Closing the userfaultfd lifts the protection.
 #[derive(Debug)]
-struct Watch {
-    faults: OwnedFd,
-    pagemap: File,
-}
+struct Watch(OwnedFd);
 
 impl UserfaultTracker {
     /// Tracks `ram`, which no other userfaultfd may watch.
@@ -100,10 +89,9 @@ impl DirtyTracker for UserfaultTracker {
         })?);
         for piece in Piece::all(&self.ram) {
             watch.register(piece.pages)?;
-            // Once protected, an empty entry looks like swap. So note them while protecting.
-            // Linux 6.12 skips those in existing page tables here, and later calls them written.
-            watch.protect(piece.pages, 0, PRESENT | SWAPPED, |run, categories| {
-                if piece.is_plain && categories == 0 && run.pages(PageSize::base()) >= LEAST_PAGES {
+            // Linux 6.12 skips empty entries of existing page tables, and later calls them written.
+            protect_all(piece.pages, |run| {
+                if piece.is_plain && run.pages(PageSize::base()) >= LEAST_PAGES {
                     self.untouched.extend(piece.in_guest(run));
                 }
             })?;
@@ -112,13 +100,13 @@ impl DirtyTracker for UserfaultTracker {
     }
 
     fn collect(&mut self, dirty: &mut DirtyPages) -> io::Result<()> {
-        let watch = self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
+        self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
         let pieces = Piece::all(&self.ram);
         // A write is reported once, so it goes to every piece on its page.
-        let mut mark = |run, _| {
+        let mut mark = |run| {
             pieces.iter().filter_map(|piece| piece.in_guest(run)).for_each(|at| dirty.mark(at));
         };
-        pieces.iter().try_for_each(|piece| watch.protect(piece.pages, WRITTEN, WRITTEN, &mut mark))
+        pieces.iter().try_for_each(|piece| protect_written(piece.pages, &mut mark))
     }
 
     fn stop(&mut self) {
@@ -138,45 +126,18 @@ impl Watch {
         let mut api = [API, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0];
         // SAFETY: the array is `struct uffdio_api`.
         unsafe { ioctl(&faults, Updater::<UFFDIO_API, _>::new(&mut api)) }?;
-        Ok(Self { faults, pagemap: File::open("/proc/self/pagemap")? })
+        Ok(Self(faults))
     }
 
     fn register(&self, pages: HostRange) -> io::Result<()> {
         let mut request = [pages.start().0, pages.len(), REGISTER_MODE_WP, 0];
         // SAFETY: the array is `struct uffdio_register`. In this mode the kernel resolves each
         // fault by itself, so no access blocks or changes.
-        unsafe { ioctl(&self.faults, Updater::<UFFDIO_REGISTER, _>::new(&mut request)) }.map_err(
+        unsafe { ioctl(&self.0, Updater::<UFFDIO_REGISTER, _>::new(&mut request)) }.map_err(
             |errno| {
                 let cure = "it must be writable, and under no other userfaultfd";
                 io::Error::new(errno.kind(), format!("cannot watch {pages} ({errno}): {cure}"))
             },
         )
-    }
-
-    /// Protects the pages that have all `wanted` categories, and in the same step tells `visit`
-    /// which of the `reported` ones each run had.
-    fn protect(
-        &self,
-        pages: HostRange,
-        wanted: usize,
-        reported: usize,
-        mut visit: impl FnMut(HostRange, usize),
-    ) -> io::Result<()> {
-        const WALK_END: usize = 4;
-        let (mut start, end) = (pages.start().0, pages.end().0);
-        while start < end {
-            // `struct page_region`: start, end and categories.
-            let mut runs = [[0_usize; 3]; 512];
-            let (size, flags) = (size_of::<[usize; 12]>(), SCAN_WP_MATCHING | SCAN_CHECK_WPASYNC);
-            let (at, room) = (runs.as_mut_ptr().expose_provenance(), runs.len());
-            let mut scan = [size, flags, start, end, 0, at, room, 0, 0, wanted, 0, reported];
-            // SAFETY: the array is `struct pm_scan_arg`, and `runs` has the room stated.
-            unsafe { ioctl(self.pagemap.as_fd(), Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
-            start = scan[WALK_END];
-            for &[from, to, categories] in runs.iter().take_while(|[_, to, _]| *to != 0) {
-                visit(HostRange::between(HostAddr(from), HostAddr(to)), categories);
-            }
-        }
-        Ok(())
     }
 }

@@ -144,6 +144,19 @@ fn userfaultfd_tracks_base_pages_under_a_huge_one() {
     assert_eq!(runs, [(0, 5 * MIB..5 * MIB + PageSize::base().bytes())]);
 }
 
+#[test]
+fn userfaultfd_reports_more_runs_than_one_scan_holds() {
+    let (memory, page) = (empty_memory(), PageSize::base().bytes());
+    memory.write_slice(&vec![1; REGION], GuestAddress(0)).unwrap();
+    let Some(mut tracker) = userfault_tracker(&memory) else { return };
+    let mut dirty = DirtyPages::new(Ram::new(&memory).unwrap().layout());
+    tracker.start().unwrap();
+    let written = || (0..REGION).step_by(2 * page);
+    written().for_each(|at| memory.write_obj(2_u8, GuestAddress(at as u64)).unwrap());
+    tracker.collect(&mut dirty).unwrap();
+    assert!(dirty.runs().eq(written().map(|at| (0, at..at + page))));
+}
+
 /// As when one mapping on huge pages is split at the hole below 4 GiB.
 #[test]
 fn userfaultfd_sees_writes_to_a_page_that_two_regions_share() {
