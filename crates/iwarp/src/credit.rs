@@ -24,6 +24,11 @@ impl Grants {
         self.eager = self.eager.saturating_sub(1);
     }
 
+    /// Takes back `count` receives, unless the peer has been told of them.
+    pub fn withdraw(&mut self, count: u32) -> bool {
+        self.unannounced.checked_sub(count).map(|left| self.unannounced = left).is_some()
+    }
+
     /// A Send of the peer used up a receive.
     pub fn consume(&mut self) {
         self.unused = self.unused.saturating_sub(1);

@@ -24,6 +24,7 @@ pub mod lane;
 mod message;
 pub mod order;
 mod outbound;
+pub mod qemu;
 pub mod setup;
 mod violation;
 

@@ -27,7 +27,15 @@ pub(crate) fn soft_config() -> Result<SoftConfig, String> {
     config.lanes = lanes.or(config.lanes);
     config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(config.extensions);
     config.crc = switch("PAGEFERRY_CRC")?.unwrap_or(config.crc);
+    config.qemu_shortcuts = switch("PAGEFERRY_QEMU_SHORTCUTS")?.unwrap_or_else(is_qemu);
     Ok(config)
+}
+
+/// By the names that QEMU's own build and Red Hat's give it.
+fn is_qemu() -> bool {
+    let program = env::current_exe().unwrap_or_default();
+    let name = program.file_name().unwrap_or_default().as_encoded_bytes();
+    name.starts_with(b"qemu-system-") || name.starts_with(b"qemu-kvm")
 }
 
 /// Logs to standard error: bare warnings, unless `PAGEFERRY_LOG` asks for a log.

@@ -156,6 +156,9 @@ impl Trial {
             }
             _ => panic!("{report}"),
         }
+        for log in [source.log(), destination.log()] {
+            assert!(!log.contains("panicked"), "{log}");
+        }
         drop((destination, relay));
         source.monitor.run("cont").unwrap();
         wait_until("the source has closed its sockets", || has_only_its_monitors(source));

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::link::Link;
 use crate::{Completion, Mailbox, QueuePairNumber, Result, Status, Wake, backend};
 
 const POLLS_PER_YIELD: u32 = 16;
@@ -79,9 +80,11 @@ struct State {
 pub(super) struct Queue {
     /// Mirrors `state`, so that an empty poll is one load.
     has_entries: AtomicBool,
-    /// Empty polls so far, or `SLEEPS`. Only a hint, so a lost update is harmless.
+    /// Empty polls so far, or `SLEEPS` once the queue has been armed, which makes them free.
     empty_polls: AtomicU32,
     state: Mutex<State>,
+    /// The link that an empty poll reads, for as long as it welcomes that.
+    assisted: Mutex<Weak<Link>>,
     channel: Arc<Channel>,
     identity: u64,
     tag: u64,
@@ -95,6 +98,7 @@ impl Queue {
             has_entries: AtomicBool::new(false),
             empty_polls: AtomicU32::new(0),
             state: Mutex::default(),
+            assisted: Mutex::default(),
             channel,
             identity,
             tag,
@@ -113,15 +117,32 @@ impl Queue {
         }
     }
 
+    /// Has empty polls read `link`, unless the program sleeps on this queue or reads another link.
+    pub(super) fn invite(&self, link: &Arc<Link>) -> bool {
+        let mut assisted = self.assisted.lock();
+        let is_free = self.empty_polls.load(Ordering::Relaxed) != SLEEPS
+            && !assisted.upgrade().is_some_and(|other| other.welcomes_assistance());
+        if is_free {
+            *assisted = Arc::downgrade(link);
+        }
+        is_free
+    }
+
+    fn assisted(&self) -> Option<Arc<Link>> {
+        self.assisted.lock().upgrade().filter(|link| link.welcomes_assistance())
+    }
+
     /// A program that spins here can keep the very thread that it waits for off the processor, for
-    /// a whole time slice. One that has ever armed the queue sleeps instead, and pays nothing.
-    fn make_way(&self) {
-        let polls = self.empty_polls.load(Ordering::Relaxed);
-        if polls < SLEEPS {
-            self.empty_polls.store((polls + 1) % POLLS_PER_YIELD, Ordering::Relaxed);
-            if polls + 1 == POLLS_PER_YIELD {
-                std::thread::yield_now();
-            }
+    /// a whole time slice. So it does that thread's work, or makes way.
+    #[inline(never)]
+    fn spin(&self, polls: u32) {
+        self.assisted().inspect(|link| link.assist());
+        let next = if self.has_entries.load(Ordering::Relaxed) { 0 } else { polls + 1 };
+        // Another thread may have armed the queue.
+        let (order, count) = (Ordering::Relaxed, next % POLLS_PER_YIELD);
+        let _ = self.empty_polls.compare_exchange(polls, count, order, order);
+        if next == POLLS_PER_YIELD {
+            std::thread::yield_now();
         }
     }
 
@@ -143,8 +164,13 @@ impl Queue {
 impl backend::CompletionQueue for Queue {
     fn poll(&self) -> Result<Option<Completion>> {
         if !self.has_entries.load(Ordering::Acquire) {
-            self.make_way();
-            return Ok(None);
+            match self.empty_polls.load(Ordering::Relaxed) {
+                SLEEPS => return Ok(None),
+                polls => self.spin(polls),
+            }
+            if !self.has_entries.load(Ordering::Acquire) {
+                return Ok(None);
+            }
         }
         let mut state = self.state.lock();
         let entry = state.entries.pop_front();
@@ -153,7 +179,9 @@ impl backend::CompletionQueue for Queue {
     }
 
     fn arm(&self, wake: Wake) -> Result<()> {
-        self.empty_polls.store(SLEEPS, Ordering::Relaxed);
+        if self.empty_polls.swap(SLEEPS, Ordering::Relaxed) != SLEEPS {
+            self.assisted().inspect(|link| link.end_assistance());
+        }
         let mut state = self.state.lock();
         state.armed = state.armed.max(Some(wake));
         Ok(())

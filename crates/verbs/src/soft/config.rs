@@ -50,6 +50,9 @@ pub struct SoftConfig {
     pub extensions: bool,
     /// Asks for a CRC on every frame, which also turns lanes off. A peer's wish is always followed.
     pub crc: bool,
+    /// The program is QEMU, and its dynamic registration is spared the round trip for each MiB.
+    /// `docs/protocol.md` says how.
+    pub qemu_shortcuts: bool,
 }
 
 impl Default for SoftConfig {
@@ -60,6 +63,7 @@ impl Default for SoftConfig {
             lanes: None,
             extensions: true,
             crc: false,
+            qemu_shortcuts: false,
         }
     }
 }
@@ -67,8 +71,7 @@ impl Default for SoftConfig {
 impl SoftConfig {
     /// The number that [`lanes`](Self::lanes) comes to on this host.
     pub fn lanes_wanted(&self) -> u8 {
-        let by_cores = || u8::try_from(reactor::width().min(8)).unwrap_or(8);
-        self.lanes.unwrap_or_else(by_cores).min(MAX_LANES)
+        self.lanes.unwrap_or_else(reactor::width).min(MAX_LANES)
     }
 
     /// The stall timeout, within what a timer and the wire can hold.

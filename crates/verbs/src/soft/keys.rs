@@ -1,6 +1,5 @@
 //! A domain's keys. Every access to memory, local or remote, is checked here.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageferry_iwarp::{Place, Refusal};
 use pageferry_memory::{Intent, Memory, prefault};
 use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
@@ -20,7 +20,8 @@ use crate::{Access, DeviceAddr, LocalKey, LocalSlice, RemoteKey, Result, backend
 
 #[derive(Default)]
 pub(super) struct Keys {
-    regions: RwLock<HashMap<u32, Arc<Region>>>,
+    /// Its keys are random already, so a quick hash will do.
+    regions: RwLock<FxHashMap<u32, Arc<Region>>>,
     views: Mutex<Views>,
     aliased: AtomicBool,
 }

@@ -20,17 +20,18 @@ use parking_lot::Mutex;
 
 /// An address has its one lane, so a lane that lags holds the rest up. With more threads than
 /// cores, a small host's scheduler evens that out.
-const MIN_THREADS: usize = 4;
-const MAX_THREADS: usize = 32;
+const MIN_THREADS: u8 = 4;
+const MAX_THREADS: u8 = 32;
 const WAKER: Token = Token(usize::MAX);
 
 type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// How many threads there are at most.
-pub(super) fn width() -> usize {
-    static WIDTH: OnceLock<usize> = OnceLock::new();
+pub(super) fn width() -> u8 {
+    static WIDTH: OnceLock<u8> = OnceLock::new();
     *WIDTH.get_or_init(|| {
-        std::thread::available_parallelism().map_or(1, usize::from).clamp(MIN_THREADS, MAX_THREADS)
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        u8::try_from(cores).unwrap_or(u8::MAX).clamp(MIN_THREADS, MAX_THREADS)
     })
 }
 
@@ -76,7 +77,7 @@ impl Task {
             *pool = Pool { process: std::process::id(), threads: Vec::new(), tasks: 0 };
         }
         let mut task = || {
-            let index = pool.tasks % width();
+            let index = pool.tasks % usize::from(width());
             if index == pool.threads.len() {
                 pool.threads.push(Thread::start(index)?);
             }
@@ -138,6 +139,14 @@ impl Task {
             self.token,
             interest,
         )
+    }
+
+    /// Switches events for a watched socket's input off, or on again. For the task itself.
+    pub(super) fn heed_input(&self, socket: impl AsFd, heed: bool) -> io::Result<()> {
+        let interest =
+            if heed { Interest::READABLE | Interest::WRITABLE } else { Interest::WRITABLE };
+        let socket = socket.as_fd().as_raw_fd();
+        self.thread.registry.reregister(&mut SourceFd(&socket), self.token, interest)
     }
 
     pub(super) fn unwatch(&self, socket: impl AsFd) -> io::Result<()> {

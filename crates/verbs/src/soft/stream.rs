@@ -14,8 +14,6 @@ use super::fault::{Fault, Outcome};
 use super::secure::Tls;
 use super::tcp_info::TcpInfo;
 
-/// What is queued at switchover is downtime, and a short queue stays in the cache.
-const MAX_UNSENT: u32 = 512 << 10;
 /// The round trip within one site.
 const NEARBY: Duration = Duration::from_millis(1);
 
@@ -27,13 +25,21 @@ pub(super) struct Stream {
 impl Stream {
     pub(super) fn new(socket: Socket) -> Outcome<Self> {
         socket.set_tcp_nodelay(true).map_err(Fault::socket)?;
-        socket.set_tcp_notsent_lowat(MAX_UNSENT).map_err(Fault::socket)?;
+
         Ok(Self { socket, tls: None })
+    }
+
+    /// Readies it for traffic, of which it holds no more than `unsent` back.
+    pub(super) fn tune(&self, unsent: usize) -> Outcome {
+        self.avoid_pacing_nearby();
+        self.socket
+            .set_tcp_notsent_lowat(unsent.try_into().unwrap_or(u32::MAX))
+            .map_err(Fault::socket)
     }
 
     /// BBR paces with a timer for each 64 KiB, which costs more than copying them, and gains nothing
     /// where the round trip is this short. Reno is the one algorithm that any user may choose.
-    pub(super) fn avoid_pacing_nearby(&self) {
+    fn avoid_pacing_nearby(&self) {
         let paces = self.socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
         if paces && TcpInfo::of(self.as_fd()).shortest_round_trip() < NEARBY {
             // If it is refused, the stream is only slower.

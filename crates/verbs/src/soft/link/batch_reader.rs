@@ -64,6 +64,8 @@ pub(super) struct BatchReader {
     refused: Option<(u64, Refusal)>,
     /// Of the piece that is arriving.
     tails: Tails,
+    /// Reported together, as all lanes share the sequencer.
+    finished: Vec<(u64, Tails)>,
     unpacker: Unpacker,
 }
 
@@ -75,6 +77,7 @@ impl BatchReader {
             due: VecDeque::new(),
             refused: None,
             tails: Tails::new(),
+            finished: Vec::new(),
             unpacker: Unpacker::default(),
         }
     }
@@ -174,11 +177,11 @@ impl BatchReader {
                 self.tails.push(Tail { to, bytes: due.tail, follows_body });
             }
             if due.run.last {
-                link.finish(due.run.ticket, std::mem::take(&mut self.tails))?;
+                self.finished.push((due.run.ticket, std::mem::take(&mut self.tails)));
             }
             self.due.pop_front();
         }
-        Ok(())
+        if self.finished.is_empty() { Ok(()) } else { link.finish(self.finished.drain(..)) }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use pageferry_iwarp::lane::{Batch, MAX_RUNS, Run, STRIPE, Stripes};
 
 use super::compressor::Compressor;
-use super::outbox::{Errand, Job, Outbox, Payload};
+use super::outbox::{Errand, Job, Outbox, Payload, SHORT};
 use super::output::Output;
 use crate::Traffic;
 use crate::soft::fault::Outcome;
@@ -78,7 +78,7 @@ impl Batcher {
         output: &mut Output,
         traffic: &mut Traffic,
     ) -> Outcome<bool> {
-        let (Errand::Stripes { to, after, first }, Some((_, first_ticket))) =
+        let (Errand::Stripes { to, after, first, has_tail }, Some((_, first_ticket))) =
             (job.errand, job.request)
         else {
             unreachable!("only stripes go to lanes");
@@ -100,7 +100,7 @@ impl Batcher {
                 after,
                 to: to.offset(part.start),
                 len: part.len(),
-                held: stripes.held(&part),
+                held: if has_tail { stripes.held(&part) } else { 0 },
                 zero,
                 last: part.end == piece.end,
             });
@@ -124,6 +124,10 @@ impl Batcher {
                     self.zeros.push(piece);
                 }
             }
+            Payload::Zeros => self.zeros.push(piece),
+            // Making sure that a lone page can be read would cost more than sending it.
+            Payload::Borrowed(slices)
+                if slices.iter().map(|slice| slice.len).sum::<usize>() <= SHORT => {}
             Payload::Borrowed(slices) => {
                 let mut start = piece.start;
                 for slice in cut(slices, piece) {

@@ -11,52 +11,18 @@ use std::time::{Duration, Instant};
 
 use pageferry_iwarp::Control;
 
-use super::batch_reader::BatchReader;
-use super::frame_reader::FrameReader;
-use super::input::Input;
+use super::assist::Supervisor;
 use super::kick::MAX_HOLD;
 use super::watchdog::{Situation, Watchdog};
-use super::{FIRST, Flow, Lane, Link, exit};
+use super::{BATCHES_IN_TURN, FIRST, Flow, Link, exit};
 use crate::ConnectionError;
 use crate::ConnectionEvent;
 use crate::backend::Handler;
-use crate::soft::fault::{Fault, Outcome};
+use crate::soft::fault::Fault;
 
-/// Frames, or batches, that one stream handles before the others of its thread get a turn.
-const FRAMES_IN_TURN: usize = 256;
-const BATCHES_IN_TURN: usize = 4;
 /// How long the peer's disconnect is kept from a program that has not polled its last receive.
 /// QEMU fails a migration whose disconnect it happens to notice first.
 const LINGER: Duration = Duration::from_millis(200);
-
-pub(super) enum Decoder {
-    Frames(FrameReader),
-    Batches(BatchReader),
-}
-
-pub(super) struct Reader {
-    input: Input,
-    decoder: Decoder,
-    ended: bool,
-}
-
-impl Reader {
-    pub(super) fn new(decoder: Decoder) -> Self {
-        Self { input: Input::default(), decoder, ended: false }
-    }
-
-    fn step(&mut self, link: &Link, lane: &Lane) -> Outcome<Flow> {
-        if link.closing.load(Acquire) {
-            let discarded = self.input.discard(&lane.stream)?;
-            return Ok(discarded
-                .map_or(Flow::Blocked, |len| if len == 0 { Flow::Done } else { Flow::Again }));
-        }
-        match &mut self.decoder {
-            Decoder::Frames(reader) => reader.step(link, &lane.stream, &mut self.input),
-            Decoder::Batches(reader) => reader.step(link, &lane.stream, &mut self.input),
-        }
-    }
-}
 
 pub(super) struct Ending {
     /// Taken when the end is reported.
@@ -153,6 +119,7 @@ pub(super) fn start(link: &Arc<Link>) {
             link: link.clone(),
             index,
             watchdog,
+            supervisor: Supervisor::new(),
             holds_until: None,
             lingers_until: None,
             finished: false,
@@ -170,7 +137,8 @@ pub(super) fn start(link: &Arc<Link>) {
 struct Driver {
     link: Arc<Link>,
     index: usize,
-    /// Only the first stream's task uses these three.
+    /// Only the first stream's task uses these four.
+    supervisor: Supervisor,
     watchdog: Watchdog,
     holds_until: Option<Instant>,
     lingers_until: Option<Instant>,
@@ -183,7 +151,7 @@ impl Driver {
             self.finished = true;
             return Poll::Ready(());
         }
-        let read = self.read().unwrap_or_else(|fault| {
+        let read = self.link.read(self.index).unwrap_or_else(|fault| {
             self.link.end(Some(fault));
             Flow::Again
         });
@@ -206,35 +174,6 @@ impl Driver {
         if self.finished { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    fn read(&self) -> Outcome<Flow> {
-        let (link, lane) = (&*self.link, &self.link.lanes[self.index]);
-        let mut reader = lane.reader.lock();
-        if reader.ended {
-            return Ok(Flow::Done);
-        }
-        reader.input.wake(!lane.task.saw_hangup());
-        let mut flow = Flow::Again;
-        for _ in 0..if self.index == FIRST { FRAMES_IN_TURN } else { BATCHES_IN_TURN } {
-            flow = reader.step(link, lane)?;
-            if flow != Flow::Again {
-                break;
-            }
-        }
-        if reader.input.take_heard() {
-            link.signs.heard();
-            // A lane carries nothing but requests, even while a compressed batch trickles in.
-            if self.index != FIRST {
-                link.signs.worked();
-            }
-        }
-        if flow == Flow::Done {
-            reader.ended = true;
-            link.sequencer.lock().end(self.index);
-            link.sound_alert();
-        }
-        Ok(flow)
-    }
-
     fn write(&self) -> Flow {
         let (link, lane) = (&*self.link, &self.link.lanes[self.index]);
         link.forget_kick(self.index);
@@ -253,6 +192,9 @@ impl Driver {
         }
         if now >= self.watchdog.next_tick {
             self.tick(now);
+        }
+        if let Err(fault) = self.supervisor.review(&self.link, now) {
+            self.link.raise(fault);
         }
         if self.link.is_holding() && now >= *self.holds_until.get_or_insert(now + MAX_HOLD) {
             self.holds_until = None;

@@ -8,7 +8,7 @@ use pageferry_iwarp::{
 
 use super::input::{Input, Next};
 use super::outbox::{Cargo, Errand};
-use super::{FIRST, Flow, Link};
+use super::{FIRST, Flow, Link, Tails};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::keys::{Slices, cut, publish};
 use crate::soft::queues::{Answer, Delivery};
@@ -93,7 +93,7 @@ impl FrameReader {
                 if !act(link, message)? {
                     return Ok(None);
                 }
-                ticket.map_or(Ok(()), |ticket| link.finish(ticket, super::Tails::new()))?;
+                finish(link, ticket)?;
                 return Ok(Some(State::Between));
             }
         };
@@ -160,8 +160,11 @@ impl Placing {
     fn conclude(&self, link: &Link) -> Outcome {
         let Segment { destination, len, last: true } = self.segment else { return Ok(()) };
         match destination {
-            Destination::Write(_) => link.queues.written(len),
-            Destination::Response(_) => link.queues.answered()?,
+            Destination::Write(_) => {
+                link.assistance.note_one_sided();
+                link.queues.written(len);
+            }
+            Destination::Response(_) => answered(link)?,
             Destination::Receive { offset, solicited, immediate } => {
                 deliver(
                     link,
@@ -169,8 +172,12 @@ impl Placing {
                 )?;
             }
         }
-        self.ticket.map_or(Ok(()), |ticket| link.finish(ticket, super::Tails::new()))
+        finish(link, self.ticket)
     }
+}
+
+fn finish(link: &Link, ticket: Option<u64>) -> Outcome {
+    ticket.map_or(Ok(()), |ticket| link.finish([(ticket, Tails::new())]))
 }
 
 /// Returns false if the message has to wait for a receive.
@@ -186,7 +193,7 @@ fn act(link: &Link, message: Message) -> Outcome<bool> {
                 link.queues.answer_buffer(Answer::Atomic { id })?.into_iter(),
                 &old.to_ne_bytes(),
             )?;
-            link.queues.answered()?;
+            answered(link)?;
         }
         Message::Immediate { value, len, solicited } => {
             if receive_buffer(link, 0, 0)?.is_none() {
@@ -215,8 +222,14 @@ fn receive_buffer(link: &Link, offset: usize, len: usize) -> Outcome<Option<Slic
 }
 
 fn deliver(link: &Link, delivery: Delivery) -> Outcome {
+    link.assistance.note_completion();
     link.settle_sends();
     link.queues.deliver(delivery)
+}
+
+fn answered(link: &Link) -> Outcome {
+    link.assistance.note_completion();
+    link.queues.answered()
 }
 
 fn serve_read(link: &Link, sink: Place, len: usize, source: Place) -> Outcome {

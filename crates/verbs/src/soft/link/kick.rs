@@ -12,14 +12,14 @@ use std::time::Duration;
 use pageferry_iwarp::Control;
 use pageferry_iwarp::order::members;
 
-use super::outbox::{Cargo, Job};
+use super::outbox::{Cargo, Job, SHORT, Short};
 use super::{FIRST, Flow, Link};
 use crate::soft::fault::Outcome;
 
 const DIRECT_SENDS: u32 = 3;
 /// Short Writes on lanes, with no word from the peer, that make a flood.
 const FLOOD: u32 = 32;
-const WORTHWHILE: usize = 256 << 10;
+
 pub(super) const MAX_HOLD: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
@@ -45,17 +45,19 @@ impl Link {
         stream: usize,
         job: Job,
         cargo: Cargo<'_>,
-        may_gather: bool,
+        short: Short,
     ) -> Outcome<usize> {
         let mut outbox = self.lanes[stream].outbox.lock();
-        let awaited = outbox.push(job, cargo, may_gather)?;
-        let floods = stream != FIRST && !awaited && !count_up(&self.kicks.short_writes, FLOOD);
-        if floods && outbox.gathered.len() < WORTHWHILE {
+        let before = outbox.bytes;
+        let awaited = outbox.push(job, cargo, short, 2 * self.share)?;
+        let may_wait = !awaited || short == Short::Hold && outbox.bytes - before <= SHORT;
+        let floods = stream != FIRST && may_wait && !count_up(&self.kicks.short_writes, FLOOD);
+        if floods && outbox.bytes < self.share {
             drop(outbox);
             if !self.kicks.holding.load(Acquire) && !self.kicks.holding.swap(true, AcqRel) {
                 self.first_task().wake();
             }
-            return Ok(0);
+            return Ok(awaited.into());
         }
         // If it was released before, its writer is on the way.
         if outbox.release() {

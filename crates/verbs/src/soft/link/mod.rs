@@ -3,6 +3,7 @@
 //! Each stream has an outbox, a writer and a reader, and a task that drives them (`driver`). This
 //! file is what the queues and the readers call.
 
+mod assist;
 mod batch_reader;
 mod batcher;
 mod compressor;
@@ -14,6 +15,7 @@ mod input;
 mod kick;
 mod outbox;
 mod output;
+mod reader;
 mod unpacker;
 mod watchdog;
 mod writer;
@@ -27,13 +29,15 @@ use pageferry_iwarp::order::{Sequencer, members};
 use pageferry_iwarp::{Control, Inbound, Outbound, Violation};
 use parking_lot::Mutex;
 
+use self::assist::Assistance;
 use self::batch_reader::{BatchReader, Tail, Tails};
 use self::batcher::Batcher;
-use self::driver::{Decoder, Ending, Reader};
+use self::driver::Ending;
 use self::frame_reader::FrameReader;
 use self::kick::Kicks;
 use self::outbox::Outbox;
-pub(super) use self::outbox::{Cargo, Errand, Job};
+pub(super) use self::outbox::{Cargo, Errand, Job, Short};
+use self::reader::{Decoder, Reader};
 use self::watchdog::Signs;
 use self::writer::{Encoder, Writer};
 use super::MAX_READS;
@@ -47,6 +51,12 @@ use crate::{ConnectionEvent, Greeting, Traffic};
 
 /// The index of the first stream. The lanes follow it.
 pub(super) const FIRST: usize = 0;
+/// Frames, or batches, that one stream handles before the others of its thread get a turn.
+const FRAMES_IN_TURN: usize = 256;
+const BATCHES_IN_TURN: usize = 4;
+/// What all sockets together hold unsent, and half of what all outboxes gather. It completes before
+/// it has left, so at switchover it is downtime.
+const QUEUED: usize = 1 << 20;
 
 /// What the two ends have agreed.
 #[derive(Clone, Copy)]
@@ -101,9 +111,12 @@ pub(super) struct Link {
     life: Life,
     meter: Arc<Meter>,
     lanes: Vec<Lane>,
+    /// Each stream's part of [`QUEUED`].
+    share: usize,
     /// They overtake the first stream's jobs.
     controls: Mutex<Vec<Control>>,
     kicks: Kicks,
+    assistance: Assistance,
     tickets: AtomicU64,
     sequencer: Mutex<Sequencer<Tails>>,
     /// Mirrors the sequencer's `next`.
@@ -122,7 +135,8 @@ impl Link {
     /// connection as established, once the queue pair knows what the peer can do.
     pub(super) fn start(owner: Owner, parts: Parts, greeting: Option<Greeting>) -> Outcome {
         let lanes = parts.streams.len() - 1;
-        parts.streams.iter().for_each(Stream::avoid_pacing_nearby);
+        let share = QUEUED / lanes.clamp(4, 8);
+        parts.streams.iter().try_for_each(|stream| stream.tune(share))?;
         let tasks = Task::spread(1 + lanes).map_err(Fault::socket)?;
         let first =
             (Encoder::Frames(parts.outbound), Decoder::Frames(FrameReader::new(parts.inbound)));
@@ -146,8 +160,10 @@ impl Link {
             life: owner.life,
             meter: owner.meter,
             lanes: streams.collect(),
+            share,
             controls: Mutex::default(),
             kicks: Kicks::default(),
+            assistance: Assistance::default(),
             tickets: AtomicU64::new(0),
             sequencer: Mutex::new(Sequencer::new(lanes)),
             effective: AtomicU64::new(0),
@@ -196,10 +212,11 @@ impl Link {
 
     /// Queues the answer to a Read or an atomic.
     fn answer(&self, errand: Errand, cargo: Cargo<'_>) -> Outcome {
+        self.assistance.note_one_sided();
         if self.lanes[FIRST].outbox.lock().answers >= MAX_READS.into() {
             return Err(Violation::TooManyReads.into());
         }
-        self.enqueue(FIRST, Job::new(None, errand), cargo, false).map(drop)
+        self.enqueue(FIRST, Job::new(None, errand), cargo, Short::Send).map(drop)
     }
 
     /// Makes a Send complete before the reply to it does. The peer has replied, so the Send and
@@ -228,9 +245,12 @@ impl Link {
         reached
     }
 
-    fn finish(&self, ticket: u64, tails: Tails) -> Outcome {
+    fn finish(&self, finished: impl IntoIterator<Item = (u64, Tails)>) -> Outcome {
         let mut sequencer = self.sequencer.lock();
-        let woken = sequencer.finish(ticket, tails, |tails| tails.iter().try_for_each(Tail::store));
+        let woken = finished.into_iter().try_fold(0, |woken, (ticket, tails)| {
+            let store = |tails: Tails| tails.iter().try_for_each(Tail::store);
+            sequencer.finish(ticket, tails, store).map(|more| woken | more)
+        });
         // Also after an error, as some tickets may have taken effect before it.
         self.effective.store(sequencer.next(), Release);
         drop(sequencer);

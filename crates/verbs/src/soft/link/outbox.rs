@@ -9,11 +9,19 @@ use crate::soft::fault::Outcome;
 use crate::soft::keys::{Slice, Slices};
 use crate::soft::queues::Serial;
 
-/// A request up to this long is copied and completes at once. QEMU waits for a chunk's last Write
-/// before it posts the next, and would otherwise move one scattered page for each wake-up.
-const MAX_GATHERED: usize = 32 << 10;
-/// Once an outbox holds this much, requests complete only when they are sent.
-const ROOM: usize = 512 << 10;
+/// Up to this long, waking a thread for a job costs more than copying it.
+pub(super) const SHORT: usize = 32 << 10;
+
+/// What to do with a job that is [`SHORT`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::soft) enum Short {
+    /// The same as with a long one.
+    Send,
+    /// Copy it, so that its request completes at once and it can wait for others.
+    Gather,
+    /// Let it wait for others where it is, as the program has not to wait for it.
+    Hold,
+}
 
 /// What a job puts on the wire.
 #[derive(Clone, Copy)]
@@ -30,6 +38,7 @@ pub(in crate::soft) enum Errand {
         to: Place,
         after: u64,
         first: usize,
+        has_tail: bool,
     },
 }
 
@@ -38,12 +47,14 @@ pub(in crate::soft) enum Errand {
 pub(in crate::soft) enum Cargo<'a> {
     Registered(&'a [Slice], usize),
     Inline(&'a [u8]),
+    Zeros(usize),
 }
 
 pub(super) enum Payload {
     /// In the outbox's `gathered`.
     Gathered(Range<usize>),
     Borrowed(Slices),
+    Zeros,
 }
 
 pub(in crate::soft) struct Job {
@@ -80,6 +91,8 @@ impl Job {
 pub(super) struct Outbox {
     pub(super) jobs: VecDeque<Job>,
     pub(super) gathered: Vec<u8>,
+    /// Of all the jobs.
+    pub(super) bytes: usize,
     /// Jobs that answer the peer.
     pub(super) answers: usize,
     /// Whether the writer may take the jobs.
@@ -87,33 +100,36 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    /// Returns whether the job's request must wait for it.
+    /// Returns whether the job's request must wait for it, as all do once `room` is used up.
     pub(super) fn push(
         &mut self,
         mut job: Job,
         cargo: Cargo<'_>,
-        may_gather: bool,
+        short: Short,
+        room: usize,
     ) -> Outcome<bool> {
         let start = self.gathered.len();
-        let has_room = start + self.jobs.len() * size_of::<Job>() < ROOM;
+        let has_room = start + self.jobs.len() * size_of::<Job>() < room;
         job.awaited = !has_room;
-        job.payload = match cargo {
-            Cargo::Registered(slices, len) if !(may_gather && has_room && len <= MAX_GATHERED) => {
-                (job.len, job.awaited) = (len, true);
-                Payload::Borrowed(slices.into())
+        (job.len, job.payload) = match cargo {
+            Cargo::Registered(slices, len)
+                if short == Short::Gather && has_room && len <= SHORT =>
+            {
+                slices.iter().try_for_each(|slice| slice.append_to(&mut self.gathered))?;
+                (len, Payload::Gathered(start..start + len))
             }
-            _ => {
-                match cargo {
-                    Cargo::Registered(slices, _) => {
-                        slices.iter().try_for_each(|slice| slice.append_to(&mut self.gathered))?;
-                    }
-                    Cargo::Inline(bytes) => self.gathered.extend_from_slice(bytes),
-                }
-                job.len = self.gathered.len() - start;
-                Payload::Gathered(start..self.gathered.len())
+            Cargo::Registered(slices, len) => {
+                job.awaited = true;
+                (len, Payload::Borrowed(slices.into()))
             }
+            Cargo::Inline(bytes) => {
+                self.gathered.extend_from_slice(bytes);
+                (bytes.len(), Payload::Gathered(start..self.gathered.len()))
+            }
+            Cargo::Zeros(len) => (len, Payload::Zeros),
         };
         let awaited = job.awaited;
+        self.bytes += job.len;
         self.answers += usize::from(job.request.is_none());
         self.jobs.push_back(job);
         Ok(awaited)
@@ -133,6 +149,6 @@ impl Outbox {
     pub(super) fn clear(&mut self) {
         self.jobs.clear();
         self.gathered.clear();
-        (self.answers, self.released) = (0, false);
+        (self.bytes, self.answers, self.released) = (0, 0, false);
     }
 }

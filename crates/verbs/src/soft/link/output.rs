@@ -78,6 +78,7 @@ impl Output {
                     self.list(Part::Gathered(range))
                 }
             }
+            Payload::Zeros => self.own.resize(self.own.len() + range.len(), 0),
             Payload::Borrowed(slices) => {
                 for slice in cut(slices, range) {
                     if copy {

@@ -1,6 +1,8 @@
 //! A queue pair: what is posted, what the link reports about it, and its completion.
 
+mod qemu;
 mod receive_queue;
+mod run_ahead;
 mod send_queue;
 mod session;
 
@@ -24,7 +26,7 @@ use super::reactor::Task;
 use super::tally::Share;
 use crate::backend::{self, Handler};
 use crate::{
-    Access, ConnectionError, Error, Gid, LocalSlice, QueuePairConfig, QueuePairNumber,
+    Access, Completed, ConnectionError, Error, Gid, LocalSlice, QueuePairConfig, QueuePairNumber,
     QueuePairState, Request, Result, Status,
 };
 
@@ -121,9 +123,13 @@ impl backend::QueuePair for QueuePair {
 
     fn post(&self, request: &Request<'_>) -> Result<()> {
         let work = Work::new(request, &self.queues.keys);
-        self.queues.update(|State { phase, send, .. }| {
-            phase.admit(request)?;
-            send.push(request, work)
+        self.queues.update(|state| {
+            state.phase.admit(request)?;
+            if state.take_shortcut(request, &work)? {
+                Ok(())
+            } else {
+                state.send.push(request, work)
+            }
         })
     }
 
@@ -287,6 +293,14 @@ impl Queues {
         }
     }
 
+    /// Whether empty polls of both completion queues now read `link`.
+    pub(super) fn invite(&self, link: &Arc<Link>) -> bool {
+        let state = self.state.lock();
+        let queues = state.receive.own_completions().map(|queue| [queue, state.send.completions()]);
+        drop(state);
+        queues.is_some_and(|queues| queues.iter().all(|queue| queue.invite(link)))
+    }
+
     pub(super) fn oldest_incomplete(&self) -> Serial {
         self.state.lock().send.oldest()
     }
@@ -332,6 +346,9 @@ impl Queues {
     pub(super) fn deliver(&self, delivery: Delivery) -> Outcome {
         let mut state = self.state.lock();
         state.session()?.receive_used();
+        if self.device.config.qemu_shortcuts && delivery.kind == Completed::Receive {
+            state.overhear(delivery.len);
+        }
         state.receive.complete(delivery);
         Ok(())
     }

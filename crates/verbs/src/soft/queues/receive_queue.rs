@@ -11,7 +11,7 @@ use crate::backend::{self, Handler, own};
 use crate::request::total_len;
 use crate::soft::completion::{self, Entry, Places};
 use crate::soft::fault::{Fault, Outcome};
-use crate::soft::keys::{Keys, Slices, cut};
+use crate::soft::keys::{Keys, Slice, Slices, cut};
 use crate::soft::reactor::Task;
 use crate::{
     Access, Completed, Completion, LocalSlice, QueuePairConfig, QueuePairNumber, Result, Status,
@@ -79,6 +79,11 @@ impl ReceiveQueue {
         own.filter(|_| self.shared.is_none()).unwrap_or(Credits::UNLIMITED)
     }
 
+    /// `None` with a shared queue, whose handler must not run inside the program's poll.
+    pub(super) fn own_completions(&self) -> Option<Arc<completion::Queue>> {
+        self.shared.is_none().then(|| self.completions.clone())
+    }
+
     pub(super) fn has_unpolled(&self) -> bool {
         self.shared.is_none() && self.places.used() as usize > self.posted.len()
     }
@@ -113,6 +118,18 @@ impl ReceiveQueue {
             Err(refusal) => Err(Fault::local(format!("a receive buffer is refused, as {refusal}"))
                 .of_receive(Status::LocalProtection)),
         }
+    }
+
+    pub(super) fn oldest(&self) -> Option<&[Slice]> {
+        self.posted.front()?.buffers.as_deref().ok()
+    }
+
+    /// Whether messages of these lengths would fit the receives, and leave none.
+    pub(super) fn are_just_right_for(&self, lens: impl ExactSizeIterator<Item = usize>) -> bool {
+        lens.len() == self.posted.len()
+            && lens
+                .zip(&self.posted)
+                .all(|(len, posted)| len <= posted.len && posted.buffers.is_ok())
     }
 
     pub(super) fn complete(&mut self, delivery: Delivery) {

@@ -2,18 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
-use pageferry_iwarp::Refusal;
+use pageferry_iwarp::{Place, Refusal};
 use smallvec::SmallVec;
 
+use super::run_ahead::RunAhead;
 use super::session::Session;
 use crate::backend::own;
 use crate::soft::completion::{self, Entry, Places};
 use crate::soft::fault::Fault;
 use crate::soft::keys::{Keys, Slices};
 use crate::{
-    Access, Completion, Data, Operation, QueuePairConfig, QueuePairNumber, Request, RequestFlags,
-    Result, Status,
+    Access, Completion, Data, DeviceAddr, Operation, QueuePairConfig, QueuePairNumber, RemoteAddr,
+    RemoteKey, Request, RequestFlags, Result, Status,
 };
 
 /// Counts the requests of a queue pair.
@@ -32,6 +34,7 @@ pub(super) struct Work {
 pub(super) enum Local {
     Registered(Slices),
     Inline(SmallVec<[u8; 64]>),
+    Zeros,
 }
 
 impl Work {
@@ -45,6 +48,12 @@ impl Work {
         Self { operation, flags, len: data.len(), local }
     }
 
+    pub(super) fn zeros(to: Place, len: usize) -> Self {
+        let to = RemoteAddr { key: RemoteKey(to.key), addr: DeviceAddr(to.addr) };
+        let operation = Operation::Write { to, immediate: None };
+        Self { operation, flags: RequestFlags::empty(), len, local: Ok(Local::Zeros) }
+    }
+
     /// Whether it uses up a receive at the peer.
     pub(super) fn needs_receive(&self) -> bool {
         matches!(
@@ -55,7 +64,10 @@ impl Work {
 }
 
 struct Posted {
-    completion: Completion,
+    /// `None` once it has been reported, and for work of the device's own, which takes no place.
+    completion: Option<Completion>,
+    /// The bytes that a plain Write takes from the program's memory.
+    written: Option<u32>,
     signalled: bool,
     needs_receive: bool,
     /// Once it has started: the copies and the answer that it still waits for.
@@ -73,7 +85,8 @@ pub(super) struct SendQueue {
     oldest: Serial,
     sends_under_way: usize,
     unsignalled: u32,
-    last_was_write: bool,
+    has_written: bool,
+    run_ahead: RunAhead,
     muted: bool,
 }
 
@@ -89,7 +102,8 @@ impl SendQueue {
             oldest: Serial(0),
             sends_under_way: 0,
             unsignalled: 0,
-            last_was_write: false,
+            has_written: false,
+            run_ahead: RunAhead::default(),
             muted: false,
         })
     }
@@ -101,6 +115,10 @@ impl SendQueue {
     /// How many more requests are sure to fit.
     pub(super) fn room(&self) -> usize {
         self.depth.saturating_sub(self.places.used()) as usize
+    }
+
+    pub(super) fn completions(&self) -> Arc<completion::Queue> {
+        self.completions.clone()
     }
 
     pub(super) fn nudge(&self) {
@@ -115,28 +133,59 @@ impl SendQueue {
         self.sends_under_way > 0
     }
 
+    pub(super) fn has_room_for(&self, work: &Work) -> bool {
+        self.places.used() < self.depth_for(work)
+    }
+
+    pub(super) fn has_room_for_own(&self) -> bool {
+        self.posted.len() - self.run_ahead.writes() < 2 * self.depth as usize
+    }
+
     pub(super) fn push(&mut self, request: &Request<'_>, work: Work) -> Result<()> {
-        // QEMU retries a Write on a full queue, but gives up the migration on a Send.
-        let spare = self.last_was_write && matches!(work.operation, Operation::Send { .. });
-        self.places.take(self.depth + u32::from(spare))?;
-        self.last_was_write = matches!(work.operation, Operation::Write { .. });
-        let completion = Completion {
+        let completion = self.take_place(request, &work)?;
+        self.enqueue(Some(completion), work);
+        Ok(())
+    }
+
+    pub(super) fn push_own(&mut self, work: Work) {
+        self.enqueue(None, work);
+    }
+
+    /// Reports success, ahead of all that is posted, and sends nothing.
+    pub(super) fn complete_at_once(&mut self, request: &Request<'_>, work: &Work) -> Result<()> {
+        let completion = self.take_place(request, work)?;
+        self.completions.push(Entry { completion, places: self.places.clone(), frees: 1 }, false);
+        Ok(())
+    }
+
+    /// QEMU retries a Write on a full queue, but gives up the migration on a Send.
+    fn depth_for(&self, work: &Work) -> u32 {
+        self.depth + u32::from(self.has_written && matches!(work.operation, Operation::Send { .. }))
+    }
+
+    fn take_place(&mut self, request: &Request<'_>, work: &Work) -> Result<Completion> {
+        self.places.take(self.depth_for(work))?;
+        self.has_written |= matches!(work.operation, Operation::Write { .. });
+        Ok(Completion {
             id: request.id,
             status: Status::Success,
             kind: work.operation.completed(),
             len: u32::try_from(work.len).unwrap_or(u32::MAX),
             immediate: None,
             queue_pair: self.number,
-        };
-        let signalled = work.flags.contains(RequestFlags::SIGNALLED);
+        })
+    }
+
+    fn enqueue(&mut self, completion: Option<Completion>, work: Work) {
         self.posted.push_back(Posted {
             completion,
-            signalled,
+            written: matches!(work.operation, Operation::Write { immediate: None, .. })
+                .then(|| completion.map_or(0, |completion| completion.len)),
+            signalled: work.flags.contains(RequestFlags::SIGNALLED),
             needs_receive: work.needs_receive(),
             parts_left: 0,
         });
         self.waiting.push_back(work);
-        Ok(())
     }
 
     pub(super) fn finish_part(&mut self, serial: Serial) {
@@ -145,6 +194,17 @@ impl SendQueue {
 
     /// Completes what has finished, and starts what may.
     pub(super) fn advance(&mut self, session: &mut Session) {
+        self.complete_and_start(session);
+        while session.qemu_blocks.is_some()
+            && let index = self.run_ahead.writes()
+            && index < self.started()
+            && self.posted[index].written.is_some_and(|len| self.run_ahead.admit(len, Instant::now))
+        {
+            self.report(index, Status::Success);
+        }
+    }
+
+    fn complete_and_start(&mut self, session: &mut Session) {
         loop {
             while self.started() > 0 && self.posted[0].parts_left == 0 {
                 self.sends_under_way -= usize::from(self.posted[0].needs_receive);
@@ -169,8 +229,12 @@ impl SendQueue {
     pub(super) fn flush(&mut self, mut status: Status) {
         self.waiting.clear();
         self.sends_under_way = 0;
-        while !self.posted.is_empty() {
-            self.complete(std::mem::replace(&mut status, Status::Flushed));
+        while let Some(oldest) = self.posted.front() {
+            let takes_the_blame = oldest.completion.is_some();
+            self.complete(status);
+            if takes_the_blame {
+                status = Status::Flushed;
+            }
         }
     }
 
@@ -186,10 +250,17 @@ impl SendQueue {
     }
 
     fn complete(&mut self, status: Status) {
-        let Some(Posted { completion, signalled, .. }) = self.posted.pop_front() else { return };
+        self.report(0, status);
+        self.run_ahead
+            .finish(self.posted.pop_front().and_then(|posted| posted.written).unwrap_or(0));
         self.oldest.0 += 1;
+    }
+
+    fn report(&mut self, index: usize, status: Status) {
+        let posted = &mut self.posted[index];
+        let Some(completion) = posted.completion.take() else { return };
         self.unsignalled += 1;
-        if !self.muted && (signalled || status != Status::Success) {
+        if !self.muted && (posted.signalled || status != Status::Success) {
             let entry = Entry {
                 completion: Completion { status, ..completion },
                 places: self.places.clone(),

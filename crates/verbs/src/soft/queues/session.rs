@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use pageferry_iwarp::credit::{Credits, Grants, Spend};
 use pageferry_iwarp::lane::Stripes;
+use pageferry_iwarp::qemu::Blocks;
 use pageferry_iwarp::{Atomic, Control, Message, Place, Violation};
 
 use super::send_queue::{Local, Serial, Work};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::keys::{Slices, cut};
-use crate::soft::link::{Cargo, Errand, FIRST, Job, Link};
+use crate::soft::link::{Cargo, Errand, FIRST, Job, Link, Short};
 use crate::soft::reactor::Task;
 use crate::{Error, Operation, RemoteAddr, RequestFlags, Result, Status};
 
@@ -49,6 +50,8 @@ pub(super) struct Session {
     awaited: VecDeque<Awaited>,
     reads_awaited: usize,
     atomics: u32,
+    /// Known only at the source of a migration.
+    pub(super) qemu_blocks: Option<Blocks>,
 }
 
 impl Session {
@@ -63,6 +66,7 @@ impl Session {
             awaited: VecDeque::new(),
             reads_awaited: 0,
             atomics: 0,
+            qemu_blocks: None,
         };
         if !session.link.terms.extended {
             session.credits.add(Credits::UNLIMITED);
@@ -77,6 +81,14 @@ impl Session {
 
     pub(super) fn link_with_work(&self) -> Option<Arc<Link>> {
         self.link.needs_kick().then(|| self.link.clone())
+    }
+
+    pub(super) fn has_lanes(&self) -> bool {
+        self.link.lanes() > 0
+    }
+
+    pub(super) fn is_by_hand(&self) -> bool {
+        self.link.terms.confirms_writes
     }
 
     pub(super) fn reader(&self) -> Arc<Task> {
@@ -148,6 +160,7 @@ impl Session {
         let cargo = match local {
             Local::Registered(slices) => Cargo::Registered(slices, len),
             Local::Inline(bytes) => Cargo::Inline(bytes),
+            Local::Zeros => Cargo::Zeros(len),
         };
         let (at, operation) = match work.operation {
             Operation::Send { immediate } => {
@@ -180,11 +193,19 @@ impl Session {
         }
         let stripes = Stripes { addr: to.addr, len };
         let ticket = self.take_tickets(stripes.count() as u64);
+        // Nobody polls a guest's memory for the end of a Write, and QEMU does not wait for the copy.
+        let is_guest = self.qemu_blocks.is_some();
+        let short = match is_guest {
+            _ if stripes.count() > 1 => Short::Send,
+            true => Short::Hold,
+            false => Short::Gather,
+        };
         (0..stripes.count().min(lanes)).try_fold(0, |parts, index| {
-            let errand = Errand::Stripes { to, after: self.barrier, first: index };
+            let errand =
+                Errand::Stripes { to, after: self.barrier, first: index, has_tail: !is_guest };
             let job = Job::new(Some((serial, ticket)), errand);
             let lane = FIRST + 1 + stripes.lane(index, lanes);
-            Ok(parts + self.link.enqueue(lane, job, cargo, stripes.count() == 1)?)
+            Ok(parts + self.link.enqueue(lane, job, cargo, short)?)
         })
     }
 
@@ -228,7 +249,7 @@ impl Session {
         self.announce_credits();
         let ticket = self.take_tickets(1);
         self.barrier = ticket + 1;
-        self.link.enqueue(FIRST, Job::new(Some((serial, ticket)), errand), cargo, true)
+        self.link.enqueue(FIRST, Job::new(Some((serial, ticket)), errand), cargo, Short::Gather)
     }
 
     fn take_tickets(&mut self, count: u64) -> u64 {
@@ -279,6 +300,12 @@ impl Session {
 
     pub(super) fn receive_posted(&mut self) {
         self.account(|grants| grants.post(1));
+    }
+
+    /// Takes back `count` receives, unless the peer may be sending to them.
+    pub(super) fn withdraw_receives(&mut self, count: usize) -> bool {
+        let grants = self.grants.as_mut().zip(u32::try_from(count).ok());
+        grants.is_some_and(|(grants, count)| grants.withdraw(count))
     }
 
     pub(super) fn receive_used(&mut self) {

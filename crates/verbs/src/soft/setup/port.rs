@@ -275,7 +275,10 @@ impl Port {
         }
     }
 
-    fn announce(&self, stream: Stream, request: Request) -> Outcome {
+    fn announce(&self, stream: Stream, mut request: Request) -> Outcome {
+        if self.device.config.qemu_shortcuts && request.offer {
+            pageferry_iwarp::qemu::ask_for_whole_blocks(&mut request.terms.private_data);
+        }
         let local_addr = inet(&stream.socket().local_addr().map_err(Fault::socket)?);
         let peer_addr = inet(&stream.socket().peer_addr().map_err(Fault::socket)?);
         let _share = self.callers.take().map_err(Fault::local)?;
