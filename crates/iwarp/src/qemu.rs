@@ -1,8 +1,8 @@
-//! The few messages of QEMU's `rdma:` migration that a source's device can answer by itself.
+//! The few messages of QEMU's `rdma:` migration that the soft device understands.
 //!
 //! Without `rdma-pin-all`, QEMU waits for a round trip before each MiB: either for its key, or to
 //! say that it is all zeros. A destination that registers whole blocks lists their keys at the
-//! start, and that is all there is to know.
+//! start, and then the source's device knows every answer.
 
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -15,12 +15,13 @@ pub const QUESTION_LEN: usize = size_of::<Header>() + size_of::<Register>();
 pub const HEADER_LEN: usize = size_of::<Header>();
 
 const READY: u32 = 2;
+const QEMU_FILE: u32 = 3;
 const RAM_BLOCKS_RESULT: u32 = 5;
 const COMPRESS: u32 = 6;
 const REGISTER_REQUEST: u32 = 7;
 const REGISTER_RESULT: u32 = 8;
 
-#[derive(PartialEq, FromBytes, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Header {
     len: U32,
@@ -73,6 +74,26 @@ pub fn ask_for_whole_blocks(private_data: &mut [u8]) {
     }
 }
 
+/// What a message from the peer is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// Bytes of the migration stream, or of the return path.
+    Stream,
+    /// The list of [`Blocks`].
+    Blocks,
+}
+
+impl Subject {
+    /// Of the message that starts with `header`, unless it is another.
+    pub fn of(header: &[u8]) -> Option<Self> {
+        match Header::read_from_prefix(header).ok()?.0.kind.get() {
+            QEMU_FILE => Some(Self::Stream),
+            RAM_BLOCKS_RESULT => Some(Self::Blocks),
+            _ => None,
+        }
+    }
+}
+
 /// The destination's blocks of RAM.
 #[derive(Debug)]
 pub struct Blocks(Vec<Block>);
@@ -87,11 +108,6 @@ pub struct Answer {
 }
 
 impl Blocks {
-    /// Whether the message that starts with `header` is the list of blocks.
-    pub fn follow(header: &[u8]) -> bool {
-        Header::read_from_prefix(header).is_ok_and(|(header, _)| header.kind == RAM_BLOCKS_RESULT)
-    }
-
     /// Parses the list, if `message` is one.
     pub fn parse(message: &[u8]) -> Option<Self> {
         let (RAM_BLOCKS_RESULT, list) = split(message)? else { return None };

@@ -27,7 +27,7 @@ pub(crate) fn soft_config() -> Result<SoftConfig, String> {
     config.lanes = lanes.or(config.lanes);
     config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(config.extensions);
     config.crc = switch("PAGEFERRY_CRC")?.unwrap_or(config.crc);
-    config.qemu_shortcuts = switch("PAGEFERRY_QEMU_SHORTCUTS")?.unwrap_or_else(is_qemu);
+    config.qemu_aware = switch("PAGEFERRY_QEMU_AWARE")?.unwrap_or_else(is_qemu);
     Ok(config)
 }
 

@@ -50,9 +50,9 @@ pub struct SoftConfig {
     pub extensions: bool,
     /// Asks for a CRC on every frame, which also turns lanes off. A peer's wish is always followed.
     pub crc: bool,
-    /// The program is QEMU, and its dynamic registration is spared the round trip for each MiB.
-    /// `docs/protocol.md` says how.
-    pub qemu_shortcuts: bool,
+    /// The program is QEMU, whose migration the device then follows and speeds up. It is wrong for
+    /// any other program.
+    pub qemu_aware: bool,
 }
 
 impl Default for SoftConfig {
@@ -63,7 +63,7 @@ impl Default for SoftConfig {
             lanes: None,
             extensions: true,
             crc: false,
-            qemu_shortcuts: false,
+            qemu_aware: false,
         }
     }
 }

@@ -6,6 +6,7 @@ use std::fmt::Debug;
 use pageferry_iwarp::by_hand::{Introduction, Party, decode_gid, encode_gid};
 use pageferry_iwarp::lane::{Batch, Join, MAX_BATCH, MAX_RUNS, Run, STRIPE, TAIL};
 use pageferry_iwarp::order::{LaneOrder, Sequencer, WINDOW};
+use pageferry_iwarp::qemu::{Blocks, QUESTION_LEN, Subject};
 use pageferry_iwarp::setup::{Enhanced, Invitation, Ready, Reply, Request, Terms, Verdict};
 use pageferry_iwarp::{
     Atomic, Content, Control, Destination, Frame, Inbound, MAX_FRAME_LEN, MAX_PAYLOAD, Message,
@@ -29,6 +30,7 @@ pub(super) const PARSERS: &[Parser] = &[
         seeds: || vec![encode_gid([7; 9], "127.0.0.1:1".parse().unwrap()).into()],
     },
     Parser { check: introduction, seeds: introductions },
+    Parser { check: qemu, seeds: questions },
 ];
 
 /// An MPA frame's header and private data.
@@ -287,4 +289,26 @@ fn introduction(bytes: &[u8]) -> Option<()> {
 
 fn introductions() -> Vec<Vec<u8>> {
     vec![Introduction { from: Party::new([1; 9], 1), to: Party::new([2; 9], 2) }.encode()]
+}
+
+/// A question and then a list of blocks. Zeros never go outside the block that is asked about.
+fn qemu(bytes: &[u8]) -> Option<()> {
+    let (question, list) = bytes.split_at_checked(QUESTION_LEN)?;
+    let answer = Blocks::parse(list)?.answer(question)?;
+    assert_eq!(Subject::of(list), Some(Subject::Blocks));
+    if let Some((to, len)) = answer.zeros {
+        let word =
+            |bytes: &[u8], at: usize| u64::from_be_bytes(*bytes[at..].first_chunk().unwrap());
+        let block = &list[16 + 32 * usize::try_from(word(question, 16)).unwrap()..];
+        assert_eq!(u64::from(to.key), word(block, 24) >> 32);
+        assert!(to.addr - word(block, 0) + len as u64 <= word(block, 16));
+    }
+    Some(())
+}
+
+fn questions() -> Vec<Vec<u8>> {
+    let list = [64 << 32 | 5, 1 << 32, 0x7000, 0, 0x4000, 7 << 32, 0xf000, 0x4000, 0x2000, 8 << 32];
+    let questions = [[24 << 32 | 6, 1 << 32, 1, 0x5000, 0x1000], [24 << 32 | 7, 1 << 32, 9, 0, 0]];
+    let bytes = |question: [u64; 5]| question.into_iter().chain(list).flat_map(u64::to_be_bytes);
+    questions.map(|question| bytes(question).collect()).into()
 }

@@ -125,6 +125,7 @@ impl backend::QueuePair for QueuePair {
         let work = Work::new(request, &self.queues.keys);
         self.queues.update(|state| {
             state.phase.admit(request)?;
+            state.receive.resume();
             if state.take_shortcut(request, &work)? {
                 Ok(())
             } else {
@@ -135,7 +136,8 @@ impl backend::QueuePair for QueuePair {
 
     fn post_all(&self, requests: &[Request<'_>]) -> Result<()> {
         let works: Vec<_> = requests.iter().map(|r| Work::new(r, &self.queues.keys)).collect();
-        self.queues.update(|State { phase, send, .. }| {
+        self.queues.update(|State { phase, send, receive, .. }| {
+            receive.resume();
             requests.iter().try_for_each(|request| phase.admit(request))?;
             if requests.len() > send.room() {
                 return Err(Error::QueueFull);
@@ -346,7 +348,7 @@ impl Queues {
     pub(super) fn deliver(&self, delivery: Delivery) -> Outcome {
         let mut state = self.state.lock();
         state.session()?.receive_used();
-        if self.device.config.qemu_shortcuts && delivery.kind == Completed::Receive {
+        if self.device.config.qemu_aware && delivery.kind == Completed::Receive {
             state.overhear(delivery.len);
         }
         state.receive.complete(delivery);

@@ -1,8 +1,8 @@
-//! Answers QEMU's questions about each MiB of a guest on the spot, which saves their round trips.
+//! Follows the dialogue of a QEMU's migration, and answers its questions about each MiB on the spot.
 //!
 //! Whatever is not answered here goes to the destination, which is always right, only slower.
 
-use pageferry_iwarp::qemu::{Answer, Blocks, HEADER_LEN, QUESTION_LEN};
+use pageferry_iwarp::qemu::{Answer, Blocks, HEADER_LEN, QUESTION_LEN, Subject};
 
 use super::send_queue::{Local, Work};
 
@@ -17,11 +17,17 @@ impl State {
     /// Looks at the message of `len` bytes that is in the oldest receive.
     pub(super) fn overhear(&mut self, len: usize) {
         let Some(buffer) = self.receive.oldest().filter(|_| len <= MAX_MESSAGE) else { return };
-        if read(buffer, HEADER_LEN.min(len)).is_some_and(|header| Blocks::follow(&header))
-            && let Phase::Connected(session) = &mut self.phase
-            && !session.is_by_hand()
-        {
-            session.qemu_blocks = read(buffer, len).and_then(|list| Blocks::parse(&list));
+        let Phase::Connected(session) = &mut self.phase else { return };
+        match read(buffer, HEADER_LEN.min(len)).and_then(|header| Subject::of(&header)) {
+            // A guest's own RDMA device connects by hand, and what it says is none of our business.
+            _ if session.is_by_hand() => {}
+            // QEMU posts this buffer again before it has read it, and on the return path its peer
+            // does not wait to be asked for more. It asks once it has read all.
+            Some(Subject::Stream) => self.receive.pause(),
+            Some(Subject::Blocks) => {
+                session.qemu_blocks = read(buffer, len).and_then(|list| Blocks::parse(&list));
+            }
+            None => {}
         }
     }
 

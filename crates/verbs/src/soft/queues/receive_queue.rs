@@ -53,6 +53,7 @@ pub(super) struct ReceiveQueue {
     shared: Option<Arc<SharedReceives>>,
     /// A reader that waits for a receive.
     starved: Option<Arc<Task>>,
+    paused: bool,
     muted: bool,
 }
 
@@ -68,6 +69,7 @@ impl ReceiveQueue {
             posted: VecDeque::new(),
             shared,
             starved: None,
+            paused: false,
             muted: false,
         })
     }
@@ -102,6 +104,10 @@ impl ReceiveQueue {
         len: usize,
         reader: Arc<Task>,
     ) -> Outcome<Option<Slices>> {
+        if self.paused {
+            self.starved = Some(reader);
+            return Ok(None);
+        }
         if self.posted.is_empty() {
             match &self.shared {
                 Some(shared) => self.posted.extend(shared.take(reader)),
@@ -117,6 +123,17 @@ impl ReceiveQueue {
             Err(_) if len == 0 => Ok(Some(Slices::new())),
             Err(refusal) => Err(Fault::local(format!("a receive buffer is refused, as {refusal}"))
                 .of_receive(Status::LocalProtection)),
+        }
+    }
+
+    /// Until [`resume`](Self::resume), Sends wait as if no receive were posted.
+    pub(super) fn pause(&mut self) {
+        self.paused = true;
+    }
+
+    pub(super) fn resume(&mut self) {
+        if std::mem::take(&mut self.paused) {
+            self.starved.take().inspect(|reader| reader.wake());
         }
     }
 
@@ -146,7 +163,7 @@ impl ReceiveQueue {
 
     /// While muted, receives vanish without completions, as do those not polled yet.
     pub(super) fn mute(&mut self, muted: bool) {
-        self.muted = muted;
+        (self.muted, self.paused) = (muted, false);
         self.completions.forget(self.number);
     }
 

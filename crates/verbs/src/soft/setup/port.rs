@@ -276,7 +276,7 @@ impl Port {
     }
 
     fn announce(&self, stream: Stream, mut request: Request) -> Outcome {
-        if self.device.config.qemu_shortcuts && request.offer {
+        if self.device.config.qemu_aware && request.offer {
             pageferry_iwarp::qemu::ask_for_whole_blocks(&mut request.terms.private_data);
         }
         let local_addr = inet(&stream.socket().local_addr().map_err(Fault::socket)?);

@@ -7,9 +7,11 @@ mod key_files;
 mod lanes;
 mod nonsense;
 mod process;
+mod qemu;
 mod relay;
 mod revocation;
 mod security;
+mod spinning;
 
 use std::time::{Duration, Instant};
 
