@@ -16,11 +16,17 @@ STREAMS = [1, 4]
 ON_DEVICES = [("write", 64), ("write", 64 << 10), ("write", 1 << 20), ("read", 64 << 10), ("read", 1 << 20)]
 
 
-def perftest(wrapper: list[str], address: str, line: str) -> list[float]:
+def perftest(wrapper: list[str], address: str, line: str, attempts: int = 4) -> list[float]:
     """The row of figures that the client prints."""
     command = [*wrapper, *line.split(), "-R", "-F", f"--port={PORT}"]
-    with host.server(PORT, *command):
-        output = host.run(*command, address)
+    try:
+        with host.server(PORT, *command):
+            output = host.run(*command, address)
+    except host.Failure as failure:
+        # With -R the client connects twice, at times before its server listens again.
+        if "RDMA_CM_EVENT_REJECTED" not in str(failure) or attempts == 1:
+            raise
+        return perftest(wrapper, address, line, attempts - 1)
     row = re.search(r"#bytes.*\n(?:.*\n)*?\s*(\d+\s+\d+\s.*)", output)
     if not row:
         raise host.Failure(f"no figures in {output!r}")

@@ -55,8 +55,9 @@ struct Socket(TcpStream);
 fn insist(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
     loop {
         match call() {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            // Two ends on one core would otherwise take a time slice each for every trip.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => thread::yield_now(),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
             result => return result,
         }
     }
