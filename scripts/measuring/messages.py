@@ -1,6 +1,7 @@
 """Writes, Reads and Sends: by perftest through the C ABI, and through the Rust API."""
 
 import json
+import math
 import re
 from functools import partial
 
@@ -9,6 +10,7 @@ from markdown import duration, size, table, throughput
 from results import Result, Results, Setup, most
 
 PORT = 18515
+ATTEMPTS = 8
 VERBS = ["write", "read", "send"]
 SIZES = [64, 64 << 10, 1 << 20]
 PLOTTED_SIZES = [64, 512, 4 << 10, 64 << 10, 1 << 20]
@@ -16,24 +18,25 @@ STREAMS = [1, 4]
 ON_DEVICES = [("write", 64), ("write", 64 << 10), ("write", 1 << 20), ("read", 64 << 10), ("read", 1 << 20)]
 
 
-def perftest(wrapper: list[str], address: str, line: str, attempts: int = 4) -> list[float]:
-    """The row of figures that the client prints."""
+def perftest(wrapper: list[str], address: str, line: str) -> float:
+    """The fifth figure of the client's table: millions of messages a second, or typical microseconds."""
     command = [*wrapper, *line.split(), "-R", "-F", f"--port={PORT}"]
-    try:
-        with host.server(PORT, *command):
-            output = host.run(*command, address)
-    except host.Failure as failure:
-        # With -R the client connects twice, at times before its server listens again.
-        if "RDMA_CM_EVENT_REJECTED" not in str(failure) or attempts == 1:
-            raise
-        return perftest(wrapper, address, line, attempts - 1)
-    row = re.search(r"#bytes.*\n(?:.*\n)*?\s*(\d+\s+\d+\s.*)", output)
-    if not row:
-        raise host.Failure(f"no figures in {output!r}")
-    return [float(word) for word in row[1].split()]
+    for _ in range(ATTEMPTS):
+        try:
+            with host.server(PORT, *command):
+                output = host.run(*command, address)
+        except host.Failure as failure:
+            # With -R the client connects twice, at times before its server listens again.
+            if "RDMA_CM_EVENT_REJECTED" not in (output := str(failure)):
+                raise
+        row = re.search(r"#bytes.*\n(?:.*\n)*?\s*(\d+\s+\d+\s.*)", output)
+        # It prints zero or infinity when it could not calibrate its clock.
+        if row and 0 < (figure := float(row[1].split()[4])) < math.inf:
+            return figure
+    raise host.Failure(f"no figure in {output!r}")
 
 
-def on_soft(setup: Setup, line: str, mtu: int) -> list[float]:
+def on_soft(setup: Setup, line: str, mtu: int) -> float:
     # Its server listens on every address, and this namespace has only loopback.
     with host.network(mtu=mtu):
         return perftest([setup.pageferry, "run", "--device=soft", "--insecure", "--"], "127.0.0.1", line)
@@ -43,12 +46,12 @@ def bandwidth(setup: Setup, verb: str, message: int, volume: int, device: str = 
     # Not --duration, which often reports nothing for a short run.
     line = f"ib_{verb}_bw --size={message} --iters={volume // max(message, 8 << 10)} --noPeak"
     if device == "soft":
-        return on_soft(setup, line, mtu)[4] * 1e6 * message
-    return perftest([], setup.devices[device], f"{line} --ib-dev={device}")[4] * 1e6 * message
+        return on_soft(setup, line, mtu) * 1e6 * message
+    return perftest([], setup.devices[device], f"{line} --ib-dev={device}") * 1e6 * message
 
 
 def round_trip(setup: Setup, verb: str) -> float:
-    typical = on_soft(setup, f"ib_{verb}_lat --size=8 --iters=5000", 1500)[4] / 1e6
+    typical = on_soft(setup, f"ib_{verb}_lat --size=8 --iters=5000", 1500) / 1e6
     # perftest halves all but a Read.
     return typical if verb == "read" else 2 * typical
 
