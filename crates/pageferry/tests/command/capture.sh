@@ -28,8 +28,9 @@ for crc in 0 1; do
         kill -0 $!
         sleep 0.02
     done
-    "${run[@]}" -c >&2
-    wait $!
+    # The capture decides: rping may fail on its way out, as it frees a channel that its thread still reads.
+    "${run[@]}" -c >&2 || true
+    wait $! || true
 done
 mark pageferry-end
 kill "$capturing"

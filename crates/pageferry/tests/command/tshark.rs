@@ -20,7 +20,8 @@ fn tshark_decodes_every_kind_of_frame_of_an_rping() {
     let folder = tempfile::tempdir().unwrap();
     let script = ["bash", "-c", include_str!("capture.sh"), "capture.sh", PAGEFERRY];
     let output = in_own_network().args(script).current_dir(&folder).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    eprintln!("{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success());
 
     let decoded = String::from_utf8_lossy(&output.stdout);
     let count = |words: &str| decoded.matches(words).count();
