@@ -18,6 +18,9 @@ pub const MAX_LANES: u8 = 16;
 pub const STRIPE: usize = 256 << 10;
 /// A Write's last bytes, which show only after the rest of it and after all earlier Writes.
 pub const TAIL: usize = 64;
+/// No region has this key. A run with it is addressed by its offset in the message that is
+/// [open](crate::Control::Open).
+pub const WINDOW_KEY: u32 = 0;
 /// The most runs in a batch.
 pub const MAX_RUNS: usize = 1024;
 /// The most payload in a batch, compressed or not.

@@ -30,7 +30,7 @@ mod violation;
 
 pub use frame::{MAX_FRAME_LEN, MAX_PAYLOAD};
 pub use inbound::{Content, Frame, Inbound};
-pub use message::{Atomic, Control, Message};
+pub use message::{Atomic, Control, Long, Message};
 pub use outbound::{OpenFrame, Outbound};
 pub use violation::{Refusal, Termination, Violation};
 

@@ -52,7 +52,10 @@ impl Limits {
             .iter()
             .find(|sample| sample.pass > 1 && sample.throttle_percent >= self.throttle_limit);
         if lasted(unchanged) {
-            Some(format!("nothing was sent for {}", human::duration(self.stall_timeout)))
+            Some(format!(
+                "QEMU sent nothing for {}; if the link is only very slow, raise --stall-timeout",
+                human::duration(self.stall_timeout)
+            ))
         } else if exhausted
             .is_some_and(|since| lasted(since) && now.pass >= since.pass + PASSES_OF_GRACE)
         {
@@ -139,10 +142,8 @@ mod tests {
 
     #[test]
     fn a_copy_that_stands_still_is_one() {
-        assert_eq!(
-            verdict(|second| (second.min(20), 1, 0)),
-            (30, "nothing was sent for 10.0 s".into())
-        );
+        let (second, reason) = verdict(|second| (second.min(20), 1, 0));
+        assert!(second == 30 && reason.contains("sent nothing for 10.0 s"), "{second}: {reason}");
     }
 
     #[test]

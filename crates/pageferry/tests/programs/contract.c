@@ -159,6 +159,14 @@ static void callers_are_heard_in_the_order_of_their_calls(void) {
     }
 }
 
+static void a_thread_that_is_late_for_a_destroyed_channel_finds_it_idle(void) {
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    CHECK(channel && !fcntl(channel->fd, F_SETFL, O_NONBLOCK));
+    rdma_destroy_event_channel(channel);
+    struct rdma_cm_event *event;
+    CHECK(rdma_get_cm_event(channel, &event) == -1 && errno == EAGAIN);
+}
+
 static void a_port_can_be_used_again_at_once(void) {
     connect_ends();
     char port[8];
@@ -263,6 +271,7 @@ static const struct { const char *name; void (*run)(void); } cases[] = {
     CASE(objects_in_use_are_busy_and_events_vanish_with_their_id),
     CASE(a_rejection_carries_its_reason),
     CASE(callers_are_heard_in_the_order_of_their_calls),
+    CASE(a_thread_that_is_late_for_a_destroyed_channel_finds_it_idle),
     CASE(a_port_can_be_used_again_at_once),
     CASE(the_link_is_ethernet_until_qemu_would_refuse_that),
     CASE(what_is_not_supported_says_so),

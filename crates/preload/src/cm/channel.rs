@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use pageferry_abi::*;
 use pageferry_verbs::{ConnectRequest, Greeting};
+use parking_lot::Mutex;
 
 use super::id::Id;
 use crate::boundary::{INVALID, Out, Result, give, or_errno, or_minus_one, or_null};
@@ -114,7 +115,10 @@ extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_event_channel(channel: Owned<EventChannel>) {
-    or_errno(|| channel.take().map(drop));
+    // rping destroys its channel under a thread that is about to wait on it again. That thread must
+    // find it idle, not freed, so the last one stays.
+    static LAST: Mutex<Option<Arc<EventChannel>>> = Mutex::new(None);
+    or_errno(|| channel.take().map(|channel| *LAST.lock() = Some(channel)));
 }
 
 #[unsafe(no_mangle)]

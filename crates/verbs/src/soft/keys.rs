@@ -70,7 +70,7 @@ impl Keys {
             Region { len: memory.len(), memory: Revocable::new(memory), addr: addr.0, access };
         loop {
             let key = u32::from_ne_bytes(super::random()?);
-            // To QEMU, key 0 means "not registered".
+            // Key 0 is the window's, and to QEMU it means "not registered".
             if let (1.., Entry::Vacant(slot)) = (key, self.regions.write().entry(key)) {
                 slot.insert(Arc::new(region));
                 return Ok(Registration { keys: self.clone(), key, _share: share });

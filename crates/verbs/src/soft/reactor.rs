@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 
 /// An address has its one lane, so a lane that lags holds the rest up. With more threads than
 /// cores, a small host's scheduler evens that out.
-const MIN_THREADS: u8 = 4;
+pub(super) const MIN_THREADS: u8 = 4;
 const MAX_THREADS: u8 = 32;
 const WAKER: Token = Token(usize::MAX);
 

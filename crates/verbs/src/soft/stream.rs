@@ -1,6 +1,7 @@
 //! One non-blocking TCP connection, in clear or under TLS. Calls return `None` where they would block.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -74,6 +75,14 @@ impl Stream {
             None => unless_blocked(pageferry_memory::receive(self.as_fd(), targets)),
             Some(tls) => tls.lock().receive(&self.socket, targets),
         }
+    }
+
+    /// Drops some input, and returns how much; 0 at the end of the stream. It is not decrypted: a
+    /// session that has said goodbye can no longer send the alert for a damaged record.
+    pub(super) fn discard(&self) -> Outcome<Option<usize>> {
+        let mut bin = [MaybeUninit::uninit(); 32 << 10];
+        let dropped = recv(self, &mut bin, RecvFlags::empty());
+        unless_blocked(dropped.map(|(_, len)| len).map_err(io::Error::from))
     }
 
     /// The next byte on the wire, left where it is; `Some(None)` at the end of the stream.

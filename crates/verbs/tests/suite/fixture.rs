@@ -18,7 +18,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) fn device() -> Device {
     match env::var(DEVICE) {
         Ok(name) => Device::nic(Some(name.trim())).unwrap_or_else(|error| panic!("{error}")),
-        Err(_) => Device::soft(SoftConfig { lanes: Some(3), ..SoftConfig::default() }),
+        Err(_) => Device::soft(SoftConfig { lanes: Some(5), ..SoftConfig::default() }),
     }
 }
 

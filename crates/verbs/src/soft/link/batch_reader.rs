@@ -1,8 +1,9 @@
 //! Places the batches of one lane, beside the other lanes.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use pageferry_iwarp::lane::{Batch, Run, TAIL};
+use pageferry_iwarp::lane::{Batch, Run, TAIL, WINDOW_KEY};
 use pageferry_iwarp::order::LaneOrder;
 use pageferry_iwarp::{Refusal, Violation};
 use pageferry_memory::Target;
@@ -10,10 +11,11 @@ use smallvec::SmallVec;
 
 use super::input::{Input, Next};
 use super::unpacker::Unpacker;
+use super::window::Opening;
 use super::{Flow, Link};
 use crate::Access;
 use crate::soft::fault::{Fault, Outcome};
-use crate::soft::keys::Slice;
+use crate::soft::keys::{Slice, Slices};
 use crate::soft::stream::Stream;
 
 /// Runs received in one system call.
@@ -48,6 +50,7 @@ struct Due {
     to: Slice,
     tail: [u8; TAIL],
     arrived: usize,
+    _window: Option<Arc<Opening>>,
 }
 
 impl Due {
@@ -60,8 +63,8 @@ pub(super) struct BatchReader {
     index: usize,
     order: LaneOrder,
     due: VecDeque<Due>,
-    /// The run behind those. It fails the connection only when all before it has taken effect.
-    refused: Option<(u64, Refusal)>,
+    /// The runs behind those, from one that cannot be checked yet, or is refused.
+    unchecked: VecDeque<Run>,
     /// Of the piece that is arriving.
     tails: Tails,
     /// Reported together, as all lanes share the sequencer.
@@ -75,7 +78,7 @@ impl BatchReader {
             index,
             order: LaneOrder::default(),
             due: VecDeque::new(),
-            refused: None,
+            unchecked: VecDeque::new(),
             tails: Tails::new(),
             finished: Vec::new(),
             unpacker: Unpacker::default(),
@@ -88,12 +91,19 @@ impl BatchReader {
         stream: &Stream,
         input: &mut Input,
     ) -> Outcome<Flow> {
-        if self.due.is_empty() && self.refused.is_none() {
+        if self.due.is_empty() && self.unchecked.is_empty() {
             match input.parse(stream, 0, Batch::parse)? {
-                Next::Item(batch) => self.admit(link, &batch)?,
+                Next::Item(batch) => {
+                    self.unpacker.expect(&batch);
+                    link.expect_reply();
+                    self.unchecked = batch.runs.into();
+                }
                 Next::Blocked => return Ok(Flow::Blocked),
                 Next::End => return Ok(Flow::Done),
             }
+        }
+        if self.due.is_empty() && !self.check(link)? {
+            return Ok(Flow::Blocked);
         }
         while let Some(first) = self.due.front_mut() {
             if !link.reach(self.index, first.needs) {
@@ -108,30 +118,47 @@ impl BatchReader {
             link.signs.worked();
             self.advance(link, arrived)?;
         }
-        match self.refused {
-            Some((ticket, refusal)) if link.reach(self.index, ticket) => {
-                Err(Violation::Write(refusal).into())
-            }
-            Some(_) => Ok(Flow::Blocked),
-            None => Ok(Flow::Again),
-        }
+        Ok(Flow::Again)
     }
 
-    fn admit(&mut self, link: &Link, batch: &Batch) -> Outcome {
-        self.unpacker.expect(batch);
-        link.expect_reply();
-
-        for &run in &batch.runs {
-            let to = match link.queues.resolve(run.to, run.len, Access::REMOTE_WRITE) {
-                Ok(to) => to,
-                Err(refusal) => {
-                    self.refused = Some((run.ticket, refusal));
-                    break;
-                }
+    /// Makes runs due, and returns false if the first has to wait.
+    fn check(&mut self, link: &Link) -> Outcome<bool> {
+        while let Some(&run) = self.unchecked.front() {
+            // A lane may say that it waits only when it has nothing else to do.
+            let reach = |needs| match self.due.is_empty() {
+                true => link.reach(self.index, needs),
+                false => needs <= link.effective(),
             };
-            let by_address = self.order.admit(&run, link.effective())?;
-            let needs = if link.queues.keys.has_aliases() { run.ticket } else { by_address };
-            self.due.push_back(Due { run, needs, to, tail: [0; TAIL], arrived: 0 });
+            if run.to.key == WINDOW_KEY && !reach(run.after) {
+                break;
+            }
+            match resolve(link, &run) {
+                Ok((targets, window)) => self.admit(link, run, targets, window)?,
+                // It fails the connection only when all before it has taken effect.
+                Err(refusal) if reach(run.ticket) => return Err(Violation::Write(refusal).into()),
+                Err(_) => break,
+            }
+            self.unchecked.pop_front();
+        }
+        Ok(!self.due.is_empty())
+    }
+
+    fn admit(
+        &mut self,
+        link: &Link,
+        run: Run,
+        targets: Slices,
+        window: Option<Arc<Opening>>,
+    ) -> Outcome {
+        let by_address = self.order.admit(&run, link.effective())?;
+        let needs = if link.queues.keys.has_aliases() { run.ticket } else { by_address };
+        let held = if window.is_some() { 0 } else { run.held };
+        let mut left = run.len;
+        for to in targets {
+            left -= to.len;
+            let run = Run { len: to.len, held, last: run.last && left == 0, ..run };
+            let _window = window.clone();
+            self.due.push_back(Due { run, needs, to, tail: [0; TAIL], arrived: 0, _window });
         }
         Ok(())
     }
@@ -182,6 +209,13 @@ impl BatchReader {
             self.due.pop_front();
         }
         if self.finished.is_empty() { Ok(()) } else { link.finish(self.finished.drain(..)) }
+    }
+}
+
+fn resolve(link: &Link, run: &Run) -> Result<(Slices, Option<Arc<Opening>>), Refusal> {
+    match run.to.key {
+        WINDOW_KEY => link.window.resolve(run).map(|(targets, window)| (targets, Some(window))),
+        _ => Ok(([link.queues.resolve(run.to, run.len, Access::REMOTE_WRITE)?].into(), None)),
     }
 }
 

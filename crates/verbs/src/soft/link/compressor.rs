@@ -1,4 +1,4 @@
-//! Compresses a lane's batches while the link, not a processor, is what holds the lane back.
+//! Compresses as many of a lane's batches as the processor can while the link stays full.
 
 use std::time::{Duration, Instant};
 
@@ -7,15 +7,15 @@ use zstd::bulk;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::stream::Stream;
 
-const LEVEL: i32 = 1;
+const LEVEL: i32 = 2;
 /// How long the lane is observed for each decision.
 const WINDOW: Duration = Duration::from_millis(20);
-/// Bytes a second that zstd is taken to manage until it has been measured.
-const ASSUMED_SPEED: f64 = 400e6;
-/// Compression must be this much faster than the link, as sending needs the processor too.
-const HEADROOM: f64 = 1.5;
-/// Windows in which the link is never full, before compression counts as the bottleneck.
-const PATIENCE: u32 = 4;
+/// The share of batches that is compressed is counted in these parts.
+const WHOLE: u32 = 16;
+/// Bytes a second that zstd manages on any processor. A lane that is slower compresses all at once.
+const SURE_SPEED: f64 = 150e6;
+/// And on none.
+const BEST_SPEED: f64 = 1e9;
 
 /// What a lane did during one window.
 #[derive(Clone, Copy, Default)]
@@ -26,34 +26,33 @@ struct Window {
     /// Time in which TCP waited for the link alone.
     on_link: Duration,
     sent: usize,
-    compressing: Duration,
-    compressed: usize,
 }
 
 /// The decision alone.
 #[derive(Default)]
 struct Governor {
-    on: bool,
-    never_full: u32,
+    share: u32,
+    /// Spreads the share evenly over the batches.
+    due: u32,
 }
 
 impl Governor {
     fn decide(&mut self, window: &Window) {
         let link_was_full =
-            window.blocked > window.elapsed / 8 && window.on_link > window.elapsed * 3 / 4;
-        if !link_was_full {
-            self.never_full += 1;
-            self.on &= self.never_full < PATIENCE;
-            return;
-        }
-        let rate = |bytes: usize, time: Duration| bytes as f64 / time.as_secs_f64();
-        let speed = if window.compressed > 0 {
-            rate(window.compressed, window.compressing)
-        } else {
-            ASSUMED_SPEED
+            window.blocked > window.elapsed / 8 && window.on_link > window.elapsed * 7 / 8;
+        let rate = window.sent as f64 / window.elapsed.as_secs_f64();
+        self.share = match link_was_full {
+            // There a plain batch costs much, so a short lull must not bring one.
+            true if rate < SURE_SPEED => 2 * WHOLE,
+            true if rate < BEST_SPEED => WHOLE.min(self.share + 2),
+            _ => self.share.saturating_sub(2),
         };
-        self.never_full = 0;
-        self.on = speed > HEADROOM * rate(window.sent, window.elapsed);
+    }
+
+    fn picks_next(&mut self) -> bool {
+        let due = self.due + self.share.min(WHOLE);
+        self.due = due % WHOLE;
+        due >= WHOLE
     }
 }
 
@@ -100,12 +99,11 @@ impl Compressor {
             self.governor.decide(&Window { elapsed, on_link, ..std::mem::take(&mut self.window) });
             self.window_began = Instant::now();
         }
-        self.governor.on
+        self.governor.picks_next()
     }
 
     /// Returns whether `packed` is enough shorter than `plain` to be worth unpacking.
     pub(super) fn compress(&mut self, plain: &[u8], packed: &mut Vec<u8>) -> Outcome<bool> {
-        let began = Instant::now();
         let context = match &mut self.context {
             Some(context) => context,
             empty => empty.insert(bulk::Compressor::new(LEVEL).map_err(Fault::local)?),
@@ -113,8 +111,7 @@ impl Compressor {
         packed.clear();
         packed.reserve(zstd::zstd_safe::compress_bound(plain.len()));
         let len = context.compress_to_buffer(plain, packed).map_err(Fault::local)?;
-        self.window.compressing += began.elapsed();
-        self.window.compressed += plain.len();
+
         Ok(len < plain.len() - plain.len() / 64)
     }
 }
@@ -125,35 +122,29 @@ mod tests {
 
     /// A lane that carries `rate` bytes a second, and whose socket is mostly full.
     fn full(rate: usize) -> Window {
-        Window {
-            elapsed: WINDOW,
-            blocked: WINDOW / 2,
-            on_link: WINDOW,
-            sent: rate / 50,
-            ..Window::default()
-        }
+        Window { elapsed: WINDOW, blocked: WINDOW / 2, on_link: WINDOW, sent: rate / 50 }
     }
 
-    fn after(windows: &[Window]) -> bool {
+    /// How many of sixteen batches are then compressed.
+    fn after(windows: &[Window]) -> usize {
         let mut governor = Governor::default();
         windows.iter().for_each(|window| governor.decide(window));
-        governor.on
+        (0..WHOLE).filter(|_| governor.picks_next()).count()
     }
 
     #[test]
-    fn only_a_full_link_that_is_slower_than_zstd_turns_it_on() {
-        assert!(after(&[full(60_000_000)]));
-        assert!(!after(&[full(2_000_000_000)]));
-        assert!(!after(&[Window { blocked: Duration::ZERO, ..full(60_000_000) }]));
-        assert!(!after(&[Window { on_link: WINDOW / 2, ..full(60_000_000) }]));
+    fn only_a_full_link_turns_it_on_and_a_fast_one_step_by_step() {
+        assert_eq!(after(&[full(60_000_000)]), 16);
+        assert_eq!(after(&[full(300_000_000); 2]), 4);
+        assert_eq!(after(&[full(2_000_000_000)]), 0);
+        assert_eq!(after(&[Window { blocked: Duration::ZERO, ..full(60_000_000) }]), 0);
+        assert_eq!(after(&[Window { on_link: WINDOW / 2, ..full(60_000_000) }]), 0);
     }
 
     #[test]
-    fn a_busy_processor_turns_it_off() {
-        let slow = full(60_000_000);
-        assert!(!after(&[slow, Window { compressing: WINDOW / 2, compressed: 500_000, ..slow }]));
-        let never_full = Window { blocked: Duration::ZERO, ..slow };
-        assert!(after(&[slow, never_full]));
-        assert!(!after(&[slow, never_full, never_full, never_full, never_full]));
+    fn a_busy_processor_turns_it_down() {
+        let mut windows = [Window { blocked: Duration::ZERO, ..full(60_000_000) }; 17];
+        windows[0].blocked = WINDOW;
+        assert_eq!([9, 10, 17].map(|count| after(&windows[..count])), [16, 14, 0]);
     }
 }

@@ -2,8 +2,8 @@
 
 use pageferry_iwarp::lane::TAIL;
 use pageferry_iwarp::{
-    Atomic, Content, Control, Destination, Frame, Inbound, Message, Place, Segment, Termination,
-    Violation,
+    Atomic, Content, Control, Destination, Frame, Inbound, Long, Message, Place, Segment,
+    Termination, Violation,
 };
 
 use super::input::{Input, Next};
@@ -185,6 +185,7 @@ fn act(link: &Link, message: Message) -> Outcome<bool> {
     match message {
         Message::Read { sink, len, source } => serve_read(link, sink, len as usize, source)?,
         Message::Atomic { id, at, operation } => {
+            link.assistance.note_one_sided();
             let result = Message::AtomicResult { id, old: apply(link, at, operation)? };
             link.answer(Errand::Message(result), Cargo::Inline(&[]))?;
         }
@@ -202,6 +203,21 @@ fn act(link: &Link, message: Message) -> Outcome<bool> {
             let (kind, len) = (Completed::ReceiveWrite, len as usize);
             deliver(link, Delivery { kind, len, immediate: Some(value), solicited })?;
         }
+        Message::Control(Control::Open { kind, len }) => {
+            let len = len as usize;
+            let buffer = match kind {
+                Long::Send => receive_buffer(link, 0, len)?,
+                Long::Answer => Some(link.queues.answer_buffer(Answer::whole_read(len))?),
+            };
+            let Some(buffer) = buffer else { return Ok(false) };
+            link.window.open(kind, buffer, len)?;
+        }
+        Message::Control(Control::Close { solicited, immediate }) => match link.window.close()? {
+            (Long::Send, len) => {
+                deliver(link, Delivery { kind: Completed::Receive, len, immediate, solicited })?
+            }
+            (Long::Answer, _) => answered(link)?,
+        },
         Message::Terminate(cause) => link.note_last_word(terminated(link, cause)),
         Message::Control(Control::Heartbeat { tickets }) => link.signs.peer_has_issued(tickets),
         Message::Control(Control::Fence { .. } | Control::SendImmediate(_)) => {}
@@ -222,12 +238,14 @@ fn receive_buffer(link: &Link, offset: usize, len: usize) -> Outcome<Option<Slic
 }
 
 fn deliver(link: &Link, delivery: Delivery) -> Outcome {
+    link.window.check_closed(Long::Send)?;
     link.assistance.note_completion();
     link.settle_sends();
     link.queues.deliver(delivery)
 }
 
 fn answered(link: &Link) -> Outcome {
+    link.window.check_closed(Long::Answer)?;
     link.assistance.note_completion();
     link.queues.answered()
 }
@@ -235,6 +253,12 @@ fn answered(link: &Link) -> Outcome {
 fn serve_read(link: &Link, sink: Place, len: usize, source: Place) -> Outcome {
     let resolve = || link.queues.resolve(source, len, Access::REMOTE_READ);
     let slice = (len > 0).then(resolve).transpose().map_err(Violation::Read)?;
+    link.assistance.note_one_sided();
+    if link.carries_on_lanes(len)
+        && slice.clone().is_some_and(|slice| link.queues.answer_on_lanes(slice))
+    {
+        return Ok(());
+    }
     link.answer(Errand::Response(sink), Cargo::Registered(slice.as_slice(), len))
 }
 

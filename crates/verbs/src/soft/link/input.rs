@@ -1,6 +1,6 @@
 //! Reading a stream: framing through a small buffer, and payload straight into its place.
 
-use pageferry_iwarp::{MAX_FRAME_LEN, Parsed, Violation};
+use pageferry_iwarp::{Parsed, Violation};
 use pageferry_memory::{IOV_MAX, Target};
 
 use crate::soft::fault::{Fault, Outcome};
@@ -104,12 +104,6 @@ impl Input {
         }
         (self.end, self.heard) = (got.saturating_sub(wanted), true);
         Ok(Some(got.min(wanted)))
-    }
-
-    /// Reads and forgets some input; 0 at the end of the stream.
-    pub(super) fn discard(&mut self, stream: &Stream) -> Outcome<Option<usize>> {
-        self.start = self.end;
-        self.read(stream, MAX_FRAME_LEN)
     }
 
     fn read(&mut self, stream: &Stream, len: usize) -> Outcome<Option<usize>> {

@@ -18,6 +18,7 @@ mod output;
 mod reader;
 mod unpacker;
 mod watchdog;
+mod window;
 mod writer;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use pageferry_iwarp::lane::STRIPE;
 use pageferry_iwarp::order::{Sequencer, members};
 use pageferry_iwarp::{Control, Inbound, Outbound, Violation};
 use parking_lot::Mutex;
@@ -39,11 +41,12 @@ use self::outbox::Outbox;
 pub(super) use self::outbox::{Cargo, Errand, Job, Short};
 use self::reader::{Decoder, Reader};
 use self::watchdog::Signs;
+use self::window::Window;
 use self::writer::{Encoder, Writer};
 use super::MAX_READS;
 use super::fault::{Fault, Outcome};
 use super::queues::{Life, Queues};
-use super::reactor::Task;
+use super::reactor::{MIN_THREADS, Task};
 use super::stream::Stream;
 use super::tally::{Meter, Share};
 use crate::backend::Handler;
@@ -109,7 +112,7 @@ pub(super) struct Link {
     pub(super) terms: Terms,
     queues: Arc<Queues>,
     life: Life,
-    meter: Arc<Meter>,
+    pub(super) meter: Arc<Meter>,
     lanes: Vec<Lane>,
     /// Each stream's part of [`QUEUED`].
     share: usize,
@@ -121,6 +124,7 @@ pub(super) struct Link {
     sequencer: Mutex<Sequencer<Tails>>,
     /// Mirrors the sequencer's `next`.
     effective: AtomicU64,
+    window: Window,
     signs: Signs,
     /// Asks the first stream's task to look at `ending` and the sequencer's outcome.
     alert: AtomicBool,
@@ -167,6 +171,7 @@ impl Link {
             tickets: AtomicU64::new(0),
             sequencer: Mutex::new(Sequencer::new(lanes)),
             effective: AtomicU64::new(0),
+            window: Window::default(),
             signs: Signs::default(),
             alert: AtomicBool::new(false),
             closing: AtomicBool::new(false),
@@ -188,6 +193,12 @@ impl Link {
     /// The number of lanes besides the first stream.
     pub(super) fn lanes(&self) -> usize {
         self.lanes.len() - 1
+    }
+
+    /// Whether a Send or an answer of this length is worth the lanes. Where threads outnumber cores,
+    /// waking them for each message costs more than they gain.
+    pub(super) fn carries_on_lanes(&self, len: usize) -> bool {
+        self.lanes() > MIN_THREADS.into() && len >= 2 * STRIPE
     }
 
     pub(super) fn first_task(&self) -> &Arc<Task> {
@@ -212,7 +223,6 @@ impl Link {
 
     /// Queues the answer to a Read or an atomic.
     fn answer(&self, errand: Errand, cargo: Cargo<'_>) -> Outcome {
-        self.assistance.note_one_sided();
         if self.lanes[FIRST].outbox.lock().answers >= MAX_READS.into() {
             return Err(Violation::TooManyReads.into());
         }

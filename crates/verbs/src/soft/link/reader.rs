@@ -56,7 +56,7 @@ impl Reader {
 
     fn step(&mut self, link: &Link, lane: &Lane) -> Outcome<Flow> {
         if link.closing.load(Acquire) {
-            let discarded = self.input.discard(&lane.stream)?;
+            let discarded = lane.stream.discard()?.inspect(|_| link.signs.heard());
             return Ok(discarded
                 .map_or(Flow::Blocked, |len| if len == 0 { Flow::Done } else { Flow::Again }));
         }

@@ -125,6 +125,7 @@ impl backend::QueuePair for QueuePair {
         let work = Work::new(request, &self.queues.keys);
         self.queues.update(|state| {
             state.phase.admit(request)?;
+            state.pace(&work)?;
             state.receive.resume();
             if state.take_shortcut(request, &work)? {
                 Ok(())
@@ -353,6 +354,15 @@ impl Queues {
         }
         state.receive.complete(delivery);
         Ok(())
+    }
+
+    /// Returns false if the first stream has to carry this answer to a Read.
+    pub(super) fn answer_on_lanes(&self, source: Slice) -> bool {
+        let mut state = self.state.lock();
+        let State { phase: Phase::Connected(session), send, .. } = &mut *state else {
+            return false;
+        };
+        send.answer(session, source)
     }
 
     /// Where the answer to the oldest Read or atomic goes.

@@ -8,10 +8,12 @@ use super::send_queue::{Local, Work};
 
 use super::{Delivery, Phase, State};
 use crate::soft::keys::{Slice, cut, publish};
-use crate::{Completed, Operation, Request, RequestFlags, Result};
+use crate::{Completed, Error, Operation, Request, RequestFlags, Result};
 
 /// QEMU's longest message.
 const MAX_MESSAGE: usize = 512 << 10;
+/// Besides those that have completed ahead of the link.
+const PLACES_FOR_WRITES: u32 = 4;
 
 impl State {
     /// Looks at the message of `len` bytes that is in the oldest receive.
@@ -28,6 +30,19 @@ impl State {
                 session.qemu_blocks = read(buffer, len).and_then(|list| Blocks::parse(&list));
             }
             None => {}
+        }
+    }
+
+    /// QEMU's 512 places would hide half a gigabyte of progress, which looks like a stall on a slow
+    /// link. It takes a full queue in its stride, and waits for one of its Writes.
+    pub(super) fn pace(&self, work: &Work) -> Result<()> {
+        let is_source =
+            matches!(&self.phase, Phase::Connected(session) if session.qemu_blocks.is_some());
+        let is_write = matches!(work.operation, Operation::Write { .. });
+        if is_source && is_write && self.send.places_used() >= PLACES_FOR_WRITES {
+            Err(Error::QueueFull)
+        } else {
+            Ok(())
         }
     }
 

@@ -12,11 +12,14 @@ use super::session::Session;
 use crate::backend::own;
 use crate::soft::completion::{self, Entry, Places};
 use crate::soft::fault::Fault;
-use crate::soft::keys::{Keys, Slices};
+use crate::soft::keys::{Keys, Slice, Slices};
 use crate::{
     Access, Completion, Data, DeviceAddr, Operation, QueuePairConfig, QueuePairNumber, RemoteAddr,
     RemoteKey, Request, RequestFlags, Result, Status,
 };
+
+/// Answers that wait to be forgotten behind a request. More go by the first stream.
+const MAX_ANSWERS: usize = 256;
 
 /// Counts the requests of a queue pair.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,6 +115,10 @@ impl SendQueue {
         self.posted.is_empty()
     }
 
+    pub(super) fn places_used(&self) -> u32 {
+        self.places.used()
+    }
+
     /// How many more requests are sure to fit.
     pub(super) fn room(&self) -> usize {
         self.depth.saturating_sub(self.places.used()) as usize
@@ -149,6 +156,25 @@ impl SendQueue {
 
     pub(super) fn push_own(&mut self, work: Work) {
         self.enqueue(None, work);
+    }
+
+    /// Starts an answer, ahead of what is waiting. It has tickets like a request, and so no later
+    /// request may complete before it: a disconnect would leave a gap in front of that one.
+    pub(super) fn answer(&mut self, session: &mut Session, source: Slice) -> bool {
+        let index = self.started();
+        let serial = Serial(self.oldest.0 + index);
+        let parts =
+            (index < self.depth as usize + MAX_ANSWERS).then(|| session.answer(serial, source));
+        let Some(parts_left) = parts.flatten() else { return false };
+        let posted = Posted {
+            completion: None,
+            written: None,
+            signalled: false,
+            needs_receive: false,
+            parts_left,
+        };
+        self.posted.insert(index, posted);
+        true
     }
 
     /// Reports success, ahead of all that is posted, and sends nothing.
@@ -198,7 +224,9 @@ impl SendQueue {
         while session.qemu_blocks.is_some()
             && let index = self.run_ahead.writes()
             && index < self.started()
-            && self.posted[index].written.is_some_and(|len| self.run_ahead.admit(len, Instant::now))
+            && self.posted[index].written.is_some_and(|len| {
+                self.run_ahead.admit(len, || (Instant::now(), session.wire_bytes()))
+            })
         {
             self.report(index, Status::Success);
         }

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use pageferry_iwarp::credit::{Credits, Grants, Spend};
-use pageferry_iwarp::lane::Stripes;
+use pageferry_iwarp::lane::{Stripes, WINDOW_KEY};
 use pageferry_iwarp::qemu::Blocks;
-use pageferry_iwarp::{Atomic, Control, Message, Place, Violation};
+use pageferry_iwarp::{Atomic, Control, Long, Message, Place, Violation};
 
 use super::send_queue::{Local, Serial, Work};
 use crate::soft::fault::{Fault, Outcome};
-use crate::soft::keys::{Slices, cut};
+use crate::soft::keys::{Slice, Slices, cut};
 use crate::soft::link::{Cargo, Errand, FIRST, Job, Link, Short};
 use crate::soft::reactor::Task;
 use crate::{Error, Operation, RemoteAddr, RequestFlags, Result, Status};
@@ -26,6 +26,12 @@ const SINK: Place = Place { key: 0x100, addr: 0 };
 pub(in crate::soft) enum Answer {
     Read { to: Place, len: usize, last: bool },
     Atomic { id: u32 },
+}
+
+impl Answer {
+    pub(in crate::soft) fn whole_read(len: usize) -> Self {
+        Self::Read { to: SINK, len, last: true }
+    }
 }
 
 struct Awaited {
@@ -87,6 +93,10 @@ impl Session {
         self.link.lanes() > 0
     }
 
+    pub(super) fn wire_bytes(&self) -> u64 {
+        self.link.meter.read().wire_bytes
+    }
+
     pub(super) fn is_by_hand(&self) -> bool {
         self.link.terms.confirms_writes
     }
@@ -136,6 +146,23 @@ impl Session {
         started.map_err(|fault| self.fail(fault.of_request(Status::LocalProtection))).ok()
     }
 
+    /// Hands the answer to a Read to the lanes, and returns how many parts it then waits for.
+    pub(super) fn answer(&mut self, serial: Serial, source: Slice) -> Option<usize> {
+        if self.stopped {
+            return None;
+        }
+        let (len, close) = (source.len, Control::Close { solicited: false, immediate: None });
+        let started = self.through_window(
+            serial,
+            Long::Answer,
+            Cargo::Registered(&[source], len),
+            len,
+            close,
+        );
+        // Borrowed memory is not touched here, so nothing can have failed half-way.
+        started.ok()
+    }
+
     fn may_start(&mut self, work: &Work) -> bool {
         let operation = work.operation;
         // The peer reads lazily, so whatever may change its memory waits for earlier Reads.
@@ -163,6 +190,10 @@ impl Session {
             Local::Zeros => Cargo::Zeros(len),
         };
         let (at, operation) = match work.operation {
+            Operation::Send { immediate } if self.link.carries_on_lanes(len) => {
+                let close = Control::Close { solicited, immediate };
+                return self.through_window(serial, Long::Send, cargo, len, close);
+            }
             Operation::Send { immediate } => {
                 return self.on_first(serial, Errand::Send { solicited, immediate }, cargo);
             }
@@ -195,18 +226,32 @@ impl Session {
         let ticket = self.take_tickets(stripes.count() as u64);
         // Nobody polls a guest's memory for the end of a Write, and QEMU does not wait for the copy.
         let is_guest = self.qemu_blocks.is_some();
+        let has_tail = !is_guest && to.key != WINDOW_KEY;
         let short = match is_guest {
             _ if stripes.count() > 1 => Short::Send,
             true => Short::Hold,
             false => Short::Gather,
         };
         (0..stripes.count().min(lanes)).try_fold(0, |parts, index| {
-            let errand =
-                Errand::Stripes { to, after: self.barrier, first: index, has_tail: !is_guest };
+            let errand = Errand::Stripes { to, after: self.barrier, first: index, has_tail };
             let job = Job::new(Some((serial, ticket)), errand);
             let lane = FIRST + 1 + stripes.lane(index, lanes);
             Ok(parts + self.link.enqueue(lane, job, cargo, short)?)
         })
+    }
+
+    fn through_window(
+        &mut self,
+        serial: Serial,
+        kind: Long,
+        cargo: Cargo<'_>,
+        len: usize,
+        close: Control,
+    ) -> Outcome<usize> {
+        let open = Control::Open { kind, len: u32::try_from(len).map_err(Fault::local)? };
+        let parts = self.message(serial, Message::Control(open))?
+            + self.write(serial, Place { key: WINDOW_KEY, addr: 0 }, cargo, len)?;
+        Ok(parts + self.message(serial, Message::Control(close))?)
     }
 
     fn is_confirmed(&self, work: &Work) -> bool {

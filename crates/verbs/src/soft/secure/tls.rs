@@ -31,8 +31,6 @@ pub(in crate::soft) struct Tls {
     /// It grows while reads fill it, so that an idle connection stays small.
     received: Vec<u8>,
     unread: Range<usize>,
-    /// A session must not be given any more input once it has refused some.
-    failure: Option<Fault>,
 }
 
 impl Tls {
@@ -45,7 +43,7 @@ impl Tls {
         let mut session =
             if is_client { identity.client() } else { identity.server() }.map_err(explain)?;
         session.set_buffer_limit(None);
-        Ok(Self { session, received: vec![0; FIRST_BUFFER], unread: 0..0, failure: None })
+        Ok(Self { session, received: vec![0; FIRST_BUFFER], unread: 0..0 })
     }
 
     /// Takes the handshake as far as it can go now.
@@ -131,7 +129,6 @@ impl Tls {
 
     /// Gives the session some more of the peer's bytes.
     fn pull(&mut self, socket: &Socket) -> Outcome<Option<()>> {
-        self.failure.clone().map_or(Ok(()), Err)?;
         if self.unread.is_empty() {
             if self.unread.end == self.received.len() {
                 self.received.resize(BURST.min(4 * self.received.len()), 0);
@@ -148,7 +145,7 @@ impl Tls {
         if let Err(error) = self.session.process_new_packets() {
             // An alert may be waiting, which tells the peer why.
             let _ = self.flush(socket);
-            return Err(self.failure.insert(explain(error)).clone());
+            return Err(explain(error));
         }
         Ok(Some(()))
     }
@@ -185,26 +182,5 @@ impl Write for Quiet<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use socket2::{Domain, Type};
-
-    use super::*;
-
-    #[test]
-    fn a_session_that_has_failed_keeps_saying_why() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut tls =
-            Tls::new(&KeyFile::generate(folder.path().join("key")).unwrap(), false).unwrap();
-        let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-        let [first, second] = [(); 2].map(|()| {
-            far.send(&[0xee; 64]).unwrap();
-            tls.receive(&near, &mut [[0; 8].as_mut_slice().into()]).unwrap_err().error.to_string()
-        });
-        assert!(first.contains("corrupt"), "{first}");
-        assert_eq!(first, second);
     }
 }

@@ -142,6 +142,21 @@ fn a_round_ends_only_when_its_writes_have_been_copied_out() {
 }
 
 #[test]
+fn qemu_gets_only_a_few_writes_ahead_of_a_slow_link() {
+    let (pair, relay) = relayed(&aware());
+    // Each is more than the sockets take, so none is ever copied out.
+    let (source, bytes) = (&pair.client, noise(3, 64 * MIB));
+    let (ram, guest) = (with_ram(&pair, &vec![0; bytes.len()]), source.region(&bytes));
+    relay.set_all(Mode::Hold);
+    let posted = (0..128).take_while(|_| {
+        while source.sends.poll().unwrap().is_some() {}
+        source.queue_pair.write(0, guest.whole(), ram.remote(0)).is_ok()
+    });
+    assert_eq!(posted.count(), 5);
+    relay.set_all(Mode::Reset);
+}
+
+#[test]
 fn stream_bytes_are_not_overwritten_before_qemu_asks_for_more() {
     for extensions in [true, false] {
         let config = SoftConfig { extensions, ..aware() };
