@@ -19,6 +19,7 @@ from pathlib import Path
 import commands
 import goals
 import host
+import hotspots
 import kvm
 import messages
 import migrations
@@ -32,6 +33,7 @@ RESULTS = FOLDER / "results.json"
 CACHE = Path("target/measure")
 SECTIONS: dict[str, Mapping[str, Case]] = {
     "migrations": migrations.GUESTS,
+    "profile": {"profile": hotspots.measure},
     "engine": {"kvm": kvm.measure},
     "commands": {"files": commands.files, "start": commands.start},
     "programs": {"perftest": messages.c_abi, "rust-api": messages.rust_api, "soft-registration": registration.on_soft},
@@ -122,6 +124,7 @@ def render(results: Results, output: Path) -> None:
         "headline": migrations.headline(results),
         **{figure: migrations.figures(results, figure) for figure in ["total", "blackout", "processor"]},
         "losses": migrations.losses(results) + failures(results),
+        "profile": hotspots.figures(results),
         "goals": goals.figures(results),
         "kvm": kvm.figures(results),
         "files": commands.file_figures(results),
