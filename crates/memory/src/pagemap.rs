@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
 use crate::procfs::Own;
-use crate::{HostAddr, HostRange};
+use crate::{HostAddr, HostRange, PageSize, fault};
 
 /// `struct pm_scan_arg`.
 #[repr(C)]
@@ -108,12 +108,48 @@ pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result
 /// Write-protects `pages`, which a userfaultfd in asynchronous mode must watch. `on_empty` gets
 /// runs that had neither a page nor a swap entry: once protected, they look like swap.
 pub fn protect_all(pages: HostRange, mut on_empty: impl FnMut(HostRange)) -> io::Result<()> {
+    /// 1 GiB of 4 KiB pages, which takes milliseconds.
+    const STEP_ORDER: u32 = 18;
     let scan = PageScan::protecting(0, PRESENT | SWAPPED);
-    scan.walk(Own::Pagemap.descriptor()?, pages, |run, categories| {
-        if categories == 0 {
-            on_empty(run);
+    for step in pages.split(PageSize::of_order(STEP_ORDER)) {
+        let (swapped_before, mut empty) = (pages_swapped_out(), Vec::new());
+        scan.walk(Own::Pagemap.descriptor()?, step, |run, categories| {
+            empty.extend((categories == 0).then_some(run));
+        })?;
+        // Where a page table is missing, the kernel reports first and protects afterwards, under no
+        // lock. A page written in between looks clean, and shows only by being resident.
+        let empty = still_absent(&empty);
+        if swapped_before.is_some() && swapped_before == pages_swapped_out() {
+            empty.into_iter().for_each(&mut on_empty);
         }
-    })
+    }
+    Ok(())
+}
+
+/// The parts of `runs` that have no page in memory.
+fn still_absent(runs: &[HostRange]) -> Vec<HostRange> {
+    let (mut absent, mut pages) = (Vec::<HostRange>::new(), [0; fault::WINDOW_PAGES]);
+    for window in runs.iter().copied().flat_map(fault::windows) {
+        let Some(pages) = fault::residency(window, &mut pages) else { continue };
+        for (stretch, _) in fault::stretches(window, pages).filter(|&(_, resident)| resident == 0) {
+            match absent.last_mut() {
+                Some(last) if last.end() == stretch.start() => {
+                    *last = HostRange::between(last.start(), stretch.end());
+                }
+                _ => absent.push(stretch),
+            }
+        }
+    }
+    absent
+}
+
+/// By the whole host, in any way, since it started.
+fn pages_swapped_out() -> Option<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat").ok()?;
+    (counters.lines().filter_map(|line| line.split_once(' ')))
+        .filter(|(name, _)| matches!(*name, "pswpout" | "zswpout" | "swpout_zero"))
+        .map(|(_, count)| count.parse::<u64>().ok())
+        .sum()
 }
 
 /// Gives `on_written` the runs written since [`protect_all`] or the last call, and protects them

@@ -10,7 +10,9 @@ use pageferry_migrate::verbs::memory::{Memory, PageSize, Pages};
 use pageferry_migrate::vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, MmapRegion,
 };
-use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Pinning, Ram, UserfaultTracker};
+use pageferry_migrate::{
+    BitmapTracker, DirtyPages, DirtyTracker, GuestRange, Pinning, Ram, UserfaultTracker,
+};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::fixture::{
@@ -178,6 +180,34 @@ fn userfaultfd_sees_writes_to_a_page_that_two_regions_share() {
     };
     assert_eq!(dirtied_by(cut), [(0, page..cut), (1, 0..page)]);
     assert_eq!(dirtied_by(2 * page), [(1, 0..2 * page)]);
+}
+
+/// The writes come while the kernel is making page tables for a gap that it has reported already.
+#[test]
+fn a_page_first_written_while_userfaultfd_starts_is_not_lost() {
+    let len = 2 << 30;
+    for delay in (0..20).map(|step| Duration::from_micros(150 * step)) {
+        let memory = Arc::new(Memory::allocate(len, Pages::Plain).unwrap());
+        let ram = Ram::from_regions([(GuestAddress(0), memory.clone())]);
+        let mut tracker = UserfaultTracker::new(&ram);
+        let offsets: Vec<_> = (0..len).step_by(64 * MIB).rev().collect();
+        let started = std::thread::scope(|scope| {
+            let starting = scope.spawn(|| tracker.start());
+            std::thread::sleep(delay);
+            offsets.iter().for_each(|&offset| memory.write_at(offset, &[1]).unwrap());
+            starting.join().unwrap()
+        });
+        let Some(()) = need("asynchronous userfaultfd", started) else { return };
+        let (untouched, mut dirty) = (tracker.take_untouched(), DirtyPages::new(ram.layout()));
+        tracker.collect(&mut dirty).unwrap();
+        let dirty: Vec<_> = dirty.runs().collect();
+        let lost = offsets.iter().filter(|&offset| {
+            let holds =
+                |run: &GuestRange| (*offset as u64).wrapping_sub(run.start.0) < run.len as u64;
+            untouched.iter().any(holds) && !dirty.iter().any(|(_, run)| run.contains(offset))
+        });
+        assert_eq!(lost.count(), 0);
+    }
 }
 
 #[test]
