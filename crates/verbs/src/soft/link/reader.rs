@@ -78,6 +78,11 @@ impl Link {
     /// One turn, for any other thread. Returns false if the stream needs its task.
     pub(super) fn read_for_task(&self, index: usize) -> bool {
         let Some(mut reader) = self.lanes[index].reader.try_lock() else { return true };
-        matches!(reader.turn(self, index), Ok(Flow::Again | Flow::Blocked))
+        let flow = reader.turn(self, index);
+        // What is left may all be in our buffer, for which no event comes if this was the last poll.
+        if matches!(flow, Ok(Flow::Again)) {
+            self.lanes[index].task.wake();
+        }
+        matches!(flow, Ok(Flow::Again | Flow::Blocked))
     }
 }
