@@ -131,8 +131,11 @@ impl ReceiveQueue {
         self.paused = true;
     }
 
+    /// Does nothing until the last message has been polled: what is posted before that asks for it,
+    /// not for the next.
     pub(super) fn resume(&mut self) {
-        if std::mem::take(&mut self.paused) {
+        if self.paused && !self.has_unpolled() {
+            self.paused = false;
             self.starved.take().inspect(|reader| reader.wake());
         }
     }

@@ -59,7 +59,7 @@ impl RunAhead {
     fn lead(&mut self, (now, sent): Reading) -> u64 {
         self.measured_from.take_if(|(since, _)| now - *since >= MEMORY);
         let (since, sent_before) = *self.measured_from.get_or_insert((now, sent));
-        let carried = u128::from((sent - sent_before).saturating_sub(BUFFERED));
+        let carried = u128::from(sent.saturating_sub(sent_before + BUFFERED));
         let elapsed = (now - since).max(Duration::from_millis(10));
         u64::try_from(carried * LEAD.as_nanos() / elapsed.as_nanos()).unwrap_or(0)
     }

@@ -176,3 +176,24 @@ fn stream_bytes_are_not_overwritten_before_qemu_asks_for_more() {
         assert_eq!(heard(reader, &buffer), second);
     }
 }
+
+#[test]
+fn asking_for_stream_bytes_that_have_come_already_does_not_let_the_next_ones_in() {
+    let Pair { client: reader, server: writer, .. } = &pair(&aware(), &aware());
+    let (first, second) = (message(STREAM, &[1]), message(STREAM, &[2]));
+    let (buffer, _for_ready) = (listen(reader), [listen(writer), listen(writer)]);
+    say(writer, &first);
+    // A Read is answered behind the Send, so that has been delivered by then.
+    let sink = writer.blank(1);
+    writer.queue_pair.read(0, sink.whole(), buffer.remote(0)).unwrap();
+    writer.sent();
+
+    say(reader, &message(READY, &[]));
+    reader.received();
+    reader.queue_pair.receive(0, buffer.whole()).unwrap();
+    say(writer, &second);
+    assert!(matches!(reader.receives.wait(Duration::from_millis(100)), Err(Error::TimedOut(_))));
+    assert_holds(&buffer, 0, &first);
+    say(reader, &message(READY, &[]));
+    assert_eq!(heard(reader, &buffer), second);
+}
