@@ -27,8 +27,9 @@ def measure(setup: Setup, result: Result) -> None:
     data, rounds, mib = setup.scratch / "perf.data", setup.rounds(3), 64 if setup.quick else 2048
     record = f"perf record --quiet --event cpu-clock --count {PERIOD_NS} --output".split()
     bench = f"bench migrate --size={mib}M --backing=2m --rounds={rounds} --compare-once --json rdma-pin-all".split()
+    keys: list[list[str]] = [[], [f"--key={key_file(setup)}"]]
     with host.huge_pages(2 << 10, mib), host.network():
-        for case, key in zip(CASES, [[], [f"--key={key_file(setup)}"]]):
+        for case, key in zip(CASES, keys):
             report = json.loads(host.run(*record, data, setup.pageferry, *bench, "--qemu", setup.qemu, *key))
             samples = host.run("perf", "script", "--input", data, "--fields", "comm,ip,sym,dso")
             places = re.findall(r"^\s*pageferry-\d+\s+[0-9a-f]+ (.*)", samples, re.MULTILINE)
