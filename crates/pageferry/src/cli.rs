@@ -98,7 +98,11 @@ fn start_logging() -> anyhow::Result<()> {
             ))
         })?,
     };
-    let to_stderr = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let to_stderr = match setting.trim() {
+        "" => log.without_time().with_level(false).with_target(false).boxed(),
+        _ => log.boxed(),
+    };
     tracing_subscriber::registry().with(to_stderr).with(Targets::new().with_default(level)).init();
     Ok(())
 }

@@ -64,7 +64,11 @@ impl Examined {
         let large = usage.iter().filter(|usage| {
             // An emulator's translated code is large and writable too.
             let is_code = usage.flags.iter().any(|flag| flag == "ex");
-            usage.mapping.writable && !is_code && usage.mapping.range.len() as u64 >= min_size
+            let is_heap = usage.name == Path::new("[heap]");
+            usage.mapping.writable
+                && !is_code
+                && !is_heap
+                && usage.mapping.range.len() as u64 >= min_size
         });
         let mappings = large.map(|usage| Mapping {
             plan: strategies(usage.mapping.hugetlb, planned, policy),

@@ -46,7 +46,7 @@ pub struct Args {
     /// Never slow down a guest that dirties memory faster than it is sent
     #[arg(long)]
     pub(super) no_throttle: bool,
-    /// Register all memory at once, not chunk by chunk [default: true unless --bandwidth is given]
+    /// Register all memory at once, not chunk by chunk [default: true, unless --bandwidth is given and --max-downtime is 20ms or more]
     #[arg(long, value_name = "BOOL", hide_possible_values = true, value_parser = clap::builder::BoolishValueParser::new())]
     pin_all: Option<bool>,
     /// How to show progress on standard error
@@ -62,7 +62,9 @@ pub struct Args {
 impl Args {
     /// Pin-all is faster, but QEMU then counts zero pages against the bandwidth, although they hardly use the link.
     pub(super) fn pin_all(&self) -> bool {
-        self.pin_all.unwrap_or(self.bandwidth.is_none())
+        self.pin_all.unwrap_or(
+            self.bandwidth.is_none() || self.max_downtime < super::limits::SAFE_WITHOUT_PIN_ALL,
+        )
     }
 
     /// The URIs that the source connects to and the destination listens on.

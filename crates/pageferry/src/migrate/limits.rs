@@ -10,17 +10,23 @@ const PASSES_OF_GRACE: u64 = 10;
 /// QEMU counts its second pass just before it first considers pausing the guest.
 const FIRST_CHANCE: u64 = 2;
 const DOUBLINGS: u64 = 4;
+/// Without pin-all, QEMU counts almost nothing as sent during a run of zeros. If that rate times its limit rounds to
+/// no byte at the end of a pass, it pauses the guest without looking how much has been dirtied.
+pub(super) const SAFE_WITHOUT_PIN_ALL: Duration = Duration::from_millis(20);
 
 /// QEMU's `downtime-limit` during `pass`. QEMU pauses the guest as soon as the rest fits, even if one more short pass
 /// would leave far less. So the limit starts small and doubles with each pass.
-pub(super) fn downtime_in(pass: u64, max_downtime: Duration) -> Duration {
+pub(super) fn downtime_in(pass: u64, max_downtime: Duration, pin_all: bool) -> Duration {
     let halvings = DOUBLINGS.saturating_sub(pass.saturating_sub(FIRST_CHANCE));
-    (max_downtime / (1 << halvings)).max(Duration::from_millis(1))
+    let least =
+        if pin_all { Duration::from_millis(1) } else { SAFE_WITHOUT_PIN_ALL.min(max_downtime) };
+    (max_downtime / (1 << halvings)).max(least)
 }
 
 #[derive(Debug)]
 pub(super) struct Limits {
     pub max_downtime: Duration,
+    pub pin_all: bool,
     pub stall_timeout: Duration,
     pub timeout: Duration,
     /// In percent; 0 if the guest is not to be throttled.
@@ -33,7 +39,7 @@ impl Limits {
         if latest.is_some_and(|now| now.throttle_percent > 0 || now.elapsed >= self.timeout / 2) {
             self.max_downtime
         } else {
-            downtime_in(pass, self.max_downtime)
+            downtime_in(pass, self.max_downtime, self.pin_all)
         }
     }
 
@@ -98,6 +104,7 @@ mod tests {
         stall_timeout: Duration::from_secs(10),
         timeout: Duration::from_secs(600),
         throttle_limit: 99,
+        pin_all: true,
     };
 
     /// The second at which a copy is given up, and why, when `at` gives its bytes sent, pass and throttle.
@@ -122,7 +129,13 @@ mod tests {
     fn the_downtime_allowed_doubles_with_each_pass_up_to_the_maximum() {
         let allowed = [0, 2, 3, 4, 5, 6, u64::MAX].map(|pass| LIMITS.downtime(pass, None));
         assert_eq!(allowed.map(|span| span.as_millis()), [1, 1, 3, 7, 15, 30, 30]);
-        assert_eq!(downtime_in(1, Duration::from_millis(2)), Duration::from_millis(1));
+        assert_eq!(downtime_in(1, Duration::from_millis(2), true), Duration::from_millis(1));
+    }
+
+    #[test]
+    fn without_pin_all_the_limit_stays_high_enough_for_a_run_of_zeros() {
+        let first = |ms| downtime_in(1, Duration::from_millis(ms), false).as_millis();
+        assert_eq!([5, 30, 1600].map(first), [5, 20, 100]);
     }
 
     #[test]

@@ -125,7 +125,7 @@ pub(super) fn wanted(args: &Args, found: &[Settings; 2], oldest: Version) -> [Se
     source
         .parameters
         .insert("max-bandwidth".into(), json!(args.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)));
-    let downtime = limits::downtime_in(1, args.max_downtime);
+    let downtime = limits::downtime_in(1, args.max_downtime, args.pin_all());
     source.parameters.insert("downtime-limit".into(), json!(downtime.as_millis()));
     // The source can take its guest back only while the destination has not locked the disks.
     [source, both.with("late-block-activate", true)]

@@ -24,6 +24,7 @@ fn it_finds_the_real_pages_of_each_block() {
     let mappings = report["process"]["mappings"].as_array().unwrap();
     let of_size =
         |bytes| mappings.iter().find(|m| m["bytes"] == bytes && m["shared"] == true).unwrap();
+    assert!(mappings.iter().all(|mapping| mapping["name"] != "[heap]"), "{mappings:?}");
     let (huge, base) = (of_size(32 * MIB), of_size(48 * MIB));
 
     assert_eq!(huge["pages"], json!([{"page_bytes": 2 * MIB, "bytes": 32 * MIB}]));

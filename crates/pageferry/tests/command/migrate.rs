@@ -103,7 +103,7 @@ fn the_downtime_limit_starts_small_rises_with_the_passes_and_is_put_back() {
     // The operator's own limit is the one that the command starts with.
     source.monitor.call("migrate-set-parameters", json!({"downtime-limit": 2})).unwrap();
     let limit = |qemu: &mut Qemu| settings(qemu)[1]["downtime-limit"].clone();
-    let options = ["--bandwidth=40MiB/s", "--max-downtime=32ms", "--no-throttle"];
+    let options = ["--bandwidth=40MiB/s", "--pin-all=true", "--max-downtime=32ms", "--no-throttle"];
     let migration = Migration::start(&source, &destination, &options);
     wait_for_copying(&mut source);
     let first = limit(&mut source);
@@ -175,7 +175,8 @@ fn a_copy_is_held_to_its_bandwidth_and_its_timeout() {
 fn a_busy_guest_is_throttled_and_the_report_says_so() {
     let (mut source, mut destination) = pair(&busy(), &soft(&[]));
     source.monitor.call("migrate-set-parameters", json!({"cpu-throttle-initial": 30})).unwrap();
-    let options = ["--bandwidth=40MiB/s", "--max-downtime=1ms", "--progress=json"];
+    let options =
+        ["--bandwidth=40MiB/s", "--pin-all=false", "--max-downtime=1ms", "--progress=json"];
     let migration = Migration::start(&source, &destination, &options);
     wait_until("it is throttled", || migration.stderr().contains(r#""throttle_percent":30"#));
     // Whether an emulated guest that is throttled ever fits is up to the host's scheduler.
@@ -187,8 +188,13 @@ fn a_busy_guest_is_throttled_and_the_report_says_so() {
 #[test]
 fn the_report_says_why_a_copy_cannot_converge() {
     let (mut source, mut destination) = pair(&busy(), &soft(&[]));
-    let options =
-        ["--bandwidth=40MiB/s", "--max-downtime=1ms", "--no-throttle", "--stall-timeout=3s"];
+    let options = [
+        "--bandwidth=40MiB/s",
+        "--pin-all=false",
+        "--max-downtime=1ms",
+        "--no-throttle",
+        "--stall-timeout=3s",
+    ];
     let report = Migration::start(&source, &destination, &options).end().expect("stayed");
     assert_says(&report["reason"], "does not converge");
     assert_stayed(&mut source, &mut destination);

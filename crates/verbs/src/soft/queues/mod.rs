@@ -5,6 +5,7 @@ mod receive_queue;
 mod run_ahead;
 mod send_queue;
 mod session;
+mod work;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -14,10 +15,11 @@ use parking_lot::Mutex;
 
 use self::receive_queue::ReceiveQueue;
 pub(super) use self::receive_queue::{Delivery, SharedReceives};
+use self::send_queue::SendQueue;
 pub(super) use self::send_queue::Serial;
-use self::send_queue::{SendQueue, Work};
 pub(super) use self::session::Answer;
 use self::session::Session;
+use self::work::Work;
 use super::Shared;
 use super::fault::{Fault, Outcome};
 use super::keys::{Keys, Slice, Slices};

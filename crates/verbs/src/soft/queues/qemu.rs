@@ -4,8 +4,7 @@
 
 use pageferry_iwarp::qemu::{Answer, Blocks, HEADER_LEN, QUESTION_LEN, Subject};
 
-use super::send_queue::{Local, Work};
-
+use super::work::{Local, Work};
 use super::{Delivery, Phase, State};
 use crate::soft::keys::{Slice, cut, publish};
 use crate::{Completed, Error, Operation, Request, RequestFlags, Result};

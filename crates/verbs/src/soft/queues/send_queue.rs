@@ -4,67 +4,23 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use pageferry_iwarp::{Place, Refusal};
-use smallvec::SmallVec;
-
 use super::run_ahead::RunAhead;
 use super::session::Session;
+use super::work::Work;
 use crate::backend::own;
 use crate::soft::completion::{self, Entry, Places};
 use crate::soft::fault::Fault;
-use crate::soft::keys::{Keys, Slice, Slices};
+use crate::soft::keys::Slice;
 use crate::{
-    Access, Completion, Data, DeviceAddr, Operation, QueuePairConfig, QueuePairNumber, RemoteAddr,
-    RemoteKey, Request, RequestFlags, Result, Status,
+    Completion, Operation, QueuePairConfig, QueuePairNumber, Request, RequestFlags, Result, Status,
 };
 
-/// Answers that wait to be forgotten behind a request. More go by the first stream.
+/// Answers that the queue keeps, which may be stuck behind a slow request. More go by the first stream.
 const MAX_ANSWERS: usize = 256;
 
 /// Counts the requests of a queue pair.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::soft) struct Serial(usize);
-
-/// A request with its local side checked.
-pub(super) struct Work {
-    pub(super) operation: Operation,
-    pub(super) flags: RequestFlags,
-    pub(super) len: usize,
-    /// A refusal fails the request only when its turn comes.
-    pub(super) local: Result<Local, Refusal>,
-}
-
-pub(super) enum Local {
-    Registered(Slices),
-    Inline(SmallVec<[u8; 64]>),
-    Zeros,
-}
-
-impl Work {
-    pub(super) fn new(request: &Request<'_>, keys: &Keys) -> Self {
-        let Request { operation, flags, data, .. } = *request;
-        let needs = if operation.has_response() { Access::LOCAL_WRITE } else { Access::empty() };
-        let local = match data {
-            Data::Registered(slices) => keys.resolve_local(slices, needs).map(Local::Registered),
-            Data::Inline(bytes) => Ok(Local::Inline(SmallVec::from_slice(bytes))),
-        };
-        Self { operation, flags, len: data.len(), local }
-    }
-
-    pub(super) fn zeros(to: Place, len: usize) -> Self {
-        let to = RemoteAddr { key: RemoteKey(to.key), addr: DeviceAddr(to.addr) };
-        let operation = Operation::Write { to, immediate: None };
-        Self { operation, flags: RequestFlags::empty(), len, local: Ok(Local::Zeros) }
-    }
-
-    /// Whether it uses up a receive at the peer.
-    pub(super) fn needs_receive(&self) -> bool {
-        matches!(
-            self.operation,
-            Operation::Send { .. } | Operation::Write { immediate: Some(_), .. }
-        )
-    }
-}
 
 struct Posted {
     /// `None` once it has been reported, and for work of the device's own, which takes no place.
@@ -279,8 +235,8 @@ impl SendQueue {
 
     fn complete(&mut self, status: Status) {
         self.report(0, status);
-        self.run_ahead
-            .finish(self.posted.pop_front().and_then(|posted| posted.written).unwrap_or(0));
+        let written = self.posted.pop_front().and_then(|posted| posted.written);
+        self.run_ahead.finish(written.unwrap_or(0));
         self.oldest.0 += 1;
     }
 

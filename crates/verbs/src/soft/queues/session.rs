@@ -9,7 +9,8 @@ use pageferry_iwarp::lane::{Stripes, WINDOW_KEY};
 use pageferry_iwarp::qemu::Blocks;
 use pageferry_iwarp::{Atomic, Control, Long, Message, Place, Violation};
 
-use super::send_queue::{Local, Serial, Work};
+use super::send_queue::Serial;
+use super::work::{Local, Work};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::keys::{Slice, Slices, cut};
 use crate::soft::link::{Cargo, Errand, FIRST, Job, Link, Short};
