@@ -214,7 +214,7 @@ impl Session<'_> {
             if status.open_connections == 0 || Instant::now() >= deadline {
                 break;
             }
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(Duration::from_millis(5));
         }
     }
 

@@ -77,6 +77,13 @@ impl Stream {
         }
     }
 
+    /// For input whose reply will be late. TCP would take that wait for the round trip, and pace the
+    /// peer's next messages to match.
+    pub(super) fn acknowledge(&self) {
+        // If it is refused, the stream is only slower.
+        let _ = self.socket.set_tcp_quickack(true);
+    }
+
     /// Drops some input, and returns how much; 0 at the end of the stream. It is not decrypted: a
     /// session that has said goodbye can no longer send the alert for a damaged record.
     pub(super) fn discard(&self) -> Outcome<Option<usize>> {

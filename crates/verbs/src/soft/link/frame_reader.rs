@@ -68,7 +68,10 @@ impl FrameReader {
                     return Ok(Flow::Done);
                 }
                 Some(state) => self.state = state,
-                None => return Ok(Flow::Blocked),
+                None => {
+                    stream.acknowledge();
+                    return Ok(Flow::Blocked);
+                }
             }
         }
         if let State::Placing(placing) = &mut self.state {
