@@ -1,5 +1,6 @@
 //! `pageferry setup libvirt`: makes libvirt start QEMU under `pageferry run`, by an emulator wrapper.
 
+mod apparmor;
 pub mod config;
 pub mod emulator;
 mod files;

@@ -1,22 +1,14 @@
 //! What only the operator can do, or should decide.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use super::layout::{Layout, can_wrap};
-use super::quoted;
 use super::report::Report;
 use super::virsh::Guest;
-use super::xml::Confinement;
-
-const GUEST_PROFILE: &str = "/etc/apparmor.d/local/abstractions/libvirt-qemu";
-const DAEMON_PROFILES: [&str; 2] = ["usr.sbin.libvirtd", "usr.sbin.virtqemud"];
-
-fn has_apparmor_rules(layout: &Layout) -> bool {
-    fs::read_to_string(layout.system(GUEST_PROFILE)).is_ok_and(|rules| rules.contains("pageferry"))
-}
+use super::xml::{Confinement, Definition};
+use super::{apparmor, quoted};
 
 fn has_selinux_rules() -> bool {
     let modules = Command::new("semodule").arg("--list-modules").output();
@@ -27,23 +19,8 @@ fn has_selinux_rules() -> bool {
 pub(super) fn rules(layout: &Layout, confinement: &Confinement) -> Option<String> {
     let uses = |model| confinement.models.iter().any(|used| used == model);
     let system = |path: &str| quoted(&layout.system(path));
-    let include = |rules, profile: &str| {
-        let line = format!("include if exists \"{}\"", layout.installed(rules));
-        format!("echo {} >> {}", quoted(&line), system(profile))
-    };
-    let (model, commands) = if uses("apparmor") && !has_apparmor_rules(layout) {
-        let mut commands =
-            vec![format!("mkdir -p {}", system("/etc/apparmor.d/local/abstractions"))];
-        for daemon in DAEMON_PROFILES {
-            let profile = format!("/etc/apparmor.d/{daemon}");
-            if Path::new(&layout.system(&profile)).exists() {
-                commands
-                    .push(include("apparmor-daemon", &format!("/etc/apparmor.d/local/{daemon}")));
-                commands.push(format!("apparmor_parser --replace {}", system(&profile)));
-            }
-        }
-        commands.push(include("apparmor-guest", GUEST_PROFILE));
-        ("AppArmor", commands)
+    let (model, commands) = if uses("apparmor") && !apparmor::has_rules(layout) {
+        ("AppArmor", apparmor::commands(layout))
     } else if uses("selinux") && !has_selinux_rules() {
         let load = format!("semodule --install {}", quoted(&layout.installed("pageferry.cil")));
         let label =
@@ -60,6 +37,12 @@ pub(super) fn rules(layout: &Layout, confinement: &Confinement) -> Option<String
 
 pub(super) fn restart(name: &str) -> String {
     format!("virsh shutdown --domain {name}   # and once it is off:\nvirsh start --domain {name}")
+}
+
+/// A `hard_limit` also replaces the memlock limit that libvirt would work out. So it covers what
+/// the guest locks already, one more copy of its memory for a NIC, and libvirt's own 1 GiB of slack.
+fn hard_limit_mib(guest: &Definition) -> u64 {
+    guest.memory_kib.div_ceil(1024) * (guest.locked_copies + 1).max(2) + 1024
 }
 
 pub(super) fn for_guest(guest: &Guest, layout: &Layout) -> Vec<String> {
@@ -81,7 +64,7 @@ pub(super) fn for_guest(guest: &Guest, layout: &Layout) -> Vec<String> {
     let unlimited = scopes.iter().filter(|(xml, _)| xml.is_some_and(|xml| !xml.has_hard_limit));
     let scopes: String = unlimited.map(|(_, flag)| *flag).collect();
     if !scopes.is_empty() {
-        let mebibytes = next.memory_kib.div_ceil(1024) * 2 + 1024;
+        let mebibytes = hard_limit_mib(next).max(hard_limit_mib(current));
         steps.push(format!(
             "{name} needs a hard_limit, or libvirt refuses rdma://. The kernel kills a QEMU that passes it, so be generous:\n\
              virsh memtune --domain {word} --hard-limit {mebibytes}MiB{scopes}"
@@ -145,9 +128,10 @@ pub(super) fn for_hosts(
 pub(super) fn after_undo(layout: &Layout) -> Vec<String> {
     let saved = "A saved image or a snapshot of a switched guest still names the wrapper: \
                  change it with `virsh managedsave-edit`, `save-image-edit` or `snapshot-edit`.";
-    let apparmor = has_apparmor_rules(layout).then_some(
-        "Remove the lines that name pageferry below /etc/apparmor.d/local. They do nothing now.",
-    );
+    let files = apparmor::files_with_rules(layout).join("\n");
+    let apparmor =
+        format!("Remove the lines that name pageferry, which do nothing now, from:\n{files}");
+    let apparmor = (!files.is_empty()).then_some(&*apparmor);
     let selinux =
         has_selinux_rules().then_some("Remove the SELinux rules:\nsemodule --remove pageferry");
     [Some(saved), apparmor, selinux].into_iter().flatten().map(str::to_owned).collect()

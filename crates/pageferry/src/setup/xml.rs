@@ -16,6 +16,8 @@ pub struct Definition {
     pub memory_kib: u64,
     /// Whether it has the limit without which libvirt refuses `rdma://`.
     pub has_hard_limit: bool,
+    /// How many times its whole memory counts against the memlock limit.
+    pub(super) locked_copies: u64,
     xml: String,
     emulator_element: Range<usize>,
 }
@@ -38,6 +40,23 @@ fn text<'a>(node: Node<'a, 'a>, path: &str) -> Option<&'a str> {
     find(node, path)?.text()
 }
 
+/// Counts as libvirt's `qemuDomainGetMemLockLimitBytes` does: a copy for each vDPA device and NVMe
+/// disk, and one for all VFIO devices, or one for each behind a virtual IOMMU. `<locked/>` adds one.
+fn locked_copies(domain: Node) -> u64 {
+    let (mut own, mut vfio) = (0, 0);
+    for device in find(domain, "devices").iter().flat_map(Node::children) {
+        let is_nvme = |layer: Node| layer.attribute("type") == Some("nvme");
+        match (device.tag_name().name(), device.attribute("type").unwrap_or_default()) {
+            ("hostdev", "pci" | "mdev") | ("interface", "hostdev") => vfio += 1,
+            ("interface", "vdpa") | ("disk", "vhostvdpa") => own += 1,
+            ("disk", _) if device.descendants().any(is_nvme) => own += 1,
+            _ => {}
+        }
+    }
+    let vfio = if find(domain, "devices/iommu").is_some() { vfio } else { vfio.min(1) };
+    own + vfio + u64::from(find(domain, "memoryBacking/locked").is_some())
+}
+
 impl Definition {
     /// Parses a `<domain>`.
     pub fn parse(xml: &str) -> anyhow::Result<Self> {
@@ -51,6 +70,7 @@ impl Definition {
             emulator: emulator.text().unwrap_or_default().into(),
             memory_kib: sizes.into_iter().flatten().max().context("it has no <memory>")?,
             has_hard_limit: find(domain, "memtune/hard_limit").is_some(),
+            locked_copies: locked_copies(domain),
             xml: xml.into(),
             emulator_element: emulator.range(),
         })

@@ -113,6 +113,72 @@ fn the_operators_settings_and_files_are_kept() {
     assert_eq!(host.read("etc/pageferry/notes"), "mine");
 }
 
+/// Runs the commands that load the security rules.
+fn follow(advice: &str) {
+    let commands = advice.split_once("set up again:\n").unwrap().1;
+    assert!(Command::new("sh").args(["-ec", commands]).status().unwrap().success());
+}
+
+#[test]
+fn apparmor_rules_go_where_this_libvirt_reads_them() {
+    const ABSTRACTION: &str = "etc/apparmor.d/abstractions/libvirt-qemu";
+    const UPSTREAM: &str = "  include if exists <abstractions/libvirt-qemu.d>\n";
+    const DEBIAN: &str = "  #include <local/abstractions/libvirt-qemu>\n";
+    let host_with = |abstraction: &str| {
+        let host = Host::named("host");
+        host.add_guest("1", "guest", QEMU, &["defined"]);
+        host.confine("apparmor");
+        fs::create_dir_all(host.path("etc/apparmor.d/abstractions")).unwrap();
+        fs::write(host.path(ABSTRACTION), abstraction).unwrap();
+        follow(&host.setup(KEY));
+        host
+    };
+    for (abstraction, file) in [
+        (UPSTREAM, "abstractions/libvirt-qemu.d/pageferry"),
+        (&format!("{DEBIAN}{UPSTREAM}"), "abstractions/libvirt-qemu.d/pageferry"),
+        (&format!("{DEBIAN}# {UPSTREAM}"), "local/abstractions/libvirt-qemu"),
+        ("/dev/kvm rw,\n", "abstractions/libvirt-qemu"),
+    ] {
+        let host = host_with(abstraction);
+        assert_says(host.read(&format!("etc/apparmor.d/{file}")), "pageferry/apparmor-guest");
+        assert_says(host.setup(&[]), "redefine guest");
+        assert_says(host.setup(&["--undo"]), &format!("{file}\n"));
+    }
+
+    // Rules in Debian's place count for as long as an upgraded libvirt reads them.
+    let host = host_with(DEBIAN);
+    fs::write(host.path(ABSTRACTION), format!("{UPSTREAM}{DEBIAN}")).unwrap();
+    assert_says(host.setup(&[]), "redefine guest");
+    fs::write(host.path(ABSTRACTION), UPSTREAM).unwrap();
+    assert_says(host.setup(&[]), "libvirt-qemu.d/pageferry");
+    assert_says(host.setup(&["--undo"]), "local/abstractions/libvirt-qemu\n");
+}
+
+#[test]
+fn the_hard_limit_covers_what_libvirt_would_let_devices_lock() {
+    let vfio = "<hostdev type='pci'/><hostdev type='mdev'/><interface type='hostdev'/>";
+    let others = "<interface type='vdpa'/><disk type='vhostvdpa'/><disk type='nvme'/>\
+                  <disk type='file'><backingStore type='nvme'/></disk>";
+    // Each guest has 1 GiB. libvirt allows 1 GiB more than it counts, and a NIC pins another.
+    let guests = [
+        ("<hostdev type='usb'/><disk type='file'/><iommu/></devices>".to_owned(), 3),
+        (format!("{vfio}</devices>"), 3),
+        (format!("{vfio}<iommu/></devices>"), 5),
+        (format!("{vfio}{others}</devices>"), 7),
+        (format!("{vfio}</devices><memoryBacking><locked/></memoryBacking>"), 4),
+    ];
+    let host = Host::named("host");
+    for (index, (devices, _)) in guests.iter().enumerate() {
+        host.add_guest(&index.to_string(), &format!("guest{index}"), QEMU, &["defined"]);
+        let file = format!("libvirt/defined/{index}");
+        fs::write(host.path(&file), host.read(&file).replace("</devices>", devices)).unwrap();
+    }
+    let advice = host.setup(&["--insecure", "--dry-run"]);
+    for (index, (_, gib)) in guests.iter().enumerate() {
+        assert_says(&advice, &format!("guest{index} --hard-limit {}MiB", gib * 1024));
+    }
+}
+
 #[test]
 fn no_guest_is_left_with_an_emulator_that_cannot_run() {
     let host = Host::named("host");
@@ -122,8 +188,7 @@ fn no_guest_is_left_with_an_emulator_that_cannot_run() {
     let advice = host.setup(KEY);
     assert_eq!(host.read("libvirt/defined/1"), original);
 
-    let commands: Vec<_> = advice.split_once("set up again:\n").unwrap().1.lines().collect();
-    assert!(Command::new("sh").args(["-ec", &commands.join("\n")]).status().unwrap().success());
+    follow(&advice);
     assert_says(host.setup(&[]), "redefine guest");
 
     fs::write(host.path("libvirt/refuse"), "error: disk full").unwrap();
