@@ -21,6 +21,17 @@ pub enum Security {
 }
 
 impl Security {
+    /// The `SO_PRIORITY` with which a device that has a key opens its TCP connections, so that a
+    /// firewall rule can tell them from others. Any user may set it, it never leaves the host, and
+    /// no type of service maps to it.
+    pub const KEYED_PRIORITY: u32 = 5;
+    /// The same for a device without a key.
+    pub const CLEAR_PRIORITY: u32 = 3;
+
+    pub(super) fn dial_priority(&self) -> u32 {
+        if self.key().is_some() { Self::KEYED_PRIORITY } else { Self::CLEAR_PRIORITY }
+    }
+
     pub(super) fn key(&self) -> Option<&KeyFile> {
         if let Self::Key(key) = self { Some(key) } else { None }
     }

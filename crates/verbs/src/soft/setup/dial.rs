@@ -23,16 +23,18 @@ use crate::{ConnectionError, Greeting};
 /// The kernel's siw replies before it is ready, and misses a frame that comes too soon.
 const SIW_SETTLES: Duration = Duration::from_millis(50);
 
-pub(super) fn start_connecting(socket: &Socket, peer: SocketAddr) -> Outcome {
+pub(super) fn start_connecting(talk: &Talk, socket: &Socket, peer: SocketAddr) -> Outcome {
+    // If it is refused, a relay on this host carries the connection as it does any other.
+    let _ = socket.set_priority(talk.device.config.security.dial_priority());
     match socket.connect(&peer.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(Fault::socket(error)),
         _ => Ok(()),
     }
 }
 
-fn connecting(local: SocketAddr, peer: SocketAddr) -> Outcome<Socket> {
+fn connecting(talk: &Talk, local: SocketAddr, peer: SocketAddr) -> Outcome<Socket> {
     let socket = bound_socket(local).map_err(Fault::socket)?;
-    start_connecting(&socket, peer).map(|()| socket)
+    start_connecting(talk, &socket, peer).map(|()| socket)
 }
 
 pub(super) async fn from(
@@ -41,7 +43,7 @@ pub(super) async fn from(
     peer: SocketAddr,
     wishes: &Wishes,
 ) -> Outcome<(Parts, Greeting)> {
-    dial(talk, reach(talk, connecting(local, peer)?).await?, peer, wishes).await
+    dial(talk, reach(talk, connecting(talk, local, peer)?).await?, peer, wishes).await
 }
 
 /// Dials again for a moment if nobody listens: qperf and perftest tell their client to connect
@@ -60,7 +62,7 @@ pub(super) async fn reach_patiently(
         // Keeps our port from being given away meanwhile.
         let _reserved = bound_socket(local).map_err(Fault::socket)?;
         talk.sleep(pause).await?;
-        reached = async { reach(talk, connecting(local, peer)?).await }.await;
+        reached = async { reach(talk, connecting(talk, local, peer)?).await }.await;
     }
     reached
 }
@@ -151,6 +153,8 @@ async fn reach(talk: &Talk, socket: Socket) -> Outcome<Stream> {
         Ok(Some(error)) | Err(error) => Err(Fault::socket(error)),
     })
     .await?;
+    // The priority was for the firewall. Data keeps the host's usual traffic class.
+    let _ = stream.socket().set_priority(0);
     Ok(stream)
 }
 
@@ -185,7 +189,8 @@ async fn join(
         ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
         _ => fault,
     };
-    let stream = async { reach(talk, connecting(local, peer)?).await }.await.map_err(refused)?;
+    let stream =
+        async { reach(talk, connecting(talk, local, peer)?).await }.await.map_err(refused)?;
     let stream = secure(talk, stream).await?;
     talk.send(&stream, &Join::encode(secret, lane)).await?;
     talk.release(stream)

@@ -103,15 +103,16 @@ impl backend::Endpoint for Endpoint {
         let Self { device, socket, addr } = *self;
         device.config.security.permit("connect to", peer)?;
         let (task, owner) = begin(&device, queue_pair, handler)?;
+        let (talk, wishes) = (talk::Talk::new(&task, &device), Wishes::from(params));
         // An error is reported like any later one, by an event.
         let turn = device.dials.join(peer, &task);
-        let started = turn.has_come().then(|| dial::start_connecting(&socket, peer));
+        let started = turn.has_come().then(|| dial::start_connecting(&talk, &socket, peer));
         let connection = Connection::new(&owner, inet(&socket.local_addr()?));
-        let (talk, wishes) = (talk::Talk::new(&task, &device), Wishes::from(params));
         task.start(async move {
             let dialled = async {
                 turn.wait(&talk).await?;
-                let started = started.unwrap_or_else(|| dial::start_connecting(&socket, peer));
+                let started =
+                    started.unwrap_or_else(|| dial::start_connecting(&talk, &socket, peer));
                 let first =
                     dial::reach_patiently(&talk, started.map(|()| socket), addr, peer).await?;
                 drop(turn);
