@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::headroom::spare_threads;
 use crate::thread::SignalsBlocked;
 
 /// The results of `work` on each of `items`, in order, from the caller and up to `threads - 1`
@@ -23,7 +24,9 @@ pub fn map_in_parallel<I: Sync, T: Send>(
             let _inherited = SignalsBlocked::new();
             thread::Builder::new().name("pf-walk".into()).spawn_scoped(scope, share)
         };
-        let helpers: Vec<_> = (1..threads.min(items.len())).flat_map(start).collect();
+        let wanted = threads.min(items.len()).saturating_sub(1);
+        let spare = if wanted > 0 { spare_threads().unwrap_or(0) } else { 0 };
+        let helpers: Vec<_> = (0..wanted.min(spare)).flat_map(start).collect();
         let mut results = share();
         for helper in helpers {
             results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));

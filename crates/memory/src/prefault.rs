@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use crate::fault::populate;
+use crate::headroom::spare_threads;
 use crate::thread::SignalsBlocked;
 use crate::{Intent, Layout, Mapping, MemoryError, PageSize};
 
@@ -61,7 +62,8 @@ fn share_out<T>(
         let inherited = SignalsBlocked::new();
         // A thread that cannot start leaves its share to the others.
         let start = |_| thread::Builder::new().name("pf-prefault".into()).spawn_scoped(scope, work);
-        let helpers: Vec<_> = (1..threads).flat_map(start).collect();
+        let helpers: Vec<_> =
+            (1..threads).take(spare_threads().unwrap_or(0)).flat_map(start).collect();
         drop(inherited);
         let own = own_part(&work);
         next.store(shares.len(), Ordering::Relaxed);

@@ -5,11 +5,15 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
-/// Starts a named thread with all signals blocked, from its first instruction.
+use crate::headroom::spare_threads;
+
+/// Starts a named thread with all signals blocked, from its first instruction. It fails rather
+/// than take one of the program's last threads: see [`spare_threads`].
 pub fn spawn_quiet<T: Send + 'static>(
     name: impl Into<String>,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
+    spare_threads()?;
     let builder = Builder::new().name(name.into());
     let _inherited = SignalsBlocked::new();
     builder.spawn(body)

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod faults;
 mod handover;
+mod headroom;
 mod link;
 mod manual;
 mod migrate;

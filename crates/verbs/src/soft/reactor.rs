@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Registry, Token};
-use pageferry_memory::spawn_quiet;
+use pageferry_memory::{spare_threads, spawn_quiet};
 use parking_lot::Mutex;
 
 /// An address has its one lane, so a lane that lags holds the rest up. With more threads than
@@ -39,7 +39,29 @@ struct Pool {
     /// A forked child has none of the threads, and starts its own.
     process: u32,
     threads: Vec<Arc<Thread>>,
+    /// [`width`], or fewer where the process is short of threads or address space.
+    max_threads: usize,
     tasks: usize,
+}
+
+impl Pool {
+    const EMPTY: Self = Self { process: 0, threads: Vec::new(), max_threads: 0, tasks: 0 };
+
+    /// The thread for the next task. It fails only if not even one can be started.
+    fn next_thread(&mut self) -> io::Result<Arc<Thread>> {
+        if self.threads.is_empty() {
+            self.max_threads = spare_threads()?.min(width().into());
+        }
+        let index = self.tasks % self.max_threads;
+        if index == self.threads.len() {
+            match Thread::start(index) {
+                Ok(thread) => self.threads.push(thread),
+                Err(error) if index == 0 => return Err(error),
+                Err(_) => self.max_threads = index,
+            }
+        }
+        Ok(self.threads[index % self.max_threads].clone())
+    }
 }
 
 struct Thread {
@@ -71,19 +93,17 @@ impl Task {
 
     /// Tasks on as many different threads as possible.
     pub(super) fn spread(count: usize) -> io::Result<Vec<Arc<Self>>> {
-        static POOL: Mutex<Pool> = Mutex::new(Pool { process: 0, threads: Vec::new(), tasks: 0 });
+        static POOL: Mutex<Pool> = Mutex::new(Pool::EMPTY);
         let mut pool = POOL.lock();
         if pool.process != std::process::id() {
-            *pool = Pool { process: std::process::id(), threads: Vec::new(), tasks: 0 };
+            *pool = Pool { process: std::process::id(), ..Pool::EMPTY };
         }
         let mut task = || {
-            let index = pool.tasks % usize::from(width());
-            if index == pool.threads.len() {
-                pool.threads.push(Thread::start(index)?);
-            }
+            // A C program gets only an errno, so the cause goes to the log.
+            let thread = pool.next_thread().inspect_err(|error| tracing::error!("{error}"))?;
             pool.tasks += 1;
             Ok(Arc::new(Self {
-                thread: pool.threads[index].clone(),
+                thread,
                 token: Token(pool.tasks),
                 woken: AtomicBool::new(false),
                 hung_up: AtomicBool::new(false),

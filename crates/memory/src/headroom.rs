@@ -1,0 +1,96 @@
+//! How many threads we may start and still leave the program some.
+//!
+//! QEMU aborts when it cannot start a thread or allocate, and its guest is lost. The limits are
+//! read and not tried, since a trial would take the last thread for a moment. A limit that cannot
+//! be read counts as none.
+
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::process::{Resource, getrlimit, getuid};
+
+use crate::PageSize;
+
+/// Threads left to the program. QEMU starts two for a migration, and others for its disks.
+const RESERVED_THREADS: u64 = 4;
+/// Address space left to the program: the stacks of those threads, and a malloc arena.
+const RESERVED_MIB: u64 = 96;
+/// Address space that a thread of ours takes: glibc's arena of 64 MiB, its stack and its buffers.
+const THREAD_MIB: u64 = 72;
+
+/// How many threads may be started now, at least one. The error names the limit that allows none.
+pub fn spare_threads() -> io::Result<usize> {
+    let threads = |free: u64, limit: &str| {
+        let needed = RESERVED_THREADS + 1;
+        (free.checked_sub(needed).map(|more| more + 1))
+            .ok_or_else(|| format!("{limit} leaves {free} threads, and {needed} are needed"))
+    };
+    let address_space = |free_mib: u64| {
+        let needed = RESERVED_MIB + THREAD_MIB;
+        (free_mib.checked_sub(needed).map(|more| more / THREAD_MIB + 1)).ok_or_else(|| {
+            format!("`ulimit -v` leaves {free_mib} MiB of address space, and {needed} are needed")
+        })
+    };
+    let limits = [
+        free_in_cgroups().map(|free| threads(free, "the cgroup's pids.max (systemd's TasksMax)")),
+        free_for_user().map(|free| threads(free, "`ulimit -u` (libvirt's max_processes)")),
+        free_address_space_mib().map(address_space),
+    ];
+    match limits.into_iter().flatten().try_fold(u64::MAX, |least, spare| Ok(least.min(spare?))) {
+        Ok(spare) => Ok(spare.try_into().unwrap_or(usize::MAX)),
+        Err::<_, String>(why) => Err(io::Error::new(
+            io::ErrorKind::QuotaExceeded,
+            format!("cannot start a thread and leave the program enough: {why}; raise that limit"),
+        )),
+    }
+}
+
+fn first_number(path: impl AsRef<Path>) -> Option<u64> {
+    fs::read_to_string(path).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+/// The least that `pids.max` leaves in this process's cgroup and those above it.
+fn free_in_cgroups() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let group =
+        |prefix| groups.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(prefix));
+    let (mount, group) = match group("pids:/") {
+        Some(version_1) => ("/sys/fs/cgroup/pids", version_1),
+        None => ("/sys/fs/cgroup", group(":/")?),
+    };
+    let free = |group: &Path| {
+        let read = |name| first_number(Path::new(mount).join(group).join(name));
+        Some(read("pids.max")?.saturating_sub(read("pids.current")?))
+    };
+    Path::new(group).ancestors().filter_map(free).min()
+}
+
+/// What `RLIMIT_NPROC` leaves. It counts the threads of all the user's processes, and spares root.
+fn free_for_user() -> Option<u64> {
+    /// With this many free even if all the host's threads were the user's, nobody counts them.
+    const PLENTY: u64 = 64;
+    let user = Some(getuid()).filter(|user| !user.is_root())?.as_raw();
+    let limit = getrlimit(Resource::Nproc).current?;
+    let at_least = limit.saturating_sub(rustix::system::sysinfo().procs.into());
+    if at_least >= PLENTY {
+        return Some(at_least);
+    }
+    let threads_of = |process: fs::DirEntry| {
+        process.file_name().to_str()?.parse::<u32>().ok()?;
+        let status = fs::read(process.path().join("status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |key| {
+            let value = status.lines().find_map(|line| line.strip_prefix(key))?;
+            value.split_whitespace().next()?.parse::<u64>().ok()
+        };
+        field("Threads:").filter(|_| field("Uid:") == Some(user.into()))
+    };
+    Some(limit.saturating_sub(fs::read_dir("/proc").ok()?.flatten().filter_map(threads_of).sum()))
+}
+
+/// What `RLIMIT_AS` leaves.
+fn free_address_space_mib() -> Option<u64> {
+    let limit = getrlimit(Resource::As).current?;
+    let used = first_number("/proc/self/statm")? * PageSize::base().bytes() as u64;
+    Some(limit.saturating_sub(used) >> 20)
+}
