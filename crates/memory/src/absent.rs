@@ -12,6 +12,12 @@ use crate::pagemap;
 use crate::procfs::Own;
 use crate::{Backing, HostRange, Mapping, MappingUsage, PageSize, maps};
 
+/// How long a scan waits for `smaps`. A device's thread scans with locks held, and all its
+/// connections wait with it.
+pub(crate) const SHORT_WAIT: Duration = Duration::from_millis(20);
+/// How long the search for a long gap waits for `smaps`: well within a peer's stall timeout.
+pub(crate) const LONG_WAIT: Duration = Duration::from_secs(2);
+
 /// What says that a page of a mapping is zero.
 #[derive(Debug)]
 enum Witness {
@@ -33,7 +39,13 @@ impl Absence {
     const WORTHWHILE_BYTES: usize = 8 << 20;
 
     pub(crate) fn if_worthwhile(range: HostRange) -> Option<Self> {
-        (range.len() >= Self::WORTHWHILE_BYTES).then(|| Self { range, witnesses: Lookup::new() })
+        (range.len() >= Self::WORTHWHILE_BYTES)
+            .then(|| Self { range, witnesses: Lookup::default() })
+    }
+
+    /// The same range, with nothing found out yet.
+    pub(crate) fn renewed(&self) -> Self {
+        Self { range: self.range, witnesses: Lookup::default() }
     }
 
     /// Whether there can be a proof. An absent page of a private file mapping is the file's, and
@@ -43,17 +55,16 @@ impl Absence {
             && (mapping.backing == Backing::Anonymous || mapping.shared)
     }
 
-    /// Printing `smaps` walks the page tables. With hundreds of gigabytes in base pages that takes
-    /// so long that a peer would give up on the caller, which therefore goes on without proofs.
-    fn witnesses(&self) -> &[(Mapping, Witness)] {
-        const PATIENCE: Duration = Duration::from_secs(2);
+    /// Printing `smaps` walks the page tables, which takes seconds for hundreds of gigabytes in
+    /// base pages. After `patience` the caller goes on without proofs, and reads the pages.
+    fn witnesses(&self, patience: Duration) -> &[(Mapping, Witness)] {
         let range = self.range;
-        self.witnesses.get(PATIENCE, move || find_witnesses(range)).map_or(&[], Vec::as_slice)
+        self.witnesses.get(patience, move || find_witnesses(range)).map_or(&[], Vec::as_slice)
     }
 
     /// How many bytes at the start of `pages`, whole pages, are proven zero in one step.
-    pub(crate) fn proven_len(&self, pages: HostRange) -> usize {
-        let witnesses = self.witnesses();
+    pub(crate) fn proven_len(&self, pages: HostRange, patience: Duration) -> usize {
+        let witnesses = self.witnesses(patience);
         let first = pages.part(0, 1);
         let Some((mapping, witness)) = witnesses.iter().find(|(m, _)| m.range.overlaps(first))
         else {
@@ -76,7 +87,7 @@ impl Absence {
         absent: HostRange,
         visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
     ) -> Result<(), E> {
-        let witnesses = self.witnesses();
+        let witnesses = self.witnesses(SHORT_WAIT);
         let mut rest = absent;
         for (mapping, witness) in witnesses.iter().filter(|(m, _)| m.range.overlaps(absent)) {
             let part = mapping.clip(rest);
@@ -196,6 +207,7 @@ mod tests {
                 Ok::<(), ()>(())
             };
             let absence = Absence::if_worthwhile(range).unwrap();
+            absence.witnesses(LONG_WAIT);
             absence.classify(range.part(0, 4 * page), &mut record).unwrap();
             assert!(matches!(proven[..], [_, false, false, _]));
             assert!(memory.layout().mappings()[0].shared || (proven[0] && proven[3]));

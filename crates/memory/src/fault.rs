@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
 
-use crate::{Backing, FileId, HostAddr, HostRange, Mapping, PageSize};
+use crate::{Backing, FileId, HostAddr, HostRange, Mapping, PageSize, unbacked};
 
 /// What a page is about to be used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,13 +86,13 @@ pub(crate) fn populate(mapping: &Mapping, range: HostRange, intent: Intent) -> i
         Err(Errno::INVAL) if mapping.backing != Backing::Unknown => Ok(()),
         other => other,
     }
-    .map_err(|errno| explain(errno, range))
+    .map_err(|errno| explain(errno, mapping, range))
 }
 
 #[cold]
-fn explain(errno: Errno, range: HostRange) -> io::Error {
+fn explain(errno: Errno, mapping: &Mapping, range: HostRange) -> io::Error {
     let cause = match errno {
-        Errno::FAULT => "its huge-page pool is empty, or its file is cut short or has no space",
+        Errno::FAULT => return unbacked::diagnose(mapping, range),
         Errno::NOMEM => "the host is out of memory, or it is no longer mapped",
         Errno::INVAL => "its protection forbids the access",
         _ => return errno.into(),

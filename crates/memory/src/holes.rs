@@ -19,19 +19,15 @@ pub(crate) struct SparseFile(Option<OwnedFd>);
 
 impl SparseFile {
     pub(crate) fn behind(usage: &MappingUsage) -> Option<Self> {
-        let (id, _) = usage.mapping.file()?;
         if usage.transparent_eligible && !collapsing_keeps_data_visible(usage) {
             return None;
         }
-        let range = usage.mapping.range;
-        // This link works only with privilege, and a memfd has no path, so look among the
-        // program's descriptors too.
-        let link = format!("/proc/self/map_files/{:x}-{:x}", range.start().0, range.end().0);
-        let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-        let mut candidates = [PathBuf::from(link), usage.name.clone()]
-            .into_iter()
-            .chain(descriptors.map(|entry| entry.path()).filter(|path| leads_to(path, usage)));
-        candidates.find_map(|path| reopen(&path, id, usage)).map(|file| Self(Some(file)))
+        let handle = handle_behind(usage)?;
+        let is_tmpfs = i128::from(fstatfs(&handle).ok()?.f_type) == i128::from(libc::TMPFS_MAGIC);
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        is_tmpfs
+            .then(|| open(link_to(&handle), flags, Mode::empty()).ok())?
+            .map(|file| Self(Some(file)))
     }
 
     /// How many bytes from `position` on are certainly a hole. Swapped pages count as data.
@@ -59,18 +55,30 @@ fn leads_to(link: &Path, usage: &MappingUsage) -> bool {
     fs::read_link(link).is_ok_and(|target| target == usage.name)
 }
 
-fn reopen(path: &Path, id: FileId, usage: &MappingUsage) -> Option<OwnedFd> {
-    // Opening and closing with O_PATH has no effect on a file, whatever it turns out to be.
-    let handle = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let link = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
-    let status = fstat(&handle).ok()?;
-    // The name matters too: System V segments number their inodes apart from memfds.
-    let is_it = FileId { device: status.st_dev, inode: status.st_ino } == id
-        && leads_to(&link, usage)
-        && FileType::from_raw_mode(status.st_mode) == FileType::RegularFile
-        && i128::from(fstatfs(&handle).ok()?.f_type) == i128::from(libc::TMPFS_MAGIC);
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-    is_it.then(|| open(&link, flags, Mode::empty()).ok())?
+fn link_to(handle: &OwnedFd) -> PathBuf {
+    PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+}
+
+/// An `O_PATH` descriptor of the regular file that is mapped. Opening and closing one has no
+/// effect on a file, whatever it turns out to be.
+pub(crate) fn handle_behind(usage: &MappingUsage) -> Option<OwnedFd> {
+    let ((id, _), range) = (usage.mapping.file()?, usage.mapping.range);
+    // This link works only with privilege, and a memfd has no path, so look among the
+    // program's descriptors too.
+    let link = format!("/proc/self/map_files/{:x}-{:x}", range.start().0, range.end().0);
+    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let mut candidates = [PathBuf::from(link), usage.name.clone()]
+        .into_iter()
+        .chain(descriptors.map(|entry| entry.path()).filter(|path| leads_to(path, usage)));
+    candidates.find_map(|path| {
+        let handle = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let status = fstat(&handle).ok()?;
+        // The name matters too: System V segments number their inodes apart from memfds.
+        let is_it = FileId { device: status.st_dev, inode: status.st_ino } == id
+            && leads_to(&link_to(&handle), usage)
+            && FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
+        is_it.then_some(handle)
+    })
 }
 
 /// Whether anybody, this process included, may hold a record lock on the file.

@@ -1,58 +1,66 @@
 //! An answer that may take too long to wait for.
 
-use std::sync::{Arc, Once, OnceLock, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
-use crate::spawn_quiet;
+use crate::thread::spawn_quiet;
 
 /// Found once, on a thread of its own. Callers make do without it until it is there.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Lookup<T> {
-    started: Once,
-    answer: Arc<OnceLock<T>>,
+    /// When the thread started; `None` inside if it could not.
+    started: OnceLock<Option<Instant>>,
+    shared: Arc<(OnceLock<T>, Mutex<()>, Condvar)>,
 }
 
 impl<T: Send + Sync + 'static> Lookup<T> {
-    pub(crate) fn new() -> Self {
-        Self { started: Once::new(), answer: Arc::default() }
-    }
-
-    /// The first call starts `find`. Nobody waits beyond `patience` from then.
+    /// The first call starts `find`. Each call waits until `patience` after that start at most.
     pub(crate) fn get(
         &self,
         patience: Duration,
         find: impl FnOnce() -> T + Send + 'static,
     ) -> Option<&T> {
-        self.started.call_once(|| {
-            let (answer, (done, finished)) = (self.answer.clone(), mpsc::channel());
+        let started = self.started.get_or_init(|| {
+            let shared = self.shared.clone();
             let finder = spawn_quiet("pf-lookup", move || {
+                let (answer, lock, found) = &*shared;
                 answer.get_or_init(find);
-                done.send(())
+                drop(lock.lock());
+                found.notify_all();
             });
-            if let (Ok(finder), Ok(())) = (finder, finished.recv_timeout(patience)) {
-                let _ = finder.join();
-            }
+            finder.ok().map(|_| Instant::now())
         });
-        self.answer.get()
+        let (answer, lock, found) = &*self.shared;
+        if answer.get().is_none()
+            && let Some(left) = patience.checked_sub((*started)?.elapsed())
+        {
+            let guard = lock.lock().unwrap_or_else(PoisonError::into_inner);
+            drop(found.wait_timeout_while(guard, left, |()| answer.get().is_none()));
+        }
+        answer.get()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::*;
 
-    #[test]
-    fn a_quick_answer_is_waited_for() {
-        assert_eq!(Lookup::new().get(Duration::from_secs(60), || 7), Some(&7));
-    }
+    const LONG: Duration = Duration::from_secs(60);
 
     #[test]
-    fn a_slow_answer_holds_nobody_up_and_is_used_later() {
-        let (lookup, (release, held)) = (Lookup::new(), mpsc::channel());
-        assert_eq!(lookup.get(Duration::from_millis(1), move || held.recv().unwrap()), None);
-        assert_eq!(lookup.get(Duration::MAX, || 0), None);
-        release.send(7).unwrap();
-        lookup.answer.wait();
-        assert_eq!(lookup.get(Duration::MAX, || 0), Some(&7));
+    fn a_caller_that_waits_long_holds_up_none_that_may_not() {
+        let (lookup, (release, held)) = (Lookup::default(), mpsc::channel());
+        let (begins, has_begun) = mpsc::channel();
+        std::thread::scope(|scope| {
+            let find = move || begins.send(()).map(|()| held.recv().unwrap()).unwrap();
+            let patient = scope.spawn(|| lookup.get(LONG, find).copied());
+            has_begun.recv().unwrap();
+            assert_eq!(lookup.get(Duration::from_millis(1), || 0), None);
+            release.send(7).unwrap();
+            assert_eq!(patient.join().unwrap(), Some(7));
+        });
+        assert_eq!(lookup.get(Duration::ZERO, || 0), Some(&7));
     }
 }

@@ -107,6 +107,8 @@ pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result
 
 /// Write-protects `pages`, which a userfaultfd in asynchronous mode must watch. `on_empty` gets
 /// runs that had neither a page nor a swap entry: once protected, they look like swap.
+///
+/// Never pass hugetlb memory: where it has no page table, Linux 6.7 to 7.1 hang for good.
 pub fn protect_all(pages: HostRange, mut on_empty: impl FnMut(HostRange)) -> io::Result<()> {
     /// 1 GiB of 4 KiB pages, which takes milliseconds.
     const STEP_ORDER: u32 = 18;
@@ -157,4 +159,28 @@ fn pages_swapped_out() -> Option<u64> {
 pub fn protect_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
     let scan = PageScan::protecting(WRITTEN, WRITTEN);
     scan.walk(Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+}
+
+/// Like [`protect_written`], but leaves the runs unprotected.
+pub fn find_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
+    let scan = PageScan { flags: ONLY_IF_WATCHED, ..PageScan::protecting(WRITTEN, WRITTEN) };
+    scan.walk(Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+}
+
+/// What the page table has for a page that is not mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    /// Nothing, so no write protection either.
+    Empty,
+    /// A swap entry, or a marker that keeps the write protection.
+    SwapOrMarker,
+}
+
+/// Gives `visit` the runs of `pages` that are not mapped.
+pub fn find_unmapped(pages: HostRange, mut visit: impl FnMut(HostRange, Entry)) -> io::Result<()> {
+    let scan =
+        PageScan { inverted: PRESENT, all_of: PRESENT, reported: SWAPPED, ..PageScan::default() };
+    scan.walk(Own::Pagemap.descriptor()?, pages, |run, categories| {
+        visit(run, if categories == 0 { Entry::Empty } else { Entry::SwapOrMarker });
+    })
 }

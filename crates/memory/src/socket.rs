@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use crate::span::Span;
+use crate::unbacked::note_socket_fault;
 
 /// The most pieces that one [`send`] or [`receive`] takes; it ignores the rest.
 pub const IOV_MAX: usize = libc::UIO_MAXIOV as usize;
@@ -24,7 +25,11 @@ enum Bytes<'a, S> {
     Memory(Span<'a>),
 }
 
-impl<S: AsRef<[u8]>> Bytes<'_, S> {
+impl<'a, S: AsRef<[u8]>> Bytes<'a, S> {
+    fn span(&self) -> Option<Span<'a>> {
+        if let Self::Memory(span) = self { Some(*span) } else { None }
+    }
+
     fn len(&self) -> usize {
         match self {
             Self::Slice(slice) => slice.as_ref().len(),
@@ -139,13 +144,26 @@ impl<'a> Target<'a> {
 pub fn send(socket: BorrowedFd<'_>, sources: &[Source<'_>]) -> io::Result<usize> {
     let pieces = sources.iter().map(Source::iovec);
     // SAFETY: a source borrows what keeps its bytes mapped, and `sendmsg` only reads them.
-    unsafe { transfer(libc::SYS_sendmsg, socket, pieces, libc::MSG_NOSIGNAL) }
+    let sent = unsafe { transfer(libc::SYS_sendmsg, socket, pieces, libc::MSG_NOSIGNAL) };
+    if is_fault(&sent) {
+        note_socket_fault(sources.iter().find_map(|source| source.0.span()?.load().err()));
+    }
+    sent
 }
 
 /// Receives into `targets` in one `recvmsg`, and says how many bytes came.
 pub fn receive(socket: BorrowedFd<'_>, targets: &mut [Target<'_>]) -> io::Result<usize> {
+    let pieces = targets.iter_mut().map(Target::iovec);
     // SAFETY: a target is a unique borrow, or a part of a `Memory`, to which no reference exists.
-    unsafe { transfer(libc::SYS_recvmsg, socket, targets.iter_mut().map(Target::iovec), 0) }
+    let received = unsafe { transfer(libc::SYS_recvmsg, socket, pieces, 0) };
+    if is_fault(&received) {
+        note_socket_fault(targets.iter().find_map(|target| target.0.span()?.store().err()));
+    }
+    received
+}
+
+fn is_fault(outcome: &io::Result<usize>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 
 /// Makes the raw call, because libc's wrappers are points where a thread can be cancelled.

@@ -97,7 +97,8 @@ impl Memory {
     ///
     /// # Safety
     /// Whenever the memory is accessed, `range` is mapped as it is now and no Rust reference to
-    /// the bytes exists. A userfaultfd for it is registered before the first access, or never.
+    /// the bytes exists. A userfaultfd for it is registered before the first access, or the
+    /// memory is [`renewed`](Self::renewed) afterwards.
     pub unsafe fn foreign(
         range: HostRange,
         owner: Box<dyn Any + Send + Sync>,
@@ -126,6 +127,19 @@ impl Memory {
         let page_size = if is_scattered { memory.table.page_size() } else { layout.page_size() };
         let table = memory.table.slice(offset, len, page_size);
         Ok(Self::assemble(table, layout, absences, Box::new(Arc::clone(memory))))
+    }
+
+    /// The same bytes, without what `memory` has learnt about its absent pages. That goes stale
+    /// when a userfaultfd begins to supply them.
+    pub fn renewed(memory: &Arc<Self>) -> Self {
+        let mut last: Option<(&Arc<Absence>, Arc<Absence>)> = None;
+        let absences = memory.extents.iter().map(|extent| {
+            let old = extent.absence.as_ref()?;
+            last.take_if(|(seen, _)| !Arc::ptr_eq(seen, old));
+            Some(last.get_or_insert_with(|| (old, Arc::new(old.renewed()))).1.clone())
+        });
+        let (table, layout) = (memory.table.clone(), memory.layout.clone());
+        Self::assemble(table, layout, absences, Box::new(Arc::clone(memory)))
     }
 
     /// Joins `parts` into one memory with a table of `page_size`, which begins `first_offset`

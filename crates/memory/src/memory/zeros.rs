@@ -2,8 +2,10 @@
 
 use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use super::Memory;
+use crate::absent::{LONG_WAIT, SHORT_WAIT};
 use crate::fault::{self, WINDOW_PAGES};
 use crate::span::Span;
 use crate::{HostRange, PageSize};
@@ -31,9 +33,12 @@ impl Memory {
 
     /// How many bytes from `offset` on are absent pages that are known to be zero. It reads none,
     /// and costs one step however many there are. The run may go on in the next mapping.
+    ///
+    /// The first proof takes a look at the whole process. This call waits up to 2 s for that, so
+    /// hold no lock. The other calls wait 20 ms at most, and read absent pages in the meantime.
     pub fn absent_len(&self, offset: usize) -> usize {
         let rest = self.len().checked_sub(offset).and_then(|len| self.spans(offset, len));
-        rest.and_then(|mut spans| spans.next()).map_or(0, |(_, span)| absent_len(span))
+        rest.and_then(|mut spans| spans.next()).map_or(0, |(_, span)| absent_len(span, LONG_WAIT))
     }
 
     /// Whether every byte of the range reads as zero.
@@ -63,13 +68,13 @@ impl Memory {
     }
 }
 
-fn absent_len(span: Span<'_>) -> usize {
+fn absent_len(span: Span<'_>, patience: Duration) -> usize {
     let pages = span.range().align_inward(PageSize::base());
     // Looking for a proof is costly at first, so make sure that there is a need.
     let may_be_absent =
         || pages.start() == span.range().start() && !fault::is_resident(pages.part(0, 1));
     (span.absence().filter(|_| span.mapping().readable && !pages.is_empty() && may_be_absent()))
-        .map_or(0, |absence| absence.proven_len(pages))
+        .map_or(0, |absence| absence.proven_len(pages, patience))
 }
 
 /// Cuts `span` at page boundaries into stretches, and tells `visit`, in order, which are zero.
@@ -100,7 +105,7 @@ fn classify(
         }
         // After a window without a page, the gap may be a terabyte.
         if !pages.contains(&1) && !rest.is_empty() {
-            let gap = rest.part(0, absent_len(span.clip(rest)));
+            let gap = rest.part(0, absent_len(span.clip(rest), SHORT_WAIT));
             if !gap.is_empty() {
                 settle(gap, true)?;
             }

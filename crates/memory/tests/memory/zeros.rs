@@ -192,9 +192,17 @@ fn pages_missing_under_userfaultfd_are_not_zero() {
 }
 
 #[test]
+fn renewed_memory_notices_a_userfaultfd_that_came_after_the_first_proof() {
+    let memory = Arc::new(Arena::new(SIZE).memory());
+    assert_eq!(memory.absent_len(0), SIZE);
+    let Some(()) = need("userfaultfd", serve_marks(memory.range().unwrap())) else { return };
+    assert_finds_marks(&Memory::renewed(&memory));
+}
+
+#[test]
 fn a_forked_child_asks_about_its_own_pages() {
     let memory = Memory::allocate(SIZE, Pages::Plain).unwrap();
-    assert!(memory.is_zero(0, SIZE).unwrap());
+    assert_eq!(memory.absent_len(0), SIZE);
     assert!(in_fork(|| {
         mark(&memory);
         assert_finds_marks(&memory);
@@ -211,6 +219,7 @@ fn absent_pages_that_are_known_to_be_zero_stay_absent() {
             advise(shared.range().unwrap(), Advice::LinuxNoHugepage);
             for memory in [Memory::allocate(SIZE, Pages::Plain).unwrap(), shared].map(Arc::new) {
                 mark(&memory);
+                assert_eq!(memory.absent_len(0), page());
                 assert_finds_marks(&memory);
                 assert!(Memory::slice(&memory, 3 * MIB + 1, MIB).unwrap().is_zero(0, MIB).unwrap());
                 memory.clear(7, SIZE - 9).unwrap();
@@ -239,7 +248,7 @@ fn clearing_does_not_write_to_pages_that_are_zero() {
 fn looking_for_holes_keeps_the_programs_locks() {
     let file = memfd(SIZE);
     fcntl_lock(&file, FlockOperation::LockExclusive).unwrap();
-    assert!(map(&file, FileAccess::Shared).is_zero(0, SIZE).unwrap());
+    assert_eq!(map(&file, FileAccess::Shared).absent_len(0), SIZE);
     assert!(in_fork(|| fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive).is_err()));
 }
 

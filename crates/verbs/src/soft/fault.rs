@@ -26,10 +26,7 @@ impl Fault {
 
     /// Registered memory could not be read or written.
     pub(super) fn memory(error: io::Error) -> Self {
-        let why = format!(
-            "registered memory is unmapped or cannot be backed ({error}); \
-             is the huge-page pool empty, or the file system full?"
-        );
+        let why = pageferry_memory::explain_fault(error);
         Self { tell: Some(Termination::MEMORY), ..Self::local(why) }
     }
 
