@@ -97,7 +97,7 @@ impl Incoming {
             Ok(target) => target,
             Err(cause) => return Err(decline(&mut self.channel, cause)),
         };
-        let (outcome, cause) = take_over(&mut target, vm, self.settings.stall_timeout);
+        let (outcome, cause) = take_over(&mut target, ram, vm, self.settings.stall_timeout);
         let arrival = Arrival { total: self.began.elapsed() };
         // Only now, with the guest running or given up, are the regions released.
         match (outcome, &cause) {
@@ -111,6 +111,7 @@ impl Incoming {
 
 fn take_over(
     target: &mut Target<'_>,
+    ram: &Ram,
     vm: &mut dyn Vm,
     patience: Duration,
 ) -> (Outcome, Option<Error>) {
@@ -121,10 +122,7 @@ fn take_over(
                 target.channel().patience = patience.saturating_mul(Writer::BACKLOG);
                 target.receive().map(|bytes| message = bytes).map_err(Error::from)
             }
-            Destination::Load => match Message::parse(&message) {
-                Ok(Message::State(saved)) => vm.load(saved).map_err(Error::hook("load the state")),
-                _ => Err(Error::Protocol),
-            },
+            Destination::Load => load(&message, target.channel(), ram, vm),
             Destination::SendLoaded => {
                 let channel = target.channel();
                 (channel.patience, channel.cancel) = (patience, Cancel::default());
@@ -141,4 +139,12 @@ fn take_over(
         };
         state = state.next(Event::of(result, &mut cause));
     }
+}
+
+fn load(message: &[u8], channel: &mut Channel, ram: &Ram, vm: &mut dyn Vm) -> Result<()> {
+    let Message::State(saved) = Message::parse(message)? else { return Err(Error::Protocol) };
+    vm.load(saved).map_err(Error::hook("load the state"))?;
+    ram.check_is_still(vm.current_ram())?;
+    // A source that has gone meanwhile cannot have committed, so that is no cause for doubt.
+    Ok(channel.poll()?)
 }

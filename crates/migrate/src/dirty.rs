@@ -10,11 +10,14 @@ use crate::GuestRange;
 const WORD: usize = u64::BITS as usize;
 
 /// A set of the guest's base pages, which a [`DirtyTracker`](crate::DirtyTracker) adds to by
-/// address. Addresses outside the guest's memory are ignored.
+/// address. A whole page outside the guest's [`Ram`](crate::Ram) makes the migration fail: the
+/// guest has memory that would be left behind.
 #[derive(Debug)]
 pub struct DirtyPages {
     page: usize,
     regions: Vec<(GuestRange, Vec<u64>)>,
+    /// The start of the first range that reached outside the regions.
+    pub(crate) stray: Option<GuestAddress>,
 }
 
 impl DirtyPages {
@@ -22,17 +25,27 @@ impl DirtyPages {
     pub fn new(layout: &[GuestRange]) -> Self {
         let page = PageSize::base().bytes();
         let bits = |region: &GuestRange| (*region, vec![0; region.len.div_ceil(page * WORD)]);
-        Self { page, regions: layout.iter().map(bits).collect() }
+        Self { page, regions: layout.iter().map(bits).collect(), stray: None }
     }
 
     /// Adds every page that holds a byte of `range`.
     pub fn mark(&mut self, range: GuestRange) {
+        self.mark_pages_of(self.page, range);
+    }
+
+    /// Less than one page of `page_len` may be outside, since a region may end within a page.
+    fn mark_pages_of(&mut self, page_len: usize, range: GuestRange) {
+        let mut outside = range.len;
         for (region, words) in &mut self.regions {
             if let Some(Range { start, end }) = region.offsets_of(range) {
+                outside = outside.saturating_sub(end - start);
                 for (index, mask) in masks(start / self.page..end.div_ceil(self.page)) {
                     words[index] |= mask;
                 }
             }
+        }
+        if outside >= page_len {
+            self.stray.get_or_insert(range.start);
         }
     }
 
@@ -42,7 +55,10 @@ impl DirtyPages {
         for run in runs(bitmap) {
             let offset = (run.start as u64).saturating_mul(page_len as u64);
             let start = GuestAddress(start.0.saturating_add(offset));
-            self.mark(GuestRange { start, len: run.len().saturating_mul(page_len) });
+            self.mark_pages_of(
+                page_len,
+                GuestRange { start, len: run.len().saturating_mul(page_len) },
+            );
         }
     }
 
@@ -65,6 +81,17 @@ impl DirtyPages {
         let end = if offsets.end == region.len { offsets.end + self.page - 1 } else { offsets.end };
         for (index, mask) in masks(offsets.start.div_ceil(self.page)..end / self.page) {
             words[index] &= !mask;
+        }
+    }
+
+    /// Keeps only the pages that are also in `other`, which has the same layout, and takes those
+    /// out of `other`.
+    pub(crate) fn claim_from(&mut self, other: &mut Self) {
+        for ((_, own), (_, others)) in self.regions.iter_mut().zip(&mut other.regions) {
+            for (own, other) in own.iter_mut().zip(others) {
+                *own &= *other;
+                *other &= !*own;
+            }
         }
     }
 

@@ -64,6 +64,13 @@ pub enum Error {
          or check that the VMM implements `throttle`"
     )]
     NotConverging { bytes: u64, max_downtime: Duration },
+    #[error(
+        "{what} is not the memory that is being moved, at guest address {address:#x}: make the \
+         `Ram` and the tracker from the guest's present memory, and plug none in meanwhile"
+    )]
+    OtherMemory { what: &'static str, address: u64 },
+    #[error("{what} has {len} bytes, but must have less than 64 MiB")]
+    TooLong { what: &'static str, len: usize },
     #[error("cannot {action}: {cause}")]
     Hook { action: &'static str, cause: AnyError },
     #[error("{before}; then it could not be resumed, so it is still paused: {cause}")]

@@ -87,6 +87,11 @@ impl<'a> Message<'a> {
         }
     }
 
+    /// Refuses `bytes` of a VMM's own that no message holds.
+    pub(crate) fn check_len(what: &'static str, bytes: &[u8]) -> Result<()> {
+        if bytes.len() < 64 << 20 { Ok(()) } else { Err(Error::TooLong { what, len: bytes.len() }) }
+    }
+
     /// Fails unless `bytes` are this message.
     pub(crate) fn expect_in(&self, bytes: &[u8]) -> Result<()> {
         if Message::parse(bytes)? == *self { Ok(()) } else { Err(Error::Protocol) }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pageferry_verbs::chunked::{Channel, Counters};
 use pageferry_verbs::{Device, Traffic};
 
-use crate::{Cancel, HookResult, Pinning};
+use crate::{Cancel, HookResult, Pinning, Ram};
 
 /// The VMM's part in a migration. The hooks run on the thread that sends or receives, and each
 /// must return within the other host's [`stall_timeout`](Migration::stall_timeout).
@@ -31,6 +31,12 @@ pub trait Vm {
     /// Without it, a guest that writes faster than the link carries cannot move.
     fn throttle(&mut self, percent: u8) {
         let _ = percent;
+    }
+
+    /// The guest's memory as it is now, from a VMM that can plug memory in or out. It is asked
+    /// while the guest is paused, and the guest stays unless this is what was moved.
+    fn current_ram(&self) -> Option<Ram> {
+        None
     }
 }
 

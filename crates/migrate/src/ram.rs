@@ -23,6 +23,11 @@ pub struct GuestRange {
 }
 
 impl GuestRange {
+    /// The addresses at `offsets` from its start.
+    pub(crate) fn part(self, offsets: Range<usize>) -> Self {
+        Self { start: GuestAddress(self.start.0 + offsets.start as u64), len: offsets.len() }
+    }
+
     /// The part of `other` that is in this range, as offsets from its start.
     pub(crate) fn offsets_of(self, other: Self) -> Option<Range<usize>> {
         let offset = |address: u64| {
@@ -52,7 +57,7 @@ pub struct Ram {
 }
 
 impl Ram {
-    /// The regions of `memory`. If a userfaultfd is to supply its pages, register that first.
+    /// The regions of `memory`.
     pub fn new<B: Bitmap + Send + Sync + 'static>(memory: &GuestMemoryMmap<B>) -> Result<Self> {
         let mut ram = Self::default();
         for region in memory.iter() {
@@ -111,6 +116,39 @@ impl Ram {
         Err(Error::Layout { index, at_source: describe(source), at_destination: describe(own) })
     }
 
+    /// Each stretch of host addresses, with the guest address of its start.
+    pub(crate) fn placement(&self) -> impl Iterator<Item = (GuestAddress, HostRange)> {
+        self.layout.iter().zip(&self.parts).flat_map(|(region, part)| {
+            part.table().runs().scan(region.start.0, |next, run| {
+                let start = std::mem::replace(next, next.saturating_add(run.len() as u64));
+                Some((GuestAddress(start), run))
+            })
+        })
+    }
+
+    /// Fails unless `other` puts the same host addresses at the same guest addresses.
+    pub(crate) fn check_is(
+        &self,
+        what: &'static str,
+        other: impl Iterator<Item = (GuestAddress, HostRange)>,
+    ) -> Result<()> {
+        let (own, other) = (joined(self.placement()), joined(other));
+        let differs = |&index: &usize| own.get(index) != other.get(index);
+        let Some(index) = (0..own.len().max(other.len())).find(differs) else { return Ok(()) };
+        let starts = [own.get(index), other.get(index)].into_iter().flatten();
+        Err(Error::OtherMemory { what, address: starts.map(|(at, _)| at.0).min().unwrap_or(0) })
+    }
+
+    /// Fails if the VMM says that its guest's memory is no longer this.
+    pub(crate) fn check_is_still(&self, now: Option<Self>) -> Result<()> {
+        now.map_or(Ok(()), |now| self.check_is("the guest's memory", now.placement()))
+    }
+
+    /// The same memory through `parts`, which are renewed views of its own.
+    pub(crate) fn through(&self, parts: Vec<Arc<Memory>>) -> Self {
+        Self { parts, ..self.clone() }
+    }
+
     /// Long runs that are zero and may have no pages, as `(region, offsets)`. None is touched.
     pub(crate) fn untouched_runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         let absent = (self.parts.iter().enumerate())
@@ -119,6 +157,20 @@ impl Ram {
             .flat_map(|(index, file)| file.zero_runs().map(|run| (*index, run)));
         absent.chain(holes)
     }
+}
+
+/// Sorts stretches, and joins those that follow each other in the guest and on the host.
+fn joined(all: impl Iterator<Item = (GuestAddress, HostRange)>) -> Vec<(GuestAddress, HostRange)> {
+    let mut all: Vec<_> = all.collect();
+    all.sort_by_key(|(start, _)| *start);
+    all.dedup_by(|(start, run), (last_start, last)| {
+        let follows = last.end() == run.start() && start.0 - last_start.0 == last.len() as u64;
+        if follows {
+            *last = HostRange::between(last.start(), run.end());
+        }
+        follows
+    });
+    all
 }
 
 fn absent_runs(memory: &Memory) -> impl Iterator<Item = Range<usize>> {
@@ -138,7 +190,7 @@ fn absent_runs(memory: &Memory) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-fn host_range<B: Bitmap>(mapping: &MmapRegion<B>) -> HostRange {
+pub(crate) fn host_range<B: Bitmap>(mapping: &MmapRegion<B>) -> HostRange {
     let start = mapping.as_ptr().expose_provenance();
     HostRange::between(HostAddr(start), HostAddr(start + mapping.size()))
 }

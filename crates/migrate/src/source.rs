@@ -30,17 +30,26 @@ impl Migration {
         ram.take_zeroed();
         let channel = Channel::connect(&self.device, to);
         let mut channel = self.configure(channel.map_err(|error| Failure::Stayed(error.into()))?);
-        let outcome = self.greet(&mut channel, ram).map_err(Failure::Stayed).and_then(|writer| {
-            let (dirty, progress) = (DirtyPages::new(ram.layout()), Progress::default());
-            Departure { settings: self, ram, tracker, vm, writer, dirty, progress }.run(began)
-        });
+        let outcome =
+            self.greet(&mut channel, ram, tracker).map_err(Failure::Stayed).and_then(|writer| {
+                let ram = &ram.through(writer.parts().to_vec());
+                let (dirty, progress) = (DirtyPages::new(ram.layout()), Progress::default());
+                Departure { settings: self, ram, tracker, vm, writer, dirty, progress }.run(began)
+            });
         if let Err(Failure::Stayed(cause)) = &outcome {
             channel.abort(&cause.to_string());
         }
         outcome
     }
 
-    fn greet<'a>(&self, channel: &'a mut Channel, ram: &Ram) -> Result<Writer<'a>> {
+    fn greet<'a>(
+        &self,
+        channel: &'a mut Channel,
+        ram: &Ram,
+        tracker: &dyn DirtyTracker,
+    ) -> Result<Writer<'a>> {
+        tracker.check_tracks(ram)?;
+        Message::check_len("the description", &self.description)?;
         let hello = Message::Hello { layout: ram.layout.clone(), description: &self.description };
         channel.send(&hello.to_bytes())?;
         Message::Welcome.expect_in(&channel.receive()?)?;
@@ -71,7 +80,10 @@ impl Departure<'_> {
                 Source::SendState => self.send_rest(),
                 Source::AwaitLoaded => self.expect(&Message::Loaded),
                 Source::SendCommit => {
-                    self.writer.channel().cancel = Cancel::default();
+                    // Giving up from here on brings only doubt, so a slow `resume` gets longer.
+                    let channel = self.writer.channel();
+                    channel.patience = channel.patience.saturating_mul(Writer::BACKLOG);
+                    channel.cancel = Cancel::default();
                     self.writer.send(&Message::Commit.to_bytes()).map_err(Error::from)
                 }
                 Source::AwaitRunning => self.expect(&Message::Running),
@@ -117,6 +129,9 @@ impl Departure<'_> {
         let mut precopy = Precopy::new(self.settings.max_downtime, asked.elapsed());
         loop {
             let round = self.send_round()?;
+            if self.progress.round == 1 && self.settings.device.attributes().pins() {
+                self.writer.stage_writes()?;
+            }
             let step = precopy.handle_round(round);
             tracing::debug!(?round, ?step, "pre-copy");
             match step {
@@ -169,14 +184,23 @@ impl Departure<'_> {
         self.writer.sync()?;
         let (sent_bytes, elapsed) = (progress.round_bytes, began.elapsed());
         self.dirty.clear();
-        self.tracker.collect(&mut self.dirty).map_err(Error::Tracker)?;
+        self.collect()?;
         Ok(Round { sent_bytes, elapsed, dirty_bytes: self.dirty.bytes() })
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        self.tracker.collect(&mut self.dirty).map_err(Error::Tracker)?;
+        let what = "the memory that the guest wrote to";
+        self.dirty.stray.map_or(Ok(()), |at| Err(Error::OtherMemory { what, address: at.0 }))
     }
 
     fn send_rest(&mut self) -> Result<()> {
         // Saving a device may write to the guest's memory, so it comes first.
         let state = self.vm.save().map_err(Error::hook("save the state"))?;
-        self.tracker.collect(&mut self.dirty).map_err(Error::Tracker)?;
+        Message::check_len("the saved state", &state)?;
+        self.ram.check_is_still(self.vm.current_ram())?;
+        self.tracker.check_tracks(self.ram)?;
+        self.collect()?;
         self.dirty.runs().try_for_each(|(region, run)| self.writer.write(region, run))?;
         if self.settings.cancel.is_cancelled() {
             return Err(Error::Cancelled);

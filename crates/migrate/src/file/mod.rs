@@ -7,6 +7,7 @@
 mod holes;
 mod receive;
 mod send;
+mod unchanged;
 
 use std::fs::File;
 use std::io;

@@ -1,11 +1,12 @@
 //! The end that has the file.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use super::unchanged::Fingerprint;
 use super::{DENSE_FILE, SPARSE_FILE, cannot, holes, map};
 use crate::error::{Error, Failure, Result};
 use crate::{DirtyPages, DirtyTracker, GuestRange, HookResult, Migration, Ram, Report, Vm};
@@ -30,8 +31,11 @@ impl Sender {
         let len = usize::try_from(before.len()).ok().filter(|_| before.is_file() && !hides_bytes());
         let len = len.ok_or(io::Error::other("it is not a regular file"));
         let ram = map(&file, path, len.map_err(cannot("send", path))?, libc::PROT_READ)?;
-        let holes = Holes(holes::find(&file, before.len()).map_err(cannot("read", path))?);
-        Ok(Self { original: Original { file, path: path.to_owned(), before }, ram, holes })
+        let before = Fingerprint::of(&file).map_err(cannot("read", path))?;
+        let holes = Holes(holes::find(&file, ram.total_bytes()).map_err(cannot("read", path))?);
+        let original =
+            Original { file, path: path.to_owned(), mapped_bytes: ram.total_bytes(), before };
+        Ok(Self { original, ram, holes })
     }
 
     /// The file's length.
@@ -78,13 +82,14 @@ impl DirtyTracker for Holes {
 struct Original {
     file: File,
     path: PathBuf,
-    before: Metadata,
+    mapped_bytes: u64,
+    before: Fingerprint,
 }
 
 impl Original {
     fn check_unchanged(&self) -> Result<()> {
-        let now = self.file.metadata().map_err(cannot("read", &self.path))?;
-        if (now.len(), now.modified().ok()) == (self.before.len(), self.before.modified().ok()) {
+        let is_as_long = self.file.metadata().is_ok_and(|now| now.len() == self.mapped_bytes);
+        if is_as_long && self.before.matches(&self.file).map_err(cannot("read", &self.path))? {
             return Ok(());
         }
         let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");

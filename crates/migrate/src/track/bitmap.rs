@@ -5,7 +5,8 @@ use std::io;
 use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
-use crate::{DirtyPages, DirtyTracker};
+use crate::ram::host_range;
+use crate::{DirtyPages, DirtyTracker, Error, Ram};
 
 /// Reads and resets vm-memory's own bitmaps. They see emulated devices, but not a hardware
 /// processor: under KVM use `KvmTracker`, which includes this.
@@ -39,6 +40,11 @@ impl DirtyTracker for BitmapTracker {
     }
 
     fn stop(&mut self) {}
+
+    fn check_tracks(&self, ram: &Ram) -> Result<(), Error> {
+        let placed = self.0.iter().map(|region| (region.start_addr(), host_range(region)));
+        ram.check_is("the tracker's memory", placed)
+    }
 }
 
 /// The bitmap does not tell, but only one power of two fits its size and its number of bits.

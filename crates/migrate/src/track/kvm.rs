@@ -10,7 +10,7 @@ use pageferry_verbs::memory::PageSize;
 use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
-use crate::{BitmapTracker, DirtyPages, DirtyTracker};
+use crate::{BitmapTracker, DirtyPages, DirtyTracker, Error, Ram};
 
 /// KVM's dirty log, merged with vm-memory's bitmaps so that emulated devices count too. KVM logs
 /// base pages even under huge pages.
@@ -22,6 +22,8 @@ pub struct KvmTracker {
     vm: Arc<VmFd>,
     slots: Vec<Slot>,
     devices: BitmapTracker,
+    /// The numbers of all the VM's slots when the tracker was made, given or not.
+    slots_in_use: Vec<u32>,
 }
 
 impl KvmTracker {
@@ -36,17 +38,28 @@ impl KvmTracker {
     ) -> io::Result<Self> {
         for region in memory.iter() {
             let (start, end) = (region.start_addr().0, region.last_addr().0);
+            let shift = (region.as_ptr() as u64).wrapping_sub(start);
+            let maps_it =
+                |slot: &&Slot| slot.userspace_addr.wrapping_sub(slot.guest_phys_addr) == shift;
             let overlap = |slot: &Slot| {
                 let slot_end = slot.guest_phys_addr.saturating_add(slot.memory_size);
                 slot_end.min(end + 1).saturating_sub(slot.guest_phys_addr.max(start))
             };
-            if slots.iter().map(overlap).sum::<u64>() < region.len() {
+            if slots.iter().filter(maps_it).map(overlap).sum::<u64>() < region.len() {
                 return Err(io::Error::other(format!(
-                    "no KVM slot covers all of the memory at {start:#x}: pass every slot"
+                    "no KVM slot covers all of the memory at {start:#x}: pass every slot, and the \
+                     memory that they map"
                 )));
             }
         }
-        Ok(Self { vm, slots: slots.to_vec(), devices: BitmapTracker::new(memory) })
+        // Other slots, such as a ROM's, are not the engine's to move.
+        let holds_memory = |slot: &&Slot| {
+            let end = slot.guest_phys_addr.saturating_add(slot.memory_size);
+            memory.iter().any(|r| r.start_addr().0 < end && slot.guest_phys_addr <= r.last_addr().0)
+        };
+        let slots: Vec<_> = slots.iter().filter(holds_memory).copied().collect();
+        let slots_in_use = slots_in_use(&vm, &slots);
+        Ok(Self { vm, slots, devices: BitmapTracker::new(memory), slots_in_use })
     }
 
     fn set(&self, slot: Slot, flags: u32) -> io::Result<()> {
@@ -77,4 +90,37 @@ impl DirtyTracker for KvmTracker {
             }
         }
     }
+
+    fn check_tracks(&self, ram: &Ram) -> Result<(), Error> {
+        if slots_in_use(&self.vm, &self.slots) != self.slots_in_use {
+            return Err(Error::Tracker(io::Error::other(
+                "the VM's memory slots have changed: make a new `Ram` and tracker, and plug no \
+                 memory in or out while the guest moves",
+            )));
+        }
+        self.devices.check_tracks(ram)
+    }
+}
+
+/// KVM lists no slots. But asked to put one on top of a `known` slot, it answers `EEXIST` if the
+/// number is free and `EINVAL` if it is taken.
+fn slots_in_use(vm: &VmFd, known: &[Slot]) -> Vec<u32> {
+    /// VMMs number their slots upwards, so the search ends after this many free numbers.
+    const FREE_IN_A_ROW: u32 = 16;
+    /// Higher bits of a slot's number choose another address space.
+    const NUMBERS: u32 = 1 << 16;
+    let ordinary = known.iter().filter(|slot| slot.slot < NUMBERS && slot.memory_size > 0);
+    let Some(last) = ordinary.max_by_key(|slot| slot.slot) else { return Vec::new() };
+    let memory_size = PageSize::base().bytes() as u64;
+    let mut in_use = vec![last.slot];
+    for slot in (0..NUMBERS).filter(|&slot| slot != last.slot) {
+        if slot > last.slot.max(in_use[in_use.len() - 1]) + FREE_IN_A_ROW {
+            break;
+        }
+        let probe = Slot { slot, flags: 0, memory_size, userspace_addr: 0, ..*last };
+        // SAFETY: the probe overlaps `last`, so KVM refuses it and maps nothing.
+        let answer = unsafe { vm.set_user_memory_region(probe) };
+        in_use.extend(answer.is_err_and(|error| error.errno() == libc::EINVAL).then_some(slot));
+    }
+    in_use
 }

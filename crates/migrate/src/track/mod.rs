@@ -12,7 +12,7 @@ pub use bitmap::BitmapTracker;
 pub use kvm::KvmTracker;
 pub use userfault::UserfaultTracker;
 
-use crate::{DirtyPages, GuestRange};
+use crate::{DirtyPages, Error, GuestRange, Ram};
 
 /// Reports writes to a guest's memory. One that it misses corrupts the guest; one too many only
 /// costs time. A pair of trackers is a tracker too, for a vhost-user log beside KVM's, say.
@@ -25,6 +25,13 @@ pub trait DirtyTracker {
 
     /// Stops tracking, also after a start that failed.
     fn stop(&mut self);
+
+    /// Fails unless it tracks exactly `ram`. The engine asks before it starts the tracker, and
+    /// again while the guest is paused.
+    fn check_tracks(&self, ram: &Ram) -> Result<(), Error> {
+        let _ = ram;
+        Ok(())
+    }
 
     /// Ranges that the tracker knows to have been zero when it started. The engine never reads
     /// them, unless they are dirtied. It finds most such ranges by itself.
@@ -48,6 +55,11 @@ impl<A: DirtyTracker, B: DirtyTracker> DirtyTracker for (A, B) {
     fn stop(&mut self) {
         self.0.stop();
         self.1.stop();
+    }
+
+    fn check_tracks(&self, ram: &Ram) -> Result<(), Error> {
+        self.0.check_tracks(ram)?;
+        self.1.check_tracks(ram)
     }
 
     fn take_untouched(&mut self) -> Vec<GuestRange> {

@@ -3,13 +3,17 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use pageferry_verbs::memory::{Backing, HostRange, PageSize, protect_all, protect_written};
+use pageferry_verbs::memory::{
+    Backing, Entry, HostRange, Memory, PageSize, find_unmapped, find_written, protect_all,
+    protect_written,
+};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use vm_memory::GuestAddress;
 
-use crate::{DirtyPages, DirtyTracker, GuestRange, Ram};
+use crate::{DirtyPages, DirtyTracker, Error, GuestRange, Ram};
 
 // From <linux/userfaultfd.h>. Each structure is an array of 64-bit fields.
 const USER_MODE_ONLY: u32 = 1;
@@ -19,9 +23,11 @@ const FEATURE_WP_ASYNC: usize = 1 << 15;
 const REGISTER_MODE_WP: usize = 2;
 const UFFDIO_API: Opcode = opcode::read_write::<[usize; 3]>(0xaa, 0x3f);
 const UFFDIO_REGISTER: Opcode = opcode::read_write::<[usize; 4]>(0xaa, 0);
+const WRITEPROTECT_MODE_WP: usize = 1;
+const UFFDIO_WRITEPROTECT: Opcode = opcode::read_write::<[usize; 3]>(0xaa, 6);
 
-/// Sees every write through this process's mappings, the kernel's included, with no help from
-/// the VMM and no privilege. It needs Linux 6.7.
+/// Sees every write through this process's mappings, the kernel's included, and every page that
+/// is discarded, with no help from the VMM and no privilege. It needs Linux 6.7.
 ///
 /// It does not see other processes, or devices that write to pinned pages. It tracks base pages
 /// under transparent huge pages, but whole pages of hugetlb. It costs page tables for all memory,
@@ -31,6 +37,8 @@ pub struct UserfaultTracker {
     ram: Ram,
     watch: Option<Watch>,
     untouched: Vec<GuestRange>,
+    /// Pages of files that were holes at the last look.
+    holes: DirtyPages,
 }
 
 /// Closing the userfaultfd lifts the protection.
@@ -40,7 +48,29 @@ struct Watch(OwnedFd);
 impl UserfaultTracker {
     /// Tracks `ram`, which no other userfaultfd may watch.
     pub fn new(ram: &Ram) -> Self {
-        Self { ram: ram.clone(), watch: None, untouched: Vec::new() }
+        Self {
+            ram: ram.clone(),
+            watch: None,
+            untouched: Vec::new(),
+            holes: DirtyPages::new(ram.layout()),
+        }
+    }
+
+    /// A hole that is punched into a file leaves the write protection in place, and shows only by
+    /// the page being `unmapped`. Such pages are dirty, unless they were holes before.
+    fn mark_new_holes(&mut self, mut unmapped: DirtyPages, dirty: &mut DirtyPages) {
+        self.holes.claim_from(&mut unmapped);
+        for (index, run) in unmapped.runs() {
+            let region = self.ram.layout[index];
+            dirty.mark(region.part(run.clone()));
+            // The engine maps the others again by reading them.
+            let mut offset = run.start;
+            while offset < run.end {
+                let len = self.ram.parts[index].absent_len(offset).min(run.end - offset);
+                self.holes.mark(region.part(offset..offset + len));
+                offset += len.max(PageSize::base().bytes());
+            }
+        }
     }
 }
 
@@ -52,6 +82,9 @@ struct Piece {
     pages: HostRange,
     /// Whether it is private and anonymous.
     is_plain: bool,
+    /// `PAGEMAP_SCAN` must not protect hugetlb pages: before Linux 7.2 it hangs on untouched ones,
+    /// and skips those that are not of the default size.
+    is_hugetlb: bool,
 }
 
 impl Piece {
@@ -63,7 +96,7 @@ impl Piece {
                 let bytes = mapping.range;
                 let pages = bytes.align_outward(mapping.page_size).unwrap_or(bytes);
                 let is_plain = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
-                pieces.push(Self { bytes, start, pages, is_plain });
+                pieces.push(Self { bytes, start, pages, is_plain, is_hugetlb: mapping.hugetlb });
                 start = GuestAddress(start.0.saturating_add(bytes.len() as u64));
             }
         }
@@ -89,6 +122,10 @@ impl DirtyTracker for UserfaultTracker {
         })?);
         for piece in Piece::all(&self.ram) {
             watch.register(piece.pages)?;
+            if piece.is_hugetlb {
+                watch.protect(piece.pages)?;
+                continue;
+            }
             // Linux 6.12 skips empty entries of existing page tables, and later calls them written.
             protect_all(piece.pages, |run| {
                 if piece.is_plain && run.pages(PageSize::base()) >= LEAST_PAGES {
@@ -96,21 +133,52 @@ impl DirtyTracker for UserfaultTracker {
                 }
             })?;
         }
+        let renewed = self.ram.parts.iter().map(|part| Arc::new(Memory::renewed(part)));
+        self.ram = self.ram.through(renewed.collect());
+        self.holes.clear();
+        if Piece::all(&self.ram).iter().any(|piece| !piece.is_plain) {
+            for (index, run) in self.ram.untouched_runs() {
+                self.holes.mark(self.ram.layout[index].part(run));
+            }
+        }
         Ok(())
     }
 
     fn collect(&mut self, dirty: &mut DirtyPages) -> io::Result<()> {
-        self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
-        let pieces = Piece::all(&self.ram);
-        // A write is reported once, so it goes to every piece on its page.
-        let mut mark = |run| {
-            pieces.iter().filter_map(|piece| piece.in_guest(run)).for_each(|at| dirty.mark(at));
+        let watch = self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
+        let (pieces, mut unmapped) = (Piece::all(&self.ram), DirtyPages::new(self.ram.layout()));
+        // A page is reported once, so it goes to every piece that has some of it.
+        let mark = |set: &mut DirtyPages, run| {
+            pieces.iter().filter_map(|piece| piece.in_guest(run)).for_each(|at| set.mark(at));
         };
-        pieces.iter().try_for_each(|piece| protect_written(piece.pages, &mut mark))
+        for piece in &pieces {
+            let mut unprotected = Vec::new();
+            if piece.is_hugetlb {
+                find_written(piece.pages, |run| unprotected.push(run))?;
+            } else {
+                protect_written(piece.pages, |run| mark(dirty, run))?;
+            }
+            find_unmapped(piece.pages, |run, entry| match entry {
+                // Discarded. Before Linux 7.2 it does not count as written if its page table went too.
+                Entry::Empty => unprotected.push(run),
+                Entry::SwapOrMarker if piece.is_plain => {}
+                Entry::SwapOrMarker => mark(&mut unmapped, run),
+            })?;
+            for run in unprotected {
+                watch.protect(run)?;
+                mark(dirty, run);
+            }
+        }
+        self.mark_new_holes(unmapped, dirty);
+        Ok(())
     }
 
     fn stop(&mut self) {
         (self.watch, self.untouched) = (None, Vec::new());
+    }
+
+    fn check_tracks(&self, ram: &Ram) -> Result<(), Error> {
+        ram.check_is("the tracker's memory", self.ram.placement())
     }
 
     fn take_untouched(&mut self) -> Vec<GuestRange> {
@@ -127,6 +195,12 @@ impl Watch {
         // SAFETY: the array is `struct uffdio_api`.
         unsafe { ioctl(&faults, Updater::<UFFDIO_API, _>::new(&mut api)) }?;
         Ok(Self(faults))
+    }
+
+    fn protect(&self, pages: HostRange) -> io::Result<()> {
+        let mut request = [pages.start().0, pages.len(), WRITEPROTECT_MODE_WP];
+        // SAFETY: the array is `struct uffdio_writeprotect`, and the kernel resolves the faults.
+        Ok(unsafe { ioctl(&self.0, Updater::<UFFDIO_WRITEPROTECT, _>::new(&mut request)) }?)
     }
 
     fn register(&self, pages: HostRange) -> io::Result<()> {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread;
 
 use pageferry_migrate::file::{Receiver, Sender};
+use pageferry_migrate::verbs::memory::{FileAccess, Memory};
 use pageferry_migrate::verbs::{Device, SoftConfig};
 use tempfile::TempDir;
 
@@ -146,13 +147,37 @@ fn a_file_that_changes_meanwhile_never_appears() {
 }
 
 #[test]
+fn a_file_that_is_written_through_a_mapping_appears_only_if_that_has_stopped() {
+    for writes in [true, false] {
+        let folder = TempDir::new_in("/dev/shm").unwrap();
+        let from = sparse_file(folder.path().join("from"), 9 * MIB + 5, &[(MIB, MIB)]);
+        let file = File::options().read(true).write(true).open(&from).unwrap();
+        let guest = Memory::map_file(file, 0, 2 * MIB, FileAccess::Shared).unwrap();
+        // Only the first write to a page changes the modification time.
+        guest.write_at(MIB, b"first").unwrap();
+        let mut hosts = hosts();
+        hosts.source.on_progress = Some(Arc::new(move |_| {
+            guest.write_at(MIB, if writes { b"later" } else { b"first" }).unwrap();
+        }));
+        let copied =
+            copy(&hosts, &from, Receiver::create(&folder.path().join("to"), false).unwrap());
+        assert_eq!(copied.is_err_and(|[why, _]| why.contains("changed meanwhile")), writes);
+        assert_eq!(names_in(folder.path()), if writes { 1 } else { 2 });
+    }
+}
+
+#[test]
 fn a_full_file_system_is_an_error() {
     let Some(small) = Mount::new("tmpfs", "size=1m") else { return };
     let folder = TempDir::new().unwrap();
     let from = sparse_file(folder.path().join("from"), 16 * MIB, &[(0, 16 * MIB)]);
     let causes = copy_to(&from, &small.0.path().join("to")).unwrap_err();
     // The sender hears why only if the connection outlasts the fault.
-    assert!(causes[1].contains("full") || causes[1].contains("no space"), "{causes:?}");
+    let folder = small.0.path().to_str().unwrap();
+    assert!(
+        causes[1].contains(&format!("the disk is full: there is no space for {folder}")),
+        "{causes:?}"
+    );
     assert_eq!(names_in(small.0.path()), 0);
 }
 

@@ -1,6 +1,7 @@
 //! Guests without processors, and two hosts to move them between.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
@@ -11,11 +12,13 @@ use std::time::Duration;
 use pageferry_migrate::verbs::{Device, Listener, SoftConfig};
 use pageferry_migrate::vm_memory::bitmap::AtomicBitmap;
 use pageferry_migrate::vm_memory::{
-    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
 };
 use pageferry_migrate::{
-    Arrival, BitmapTracker, DirtyTracker, Failure, HookResult, Migration, Pinning, Ram, Report, Vm,
+    Arrival, BitmapTracker, DirtyTracker, Failure, HookResult, Migration, Pinning, Ram, Report,
+    UserfaultTracker, Vm,
 };
+use rustix::fs::{MemfdFlags, memfd_create};
 use tempfile::TempDir;
 
 pub(crate) type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
@@ -75,6 +78,21 @@ pub(crate) fn site() -> (Device, IpAddr) {
 
 pub(crate) fn empty_memory() -> GuestMemory {
     GuestMemory::from_ranges(&[(GuestAddress(0), REGION), (GuestAddress(HIGH), REGION)]).unwrap()
+}
+
+pub(crate) fn userfault_tracker(memory: &GuestMemory) -> Option<UserfaultTracker> {
+    let tracker = |memory: &GuestMemory| UserfaultTracker::new(&Ram::new(memory).unwrap());
+    need("asynchronous userfaultfd", tracker(&empty_memory()).start())?;
+    Some(tracker(memory))
+}
+
+pub(crate) fn shared_memory() -> GuestMemory {
+    let regions = [0, HIGH].map(|start| {
+        let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(REGION as u64).unwrap();
+        (GuestAddress(start), REGION, Some(FileOffset::new(file, 0)))
+    });
+    GuestMemory::from_ranges_with_files(regions).unwrap()
 }
 
 /// Runs of noise and of untouched pages.

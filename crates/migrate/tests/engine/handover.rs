@@ -104,19 +104,46 @@ fn a_source_that_cannot_resume_says_so() {
     assert!(cause.contains("cannot load") && cause.contains("still paused"), "{cause}");
 }
 
+/// With the default timeout, whose heartbeats use up the source's credits.
 #[test]
-fn a_destination_that_hangs_in_load_loses_the_guest() {
-    let mut hosts = Hosts::new();
-    hosts.source.stall_timeout = Duration::from_secs(3);
+fn after_a_load_that_takes_too_long_both_know_that_the_guest_stayed() {
     let (resumed, has_resumed) = mpsc::channel();
     let mut leaving = Puppet::scripted(move |hook| Ok(resumed.send(hook)?));
     let mut arriving = Puppet::scripted(move |_| {
-        has_resumed.iter().find(|&hook| hook == "resume").map(drop).ok_or("never".into())
+        has_resumed.iter().find(|&hook| hook == "resume").ok_or("never")?;
+        thread::sleep(Duration::from_secs(2));
+        Ok(())
     });
-    let (report, arrival) =
-        hosts.migrate((&empty_memory(), &mut leaving), (&empty_memory(), &mut arriving));
-    assert!(matches!(report, Err(Failure::Stayed(cause)) if cause.to_string().contains("silent")));
-    assert!(arrival.is_err() && arriving.calls == ["load"]);
+    for cause in attempt(&Hosts::new(), &mut leaving, &mut arriving) {
+        assert!(cause.contains("silent"), "{cause}");
+    }
+    assert_eq!(arriving.calls, ["load"]);
+}
+
+#[test]
+fn a_resume_that_takes_longer_than_the_timeout_leaves_no_doubt() {
+    let mut hosts = Hosts::new();
+    hosts.source.stall_timeout = Duration::from_secs(2);
+    let mut arriving = Puppet::scripted(|hook| {
+        thread::sleep(Duration::from_secs(if hook == "resume" { 3 } else { 0 }));
+        Ok(())
+    });
+    moved(hosts.migrate((&empty_memory(), &mut Puppet::new()), (&empty_memory(), &mut arriving)));
+}
+
+#[test]
+fn a_state_and_a_description_arrive_below_64_mib_and_are_named_beyond() {
+    let (mut hosts, mut leaving, mut arriving) = (Hosts::new(), Puppet::new(), Puppet::new());
+    (hosts.source.description, leaving.state) = (vec![1; 64 * MIB - 1], vec![2; 64 * MIB - 1]);
+    moved(hosts.migrate((&empty_memory(), &mut leaving), (&empty_memory(), &mut arriving)));
+    assert!(arriving.state == leaving.state);
+    leaving.state.push(2);
+    for (description_len, what) in [(0, "the saved state"), (64 * MIB, "the description")] {
+        hosts.source.description.resize(description_len, 1);
+        for cause in attempt(&hosts, &mut leaving, &mut arriving) {
+            assert!(cause.contains(&format!("{what} has 67108864 bytes")), "{cause}");
+        }
+    }
 }
 
 #[test]

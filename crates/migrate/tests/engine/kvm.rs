@@ -3,11 +3,16 @@
 #[path = "../../examples/vmm/machine.rs"]
 mod machine;
 
-use machine::{Machine, guest_memory};
-use pageferry_migrate::vm_memory::{Bytes, GuestAddress};
-use pageferry_migrate::{DirtyPages, DirtyTracker, HookResult, Pinning, Ram, Vm};
+use std::sync::Arc;
 
-use crate::fixture::{HIGH, Hosts, MIB, moved, need};
+use kvm_bindings::kvm_userspace_memory_region as Slot;
+use machine::{Machine, guest_memory};
+use pageferry_migrate::vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+use pageferry_migrate::{DirtyPages, DirtyTracker, HookResult, KvmTracker, Pinning, Ram, Vm};
+
+use crate::fixture::{
+    GuestMemory, HIGH, Hosts, MIB, Puppet, REGION, empty_memory, moved, need, stayed,
+};
 
 fn machines() -> Option<[Machine; 2]> {
     let new = || Machine::new(guest_memory(32 * MIB).unwrap(), 100 << 20);
@@ -79,4 +84,35 @@ fn the_log_has_the_processors_writes_and_the_devices() {
     let runs: Vec<_> =
         dirty.runs().filter(|(region, run)| *region == 1 || run.start >= MIB).collect();
     assert_eq!(runs, [(0, 2 * MIB..6 * MIB), (1, 0..4096), (1, 2 * MIB..6 * MIB)]);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn slots_of_other_memory_are_refused_and_a_new_slot_keeps_the_guest_here() {
+    let (from, plugged) = (empty_memory(), empty_memory());
+    let Some(kvm) = need("/dev/kvm", kvm_ioctls::Kvm::new()) else { return };
+    let vm = Arc::new(kvm.create_vm().unwrap());
+    let slot = |slot, memory: &GuestMemory, at, guest_phys_addr| {
+        let userspace_addr = memory.get_host_address(GuestAddress(at)).unwrap() as u64;
+        Slot { slot, flags: 0, guest_phys_addr, memory_size: REGION as u64, userspace_addr }
+    };
+    let slots = [slot(0, &from, 0, 0), slot(2, &from, HIGH, HIGH)];
+    // SAFETY: the VM has no processor, and these slots stay as they are.
+    let tracker = |memory| unsafe {
+        slots.iter().for_each(|&slot| vm.set_user_memory_region(slot).unwrap());
+        KvmTracker::new(vm.clone(), &slots, memory)
+    };
+    assert!(tracker(&plugged).unwrap_err().to_string().contains("the memory that they map"));
+
+    for number in [1, 3] {
+        let (mut tracker, mut hosts) = (tracker(&from).unwrap(), Hosts::new());
+        let (vm, new) = (vm.clone(), slot(number, &plugged, 0, (u64::from(number) + 1) * HIGH));
+        // SAFETY: the VM has no processor.
+        hosts.source.on_progress =
+            Some(Arc::new(move |_| unsafe { vm.set_user_memory_region(new) }.unwrap()));
+        let to = (&empty_memory(), &mut Puppet::new() as _);
+        for cause in stayed(hosts.migrate_with(&mut tracker, (&from, &mut Puppet::new()), to)) {
+            assert!(cause.contains("slots have changed"), "{cause}");
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! Whole migrations over a real device: the soft one, or the NIC that
 //! `PAGEFERRY_TEST_DEVICE` and `PAGEFERRY_TEST_ADDR` name.
 
+mod corruption;
 mod files;
 mod fixture;
 mod handover;

@@ -1,6 +1,5 @@
 //! Memory arrives byte for byte, however it is written, tracked and registered.
 
-use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -13,27 +12,11 @@ use pageferry_migrate::vm_memory::{
 use pageferry_migrate::{
     BitmapTracker, DirtyPages, DirtyTracker, GuestRange, Pinning, Ram, UserfaultTracker,
 };
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::fixture::{
     GuestMemory, HIGH, Hosts, MIB, Mount, Puppet, REGION, assert_same, empty_memory, filled_memory,
-    moved, need, site,
+    moved, need, shared_memory, site, userfault_tracker,
 };
-
-fn userfault_tracker(memory: &GuestMemory) -> Option<UserfaultTracker> {
-    let tracker = |memory: &GuestMemory| UserfaultTracker::new(&Ram::new(memory).unwrap());
-    need("asynchronous userfaultfd", tracker(&empty_memory()).start())?;
-    Some(tracker(memory))
-}
-
-fn shared_memory() -> GuestMemory {
-    let regions = [0, HIGH].map(|start| {
-        let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
-        file.set_len(REGION as u64).unwrap();
-        (GuestAddress(start), REGION, Some(FileOffset::new(file, 0)))
-    });
-    GuestMemory::from_ranges_with_files(regions).unwrap()
-}
 
 /// Pages that are in memory or mapped, as the zero page is once it has been read.
 #[allow(unsafe_code)]

@@ -15,8 +15,8 @@ use crate::{
     Status, Traffic,
 };
 
-/// The longest message that a [`Channel`] carries.
-pub const MAX_MESSAGE_LEN: usize = 64 << 20;
+/// The longest message that a [`Channel`] carries: 64 MiB of a program's, with room for headers.
+pub const MAX_MESSAGE_LEN: usize = 65 << 20;
 
 const GREETING: &[u8] = b"pageferry chunks";
 const HEADER_LEN: usize = 2;
@@ -143,7 +143,9 @@ impl Channel {
     /// Tells the peer why this end gives up, if it can still be told, and disconnects.
     pub fn abort(&mut self, reason: &str) {
         let reason = &reason.as_bytes()[..reason.len().min(PAYLOAD_LEN)];
-        if self.linger_until(Self::has_room) && self.post_frame(ABORT, reason).is_ok() {
+        // Heartbeats to a busy peer use up all credits but the last.
+        let may_abort = |this: &Self| this.credits.may_abort() && this.frames_in_flight < SLOTS;
+        if self.linger_until(may_abort) && self.post_frame(ABORT, reason).is_ok() {
             self.linger_until(|_| false);
         }
         self.disconnect();
@@ -180,8 +182,8 @@ impl Channel {
         std::mem::take(&mut self.writes_completed)
     }
 
-    /// Handles what has completed, without waiting.
-    pub(super) fn poll(&mut self) -> Result<()> {
+    /// Handles what has completed, without waiting. It fails if the peer has given up meanwhile.
+    pub fn poll(&mut self) -> Result<()> {
         while let Some(completion) = self.queues.completions.poll()? {
             self.handle(completion)?;
         }

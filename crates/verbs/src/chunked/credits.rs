@@ -21,6 +21,11 @@ impl Credits {
         self.held > 1
     }
 
+    /// No frame follows an abort, so it may take the last credit.
+    pub(super) fn may_abort(self) -> bool {
+        self.held > 0
+    }
+
     /// Whether to send a frame just to return credits.
     pub(super) fn should_return(self) -> bool {
         self.held > 0 && self.owed >= SLOTS / 2

@@ -27,6 +27,7 @@ mod error;
 mod ledger;
 mod queues;
 mod record;
+mod staging;
 mod target;
 mod terms;
 mod writer;

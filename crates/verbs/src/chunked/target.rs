@@ -45,7 +45,8 @@ impl<'a> Target<'a> {
     ) -> Result<Self> {
         let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
         let (regions, notes) = Default::default();
-        Ok(Self { channel, parts: parts.to_vec(), terms, crew: Crew::new(), regions, notes })
+        let parts = parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect();
+        Ok(Self { channel, parts, terms, crew: Crew::new(), regions, notes })
     }
 
     /// What the two ends agreed on.
@@ -112,7 +113,8 @@ impl<'a> Target<'a> {
         /// Between two signs of life.
         const STEP: usize = 256 << 20;
         self.terms.check(part, &range)?;
-        for start in range.clone().step_by(STEP) {
+        let absent = self.parts[part].absent_len(range.start);
+        for start in (range.start + absent..range.end).step_by(STEP) {
             self.crew.clear(&self.parts[part], start..range.end.min(start + STEP))?;
             self.channel.keep_alive()?;
         }

@@ -8,6 +8,7 @@ use super::channel::PAYLOAD_LEN;
 use super::ledger::{Ledger, Route};
 use super::queues::MAX_WRITES;
 use super::record::OVERHEAD;
+use super::staging::Staging;
 use super::zeros::Crew;
 use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
 use crate::memory::Memory;
@@ -17,6 +18,8 @@ use crate::{Access, Region};
 const WRITE_LEN: usize = 4 << 20;
 /// Bytes in flight.
 const WINDOW: usize = Writer::BACKLOG as usize * WRITE_LEN;
+/// The most bytes in flight once Writes are staged: 100 Gbit/s at a round trip of 0.3 ms.
+const STAGING_LEN: usize = 4 << 20;
 /// Chunks that are asked for ahead of the transfer.
 const LOOKAHEAD: usize = 4;
 /// Memory is searched for zeros in steps that are short beside the time that a window takes.
@@ -58,6 +61,8 @@ pub struct Writer<'a> {
     zero_from: Vec<usize>,
     crew: Crew,
     regions: HashMap<Chunk, Region>,
+    /// Once it is there, Writes read from it and no longer from `regions`.
+    staging: Option<Staging>,
     registered_bytes: u64,
     /// Chunks that are asked for and not yet granted.
     asked: usize,
@@ -84,11 +89,12 @@ impl<'a> Writer<'a> {
         let terms = Terms::negotiate(channel, parts, pinning, false)?;
         Ok(Self {
             channel,
-            parts: parts.to_vec(),
+            parts: parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect(),
             ledger: Ledger::new(terms.slots, terms.chunk_len),
             zero_from: parts.iter().map(|part| if terms.zeroed { 0 } else { part.len() }).collect(),
             crew: Crew::new(),
             regions: HashMap::new(),
+            staging: None,
             registered_bytes: 0,
             asked: 0,
             queued: VecDeque::new(),
@@ -107,6 +113,11 @@ impl<'a> Writer<'a> {
     /// What the two ends agreed on.
     pub fn terms(&self) -> &Terms {
         &self.terms
+    }
+
+    /// The memories, with proofs of zeros that are made anew for this transfer.
+    pub fn parts(&self) -> &[Arc<Memory>] {
+        &self.parts
     }
 
     /// What has been done so far.
@@ -155,6 +166,27 @@ impl<'a> Writer<'a> {
         self.awaits_sync = true;
         self.send_behind_writes(&Record::Sync)?;
         self.wait_until(|writer| !writer.awaits_sync && writer.in_flight.is_empty())
+    }
+
+    /// From now on Writes carry copies of the bytes, and this end registers no more chunks.
+    ///
+    /// A NIC keeps reading a pinned page after the program has discarded it and written to its
+    /// successor. So call this before sending anything again from memory that may be discarded.
+    pub fn stage_writes(&mut self) -> Result<()> {
+        self.wait_until(|writer| writer.queued.is_empty() && writer.in_flight.is_empty())?;
+        let Terms { slots, chunk_len, .. } = self.terms;
+        let len = slots.saturating_mul(chunk_len).min(STAGING_LEN);
+        // The ring takes the place of chunks, so that the pin budget holds.
+        let mut freed = 0;
+        self.regions.retain(|_, region| {
+            let stays = freed >= len;
+            freed += if stays { 0 } else { region.memory().len() };
+            stays
+        });
+        self.staging = None;
+        self.staging = Some(Staging::new(self.channel.domain(), len)?);
+        self.registered_bytes -= freed as u64;
+        Ok(())
     }
 
     /// From now on neither end registers or releases anything: what falls outside the registered
@@ -231,12 +263,16 @@ impl<'a> Writer<'a> {
         self.say(&Record::Register(chunk))?;
         self.flush_outbox()?;
         self.asked += 1;
+        self.counters.registrations += 1;
+        if self.staging.is_some() {
+            return Ok(());
+        }
         let domain = self.channel.domain();
         let region = self.terms.register(domain, &self.parts, chunk, Access::empty())?;
         self.registered_bytes += region.memory().len() as u64;
         self.regions.insert(chunk, region);
-        let Counters { registrations, peak_registered_bytes: peak, .. } = &mut self.counters;
-        (*registrations, *peak) = (*registrations + 1, self.registered_bytes.max(*peak));
+        let peak = &mut self.counters.peak_registered_bytes;
+        *peak = self.registered_bytes.max(*peak);
         Ok(())
     }
 
@@ -311,10 +347,19 @@ impl<'a> Writer<'a> {
         while self.in_flight.len() < MAX_WRITES
             && self.in_flight_bytes < WINDOW
             && let Some(Piece { chunk, range }) = self.queued.front_mut()
-            && let (Some(to), Some(from)) = (self.ledger.grant(*chunk), self.regions.get(chunk))
+            && let Some(to) = self.ledger.grant(*chunk)
         {
-            let (start, len) = (range.start, range.len().min(WRITE_LEN));
-            self.channel.write(from.slice(start..start + len), to.offset(start))?;
+            let (start, mut len) = (range.start, range.len().min(WRITE_LEN));
+            let from = match (&mut self.staging, self.regions.get(chunk)) {
+                (Some(staging), _) if staging.room(self.in_flight_bytes) > 0 => {
+                    len = len.min(staging.room(self.in_flight_bytes));
+                    let offset = chunk.index * self.terms.chunk_len + start;
+                    staging.stage(&self.parts[chunk.part], offset, len)?
+                }
+                (None, Some(region)) => region.slice(start..start + len),
+                _ => break,
+            };
+            self.channel.write(from, to.offset(start))?;
             range.start += len;
             let finished = (range.start == range.end).then_some(*chunk);
             if finished.is_some() {

@@ -145,3 +145,17 @@ fn messages_wait_for_a_slow_reader_and_an_abort_gives_its_reason() {
     };
     assert!(matches!(talk(send, read).0, Err(ChunkError::Aborted(why)) if why == "enough "));
 }
+
+#[test]
+fn staged_writes_arrive_and_register_no_more_here() {
+    let (from, to) = (memory(9 * MIB + 5, 1), memory(9 * MIB + 5, 0));
+    let noise: Vec<u8> = (0..=250).cycle().take(from.len()).collect();
+    let done = transfer([&from, &to], Pinning::Within(3 << 20), |writer| {
+        writer.write(0, 0..MIB).unwrap();
+        writer.stage_writes().unwrap();
+        from.write_at(0, &noise).unwrap();
+        [0..77, 77..from.len()].into_iter().for_each(|range| writer.write(0, range).unwrap());
+    });
+    assert!(bytes(&to) == noise);
+    assert!(done.written_bytes >= 10 << 20 && done.peak_registered_bytes == 1 << 20, "{done:?}");
+}
