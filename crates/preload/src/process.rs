@@ -1,11 +1,11 @@
 //! What the whole process shares. It is made at the first call, and again in a forked child.
 
 use std::collections::HashMap;
-use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
 use pageferry_abi::boundary::complain;
+use pageferry_verbs::memory::PerProcess;
 use pageferry_verbs::{CompletionChannel, Device, Policy};
 use parking_lot::Mutex;
 
@@ -27,32 +27,13 @@ pub(crate) struct Process {
     unread_channel: OnceLock<CompletionChannel>,
 }
 
-/// Never freed. Not behind a lock, which a child could inherit in the locked state.
-static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
-
-extern "C" fn forget_the_parent() {
-    CURRENT.store(ptr::null_mut(), Ordering::Release);
-}
-
 impl Process {
     pub(crate) fn current() -> Result<&'static Self> {
-        loop {
-            // SAFETY: it is null or a leaked box.
-            if let Some(process) = unsafe { CURRENT.load(Ordering::Acquire).as_ref() } {
-                return Ok(process);
-            }
-            let fresh = Box::into_raw(Box::new(Self::new().map_err(|problem| {
-                complain(problem);
-                INVALID
-            })?));
-            // SAFETY: the handler only stores to an atomic.
-            unsafe { libc::pthread_atfork(None, None, Some(forget_the_parent)) };
-            let none = ptr::null_mut();
-            if CURRENT.compare_exchange(none, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                // SAFETY: another thread was first, so nobody else has seen this box.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
+        static CURRENT: PerProcess<Process> = PerProcess::new();
+        CURRENT.get_or_try_init(Self::new).map_err(|problem| {
+            complain(problem);
+            INVALID
+        })
     }
 
     fn new() -> Result<Self, String> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use pageferry_memory::spawn_quiet;
+use pageferry_memory::{PerProcess, spawn_quiet};
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{
@@ -16,7 +16,6 @@ use rustix::time::{
 };
 
 struct Reactor {
-    process: u32,
     epoll: OwnedFd,
     actions: Mutex<HashMap<u64, Arc<dyn Fn() + Send + Sync>>>,
 }
@@ -74,15 +73,14 @@ impl Drop for Watch {
 }
 
 impl Reactor {
-    /// The reactor of this process; a forked child starts its own.
     fn get() -> io::Result<Arc<Self>> {
-        static CURRENT: Mutex<Option<Arc<Reactor>>> = Mutex::new(None);
-        let (mut current, process) = (CURRENT.lock(), std::process::id());
-        if let Some(reactor) = current.as_ref().filter(|reactor| reactor.process == process) {
+        static CURRENT: PerProcess<Mutex<Option<Arc<Reactor>>>> = PerProcess::new();
+        let mut current = CURRENT.get().lock();
+        if let Some(reactor) = &*current {
             return Ok(reactor.clone());
         }
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        let reactor = Arc::new(Self { process, epoll, actions: Mutex::default() });
+        let reactor = Arc::new(Self { epoll, actions: Mutex::default() });
         let served = reactor.clone();
         spawn_quiet("pf-nic-events", move || served.serve())?;
         Ok(current.insert(reactor).clone())

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Registry, Token};
-use pageferry_memory::{spare_threads, spawn_quiet};
+use pageferry_memory::{PerProcess, spare_threads, spawn_quiet};
 use parking_lot::Mutex;
 
 /// An address has its one lane, so a lane that lags holds the rest up. With more threads than
@@ -35,9 +35,8 @@ pub(super) fn width() -> u8 {
     })
 }
 
+#[derive(Default)]
 struct Pool {
-    /// A forked child has none of the threads, and starts its own.
-    process: u32,
     threads: Vec<Arc<Thread>>,
     /// [`width`], or fewer where the process is short of threads or address space.
     max_threads: usize,
@@ -45,8 +44,6 @@ struct Pool {
 }
 
 impl Pool {
-    const EMPTY: Self = Self { process: 0, threads: Vec::new(), max_threads: 0, tasks: 0 };
-
     /// The thread for the next task. It fails only if not even one can be started.
     fn next_thread(&mut self) -> io::Result<Arc<Thread>> {
         if self.threads.is_empty() {
@@ -93,11 +90,8 @@ impl Task {
 
     /// Tasks on as many different threads as possible.
     pub(super) fn spread(count: usize) -> io::Result<Vec<Arc<Self>>> {
-        static POOL: Mutex<Pool> = Mutex::new(Pool::EMPTY);
-        let mut pool = POOL.lock();
-        if pool.process != std::process::id() {
-            *pool = Pool { process: std::process::id(), ..Pool::EMPTY };
-        }
+        static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
+        let mut pool = POOL.get().lock();
         let mut task = || {
             // A C program gets only an errno, so the cause goes to the log.
             let thread = pool.next_thread().inspect_err(|error| tracing::error!("{error}"))?;

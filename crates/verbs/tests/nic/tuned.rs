@@ -109,14 +109,33 @@ fn a_queue_pair_made_by_an_inline_function_counts_from_its_first_modification() 
 fn a_queue_pair_that_cannot_be_followed_ends_deferring() {
     const XRC_RECEIVER: u32 = 10;
     let Some((device, _domain)) = StandIn::alone("") else { return };
-    let (program, other) = (Program::new(), Program::new());
-    assert!(program.defers(&device));
-    assert!(holds_in_child(|| program.defers(&device)), "a child starts a thread of its own");
-    assert!(holds_in_child(|| tuned::before_connecting(4711).is_ok() && !program.defers(&device)));
-    assert!(holds_in_child(|| {
+    let stops_after = |event: fn()| {
+        holds_in_child(|| {
+            let program = Program::new();
+            program.defers(&device) && (event(), !program.defers(&device)).1
+        })
+    };
+    assert!(stops_after(|| tuned::before_connecting(4711).unwrap()));
+    assert!(stops_after(|| {
+        let other = Program::new();
         other.modify(other.unseen_queue_pair(XRC_RECEIVER), IBV_QPS_INIT);
-        !program.defers(&device)
     }));
+}
+
+#[test]
+fn a_forked_child_starts_afresh_and_leaves_pending_releases_to_its_parent() {
+    let Some((device, _domain)) = StandIn::alone("") else { return };
+    let program = Program::new();
+    assert!(program.defers(&device));
+    assert!(holds_in_child(|| Program::new().defers(&device)), "it starts a thread of its own");
+    assert!(holds_in_child(|| !program.defers(&device)), "it cannot follow its parent's domain");
+
+    device.hold_releases();
+    // SAFETY: the region is used once.
+    unsafe { tuned::dereg_mr(program.lib, program.register(program.memory.start().0).unwrap()) }
+        .unwrap();
+    assert!(holds_in_child(|| tuned::wait_for_releases().is_ok()));
+    assert_eq!(device.finish_releases(), ["pin", "release later"]);
 }
 
 #[test]

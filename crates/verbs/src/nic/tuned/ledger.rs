@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pageferry_abi::{ibv_context, ibv_mr, ibv_pd, ibv_qp};
+use pageferry_memory::PerProcess;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::background::Ticket;
@@ -11,13 +12,9 @@ use crate::DeviceAttributes;
 use crate::nic::ffi::Raw;
 
 /// Taken before the lock of the releases, and never held while a region is released.
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
-    domains: BTreeMap::new(),
-    regions: BTreeMap::new(),
-    queue_pairs: BTreeMap::new(),
-    blind: false,
-});
+static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
 
+#[derive(Default)]
 pub(super) struct Ledger {
     domains: BTreeMap<Raw<ibv_pd>, DomainEntry>,
     regions: BTreeMap<Raw<ibv_mr>, RegionEntry>,
@@ -75,7 +72,7 @@ impl Drop for Change {
 
 impl Ledger {
     pub(super) fn lock() -> MutexGuard<'static, Self> {
-        LEDGER.lock()
+        LEDGER.get().lock()
     }
 
     fn each(&mut self, domains: [Raw<ibv_pd>; 2], mut update: impl FnMut(&mut DomainEntry)) {
