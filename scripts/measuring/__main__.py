@@ -25,6 +25,7 @@ import messages
 import migrations
 import plots
 import registration
+import teardown
 from results import Case, Result, Results, Setup
 
 PAGES = [Path("README.md"), Path("docs/performance.md")]
@@ -38,7 +39,9 @@ SECTIONS: dict[str, Mapping[str, Case]] = {
     "commands": {"files": commands.files, "start": commands.start},
     "programs": {"perftest": messages.c_abi, "rust-api": messages.rust_api, "soft-registration": registration.on_soft},
     "kernel": {"kernel-perftest": messages.beside_devices, "kernel-registration": registration.on_devices},
+    "teardown": teardown.GUESTS,
 }
+ON_DEVICES = ["kernel", "teardown"]
 CASES = {name: case for section in SECTIONS.values() for name, case in section.items()}
 SECONDS_PER_CASE = 300
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
@@ -51,7 +54,7 @@ def arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="sections or cases [default: kernel with --device, else all others]")
+    add("names", nargs="*", metavar="NAME", help="sections or cases [default: those that need --device, or all others]")
     add("--device", action="append", default=[], help="an RDMA device of the kernel; may be repeated")
     add("--address", action="append", default=[], metavar="IP", help="the address of each --device")
     add("--render", action="store_true", help="measure nothing, and rewrite the pages from the stored results")
@@ -62,10 +65,10 @@ def arguments() -> argparse.Namespace:
         parser.error("give one --address for each --device")
     if unknown := set(args.names) - {*SECTIONS, *CASES}:
         parser.error(f"no section or case is called {', '.join(sorted(unknown))}; there are:\n{names}")
-    chosen = args.names or (["kernel"] if args.device else [name for name in SECTIONS if name != "kernel"])
+    chosen = args.names or [name for name in SECTIONS if (name in ON_DEVICES) == bool(args.device)]
     args.cases = list(dict.fromkeys(case for name in chosen for case in SECTIONS.get(name, [name])))
-    if not args.device and SECTIONS["kernel"].keys() & args.cases:
-        parser.error("the kernel section needs --device and --address")
+    if not args.device and any(SECTIONS[name].keys() & args.cases for name in ON_DEVICES):
+        parser.error("the kernel and teardown sections need --device and --address")
     args.output = args.output or (CACHE / "quick" if args.quick else Path())
     return args
 
@@ -119,7 +122,7 @@ def failures(results: Results) -> str:
 def render(results: Results, output: Path) -> None:
     kernel = SECTIONS["kernel"]
     blocks = {
-        "machine": machines(results, CASES.keys() - kernel.keys()),
+        "machine": machines(results, CASES.keys() - kernel.keys() - teardown.GUESTS.keys()),
         "kernel-machine": machines(results, kernel),
         "headline": migrations.headline(results),
         **{figure: migrations.figures(results, figure) for figure in ["total", "blackout", "processor"]},
@@ -133,6 +136,9 @@ def render(results: Results, output: Path) -> None:
         "soft-registration": registration.soft_figures(results),
         "kernel-perftest": messages.device_figures(results),
         "kernel-registration": registration.device_figures(results),
+        "teardown-machine": machines(results, teardown.GUESTS),
+        "teardown": teardown.figures(results),
+        "teardown-headline": teardown.headline(results),
     }
     marked = re.compile(r"(<!-- measured: (\S+) -->).*?(<!-- end -->)", re.DOTALL)
     for page in PAGES:

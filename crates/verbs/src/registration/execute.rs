@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use pageferry_memory::{Intent, Layout, MemoryError, prefault_during};
+use pageferry_memory::{
+    Intent, Layout, Mapping, Memlock, MemoryError, Process, prefault, prefault_during,
+};
 
 use super::error::diagnose;
 use super::{Policy, Reason, Refusal, RegisterError, Registration, Strategy, plan};
@@ -87,10 +89,25 @@ fn attempt_with_help<R: Registrar>(
     let attempt = || attempt(registrar, wish, strategy);
     match registrar.layout() {
         Ok(layout) if layout.looks_cold() => {
+            if strategy == Strategy::Pinned && stays_clean_if_read(&layout, wish.len) {
+                // An error shows again when the device pins the pages.
+                let _ = prefault(&layout, Intent::Read);
+                return attempt();
+            }
             prefault_during(&layout, wish.access.intent(), attempt)
         }
         _ => attempt(),
     }
+}
+
+/// Whether to fault the memory in by reading. Shared memory then gets pages that can be pinned
+/// for writing but are not yet dirty, and only at such pages does the kernel let other threads
+/// run while it unpins them. Nothing is faulted in for a pin that the memlock limit will refuse.
+fn stays_clean_if_read(layout: &Layout, len: usize) -> bool {
+    let in_memory = |m: &Mapping| m.file().is_some_and(|(id, _)| rustix::fs::major(id.device) == 0);
+    let fits = |memlock: Memlock| memlock.available_bytes().is_none_or(|free| len as u64 <= free);
+    layout.mappings().iter().all(|m| m.shared && m.writable && !m.hugetlb && in_memory(m))
+        && Process::Current.memlock().is_ok_and(fits)
 }
 
 #[inline(always)]

@@ -153,6 +153,31 @@ fn a_region_that_the_device_keeps_stays_mapped_and_out_of_reach() {
 }
 
 #[test]
+fn a_long_release_stays_out_of_the_handover_unless_its_memory_is_wanted() {
+    let Some((device, domain)) = StandIn::new("") else { return };
+    let long = || domain.allocate_on(64 * MIB, Pages::Plain, Access::REMOTE_READ).unwrap();
+    // The stand-in's log of the next 0.5 s, which is a quarter of the least wait.
+    let soon = || {
+        thread::sleep(Duration::from_millis(500));
+        device.calls()
+    };
+    let in_the_end = || {
+        while !device.calls().contains(&"release later".into()) {
+            thread::sleep(Duration::from_millis(10));
+        }
+    };
+    let guest_ram = long().memory().clone();
+    assert_eq!(soon(), ["pin"]);
+    let small = domain.register(Memory::slice(&guest_ram, 0, 4096).unwrap(), Access::empty());
+    assert!(soon().contains(&"release later".into()), "a registration hurries it");
+    drop((small, long()));
+    assert_eq!(soon().last().unwrap(), "release later", "so does giving the memory up");
+
+    drop(domain.register(guest_ram.clone(), Access::REMOTE_READ).unwrap());
+    in_the_end();
+}
+
+#[test]
 fn releases_go_on_after_an_owner_of_memory_has_panicked() {
     struct Panics;
     impl Drop for Panics {

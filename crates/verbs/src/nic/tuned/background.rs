@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use pageferry_memory::{PerProcess, spawn_quiet};
 
+use super::spare_core::LongRelease;
+
 /// The longest wait for releases. One takes about 7 s for each TiB of 4 KiB pages.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// The thread may wake on the caller's core, and would keep the caller off it for a time slice.
@@ -25,7 +27,7 @@ pub(super) struct Ticket(u64);
 struct Releases {
     queue: Mutex<Queue>,
     added: Condvar,
-    awaited: Condvar,
+    hurried: Condvar,
     finished: Condvar,
     // These two counts change only under the queue's lock.
     issued: AtomicU64,
@@ -34,7 +36,9 @@ struct Releases {
 
 #[derive(Default)]
 struct Queue {
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<(Job, Option<LongRelease>)>,
+    /// The releases up to this one are not put off any longer.
+    hurried: Ticket,
     has_thread: bool,
 }
 
@@ -64,7 +68,7 @@ pub(super) fn prepare() {
 }
 
 /// Queues `job`, or gives it back if no thread can be started.
-pub(super) fn hand_over<F>(job: F) -> Result<Ticket, F>
+pub(super) fn hand_over<F>(job: F, long: Option<LongRelease>) -> Result<Ticket, F>
 where
     F: FnOnce() -> io::Result<()> + Send + 'static,
 {
@@ -72,7 +76,7 @@ where
     if !start(&mut queue) {
         return Err(job);
     }
-    queue.jobs.push_back(Box::new(job));
+    queue.jobs.push_back((Box::new(job), long));
     releases.added.notify_all();
     Ok(Ticket(releases.issued.fetch_add(1, Ordering::Release) + 1))
 }
@@ -80,15 +84,22 @@ where
 pub(super) fn hand_over_or_run(
     job: impl FnOnce() -> io::Result<()> + Send + 'static,
 ) -> io::Result<()> {
-    hand_over(job).map_or_else(|job| job(), |_| Ok(()))
+    hand_over(job, None).map_or_else(|job| job(), |_| Ok(()))
+}
+
+/// Has the releases up to `ticket` start now.
+pub(super) fn hurry(ticket: Ticket) {
+    let mut queue = lock();
+    queue.hurried = queue.hurried.max(ticket);
+    RELEASES.get().hurried.notify_all();
 }
 
 pub(super) fn wait_for(ticket: Ticket) -> io::Result<()> {
     if !is_pending(ticket) {
         return Ok(());
     }
+    hurry(ticket);
     let (releases, mut queue) = (RELEASES.get(), lock());
-    releases.awaited.notify_all();
     while is_pending(ticket) {
         let waited;
         (queue, waited) = releases
@@ -102,24 +113,29 @@ pub(super) fn wait_for(ticket: Ticket) -> io::Result<()> {
     Ok(())
 }
 
+/// Sleeps before the next release. False if that is hurried.
+fn pause(time: Duration) -> bool {
+    let waited =
+        RELEASES.get().hurried.wait_timeout_while(lock(), time, |queue| !is_pending(queue.hurried));
+    waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+}
+
 fn serve() {
-    let (releases, mut queue) = (RELEASES.get(), lock());
+    let releases = RELEASES.get();
     loop {
-        let Some(job) = queue.jobs.pop_front() else {
-            queue = releases.added.wait(queue).unwrap_or_else(PoisonError::into_inner);
-            queue = releases
-                .awaited
-                .wait_timeout(queue, HEAD_START)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
+        let mut queue = lock();
+        let Some((job, long)) = queue.jobs.pop_front() else {
+            drop(releases.added.wait(queue));
+            pause(HEAD_START);
             continue;
         };
         drop(queue);
+        while long.as_ref().and_then(LongRelease::delay).is_some_and(pause) {}
         // A job drops the program's own owner of the memory, whose panic must not end this thread.
         if let Ok(Err(error)) = panic::catch_unwind(AssertUnwindSafe(job)) {
             tracing::warn!("the device refused a release in the background: {error}");
         }
-        queue = lock();
+        let _queue = lock();
         releases.done.fetch_add(1, Ordering::Release);
         releases.finished.notify_all();
     }

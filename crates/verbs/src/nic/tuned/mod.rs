@@ -12,6 +12,7 @@ mod background;
 mod ledger;
 mod register;
 mod release;
+mod spare_core;
 
 use std::ffi::{c_int, c_uint};
 use std::io;

@@ -139,6 +139,10 @@ unsafe fn ask_device(
     let call =
         || created(unsafe { (lib.ibv_reg_mr_iova2)(pd.0, start, len, addr.0, access.bits()) });
     let pending = Some(background::latest()).filter(|&ticket| background::is_pending(ticket));
+    // A program that goes on registering must not pile up pinned memory.
+    if let Some(ticket) = pending {
+        background::hurry(ticket);
+    }
     match (call(), pending) {
         // Pages count against the memlock limit until they are really released.
         (Err(error), Some(ticket)) if error.raw_os_error() == Some(libc::ENOMEM) => {

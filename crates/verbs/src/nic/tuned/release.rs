@@ -4,11 +4,12 @@ use std::io;
 use std::sync::Arc;
 
 use pageferry_abi::*;
-use pageferry_memory::Memory;
+use pageferry_memory::{HostAddr, HostRange, Memory};
 
 use super::background;
 use super::ledger::Ledger;
 use super::register::is_fork_safe;
+use super::spare_core::LongRelease;
 use crate::nic::ffi::{Raw, succeeded};
 use crate::nic::query;
 use crate::{DeviceAttributes, Transport};
@@ -34,8 +35,7 @@ pub(in crate::nic) unsafe fn release(
     mut memory: Option<Arc<Memory>>,
 ) -> io::Result<()> {
     // SAFETY: the region is registered.
-    let (pd, len, has_address) =
-        unsafe { (Raw((*mr.0).pd), (*mr.0).length, !(*mr.0).addr.is_null()) };
+    let (pd, start, len) = unsafe { (Raw((*mr.0).pd), (*mr.0).addr, (*mr.0).length) };
     let mut ledger = Ledger::lock();
     let entry = ledger.remove_region(mr);
     let cover = entry.and_then(|entry| entry.cover);
@@ -54,20 +54,22 @@ pub(in crate::nic) unsafe fn release(
     // A region of the device's own memory has no address, and its owner is freed right after it.
     // A fork-safe library counts marks by address, so a late release would keep the pages from a
     // child forked meanwhile, and leave a new mapping at the same address unmarked.
-    if (entry.is_some() || small && has_address)
+    if (entry.is_some() || small && !start.is_null())
         && !is_fork_safe()
         && let Some(domain) = ledger.unreachable_domain(pd, dead)
         && (!small || domain.has_had_queue_pairs)
     {
         // Another owner may count on being the only one once the region is gone.
         let last_owner = memory.take_if(|memory| Arc::strong_count(memory) == 1);
+        let kept = HostRange::new(HostAddr(start.addr()), len).filter(|_| last_owner.is_none());
+        let long = kept.and_then(LongRelease::of);
         let job = move || {
             deregister().inspect_err(|_| {
                 std::mem::forget(last_owner);
                 Ledger::lock().domain(pd).into_iter().for_each(|domain| domain.is_tainted = true);
             })
         };
-        return match background::hand_over(job) {
+        return match background::hand_over(job, long) {
             Ok(ticket) => {
                 domain.last_release = ticket;
                 Ok(())
