@@ -142,6 +142,23 @@ unsafe fn extension<F>(context: *mut ibv_context, offset: usize) -> Option<F> {
 }
 
 impl LibVerbs {
+    /// The function of this name. A library that lacks it marks no pages, so nothing happens.
+    ///
+    /// # Safety
+    /// The range is that of a pinned region, whose release will not name it again.
+    pub unsafe fn ibv_dofork_range(&self, start: *mut c_void, len: usize) {
+        type Unmark = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
+        static FOUND: OnceLock<Option<Unmark>> = OnceLock::new();
+        let find = || find_function(c"libibverbs.so.1", c"ibv_dofork_range").ok();
+        // SAFETY: that is its signature in rdma-core, where it only calls `madvise` on the range.
+        unsafe {
+            let load = || find().map(|found| transmute::<NonNull<c_void>, Unmark>(found));
+            if let Some(unmark) = FOUND.get_or_init(load) {
+                unmark(start, len);
+            }
+        }
+    }
+
     /// The header's inline function of this name.
     ///
     /// # Safety

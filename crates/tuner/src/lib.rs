@@ -128,7 +128,10 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr)
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     // SAFETY: the C contract.
-    or_errno(|| Ok(unsafe { tuned::modify_qp(real()?, qp, attr, mask) }?))
+    or_errno(|| unsafe {
+        let mut attr = tuned::attributes_for_paging(*attr, *POLICY);
+        Ok(tuned::modify_qp(real()?, qp, &mut attr, mask)?)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -145,15 +148,18 @@ unsafe fn connect(
     terms: *mut rdma_conn_param,
     function: fn(&LibCm) -> Connect,
 ) -> c_int {
-    let mut real = None;
+    let (mut real, mut own_terms) = (None, None);
     or_errno(|| {
         // SAFETY: the C contract. The id's own queue pair takes precedence, as in librdmacm.
         let number =
             unsafe { (*id).qp.as_ref().map(|qp| qp.qp_num).or(terms.as_ref().map(|t| t.qp_num)) };
         number.map(tuned::before_connecting).transpose()?;
+        // SAFETY: the C contract. Without terms, librdmacm allows any number of retries itself.
+        own_terms = unsafe { terms.as_ref() }.map(|&terms| tuned::terms_for_paging(terms, *POLICY));
         real = Some(function(LibCm::get().map_err(missing)?));
         Ok(())
     });
+    let terms = own_terms.as_mut().map_or(terms, std::ptr::from_mut);
     // SAFETY: the C contract. It may block, and `pthread_cancel` then unwinds these frames, which
     // hold no destructor. The two types differ only in allowing that.
     real.map_or(-1, |real| unsafe { transmute::<Connect, Cancellable>(real)(id, terms) })

@@ -118,9 +118,10 @@ impl OnDemand {
     /// Whether an on-demand region can stand in for a pinned one with `access`.
     pub fn serves(self, access: Access) -> bool {
         let mut needed = Self::SEND | Self::WRITE;
-        needed.set(Self::RECEIVE, access.contains(Access::LOCAL_WRITE));
+        needed.set(Self::RECEIVE | Self::SHARED_RECEIVE, access.contains(Access::LOCAL_WRITE));
         needed.set(Self::READ, access.intersects(Access::LOCAL_WRITE | Access::REMOTE_READ));
         needed.set(Self::ATOMIC, access.contains(Access::REMOTE_ATOMIC));
-        self.contains(needed)
+        // Memory windows can be bound only to pinned regions.
+        self.contains(needed) && access.bits() & abi::IBV_ACCESS_MW_BIND == 0
     }
 }

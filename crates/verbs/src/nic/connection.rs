@@ -17,7 +17,8 @@ use parking_lot::Mutex;
 use super::cm::{Event, Id};
 use super::context::Context;
 use super::events::{self, Watch};
-use super::queue_pair::{QueuePair, RETRIES, RNR_PAUSE};
+use super::ffi::{RETRIES, RNR_PAUSE};
+use super::queue_pair::QueuePair;
 use crate::backend::{self, Handler, own};
 use crate::{
     ConnectParams, ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport,

@@ -6,6 +6,11 @@ use std::ffi::{c_char, c_int};
 use std::io;
 use std::os::fd::BorrowedFd;
 
+/// A peer with no receive posted asks for a pause of 0.64 ms, in the code of `ibv_modify_qp`.
+pub(super) const RNR_PAUSE: u8 = 12;
+/// The most retries after silence. After a pause, it means for ever.
+pub(super) const RETRIES: u8 = 7;
+
 /// A pointer to an object of rdma-core, which any thread may use. Compared by address.
 pub(super) struct Raw<T>(pub(super) *mut T);
 

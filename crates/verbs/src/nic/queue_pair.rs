@@ -13,7 +13,7 @@ use super::completion::Queue;
 use super::connection::{Link, PATIENCE};
 use super::context::Context;
 use super::domain::{Pd, SharedReceiveQueue};
-use super::ffi::{Raw, note_leak};
+use super::ffi::{RETRIES, RNR_PAUSE, Raw, note_leak};
 use super::{mlx5, query, refused, tuned, work};
 use crate::backend::{self, Handler, own};
 use crate::{
@@ -21,10 +21,6 @@ use crate::{
     QueuePairNumber, QueuePairState, Request, Result, Transport,
 };
 
-/// A peer with no receive posted asks for a pause of 0.64 ms, in the code of `ibv_modify_qp`.
-pub(super) const RNR_PAUSE: u8 = 12;
-/// The most retries after silence. After a pause, it means for ever.
-pub(super) const RETRIES: u8 = 7;
 /// About 1 s between retries, in which a peer that connects by hand can get ready.
 const ACK_TIMEOUT: u8 = 18;
 

@@ -120,8 +120,8 @@ fn attempt<R: Registrar>(
         Ok(region) => region,
         Err(error) => return refusal(strategy, error, false).map(Err),
     };
-    // A fault on arrival breaks a connection that allows no retries, as QEMU's does. So paging
-    // that the program did not ask for must never have to fault.
+    // Each fault stalls the connection, and a bad range should fail now as a pin would. So paging
+    // that the program did not ask for starts with every page mapped.
     if strategy.is_on_demand()
         && !wish.access.contains(Access::ON_DEMAND)
         && let Err(error) = registrar.prefetch(&region, wish.access.intent())

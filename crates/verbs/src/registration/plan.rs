@@ -166,6 +166,15 @@ mod tests {
     }
 
     #[test]
+    fn on_demand_needs_shared_receives_and_rules_out_memory_windows() {
+        let device = nic(crate::OnDemand::all() - crate::OnDemand::SHARED_RECEIVE);
+        assert_eq!(plan(false, &device, Access::LOCAL_WRITE, Policy::Auto), [Pinned]);
+        assert_eq!(plan(false, &device, Access::REMOTE_READ, Policy::Auto), [Pinned, OnDemand]);
+        let windows = Access::from_bits_retain(pageferry_abi::IBV_ACCESS_MW_BIND);
+        assert_eq!(plan(false, &nic(crate::OnDemand::all()), windows, Policy::OnDemand), [Pinned]);
+    }
+
+    #[test]
     fn no_wish_puts_hugetlb_on_other_memory_or_pins_what_was_asked_for_on_demand() {
         for device in [soft(), nic(crate::OnDemand::all()), nic(crate::OnDemand::empty())] {
             for (bits, policy) in (0..256).flat_map(|bits| POLICIES.map(|policy| (bits, policy))) {

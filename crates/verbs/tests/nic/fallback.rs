@@ -108,13 +108,15 @@ fn part_of_a_huge_page_registers_after_fork_init_and_shows_no_more_than_was_aske
     let Some((device, domain)) = StandIn::alone("") else { return };
     let Some(page) = hugetlb(2 * MIB, PageSize::HUGE_2M) else { return };
     pageferry_verbs::tuned::fork_init(pageferry_abi::LibVerbs::get().unwrap()).unwrap();
-    let _peer = device.connected(&domain);
+    let peer = device.connected(&domain);
     let middle = Memory::slice(&page, MIB / 2, MIB).unwrap();
     let region = domain.register(middle, Access::all_remote()).unwrap();
     assert!(device.peer_reaches(region.remote(0), MIB));
     assert!(!device.peer_reaches(region.remote(0), MIB + 1));
-    drop(region);
-    assert_eq!(device.calls(), ["pin", "pin", "release", "release"]);
+    assert_eq!(device.calls(), ["pin", "pin"]);
+    drop((peer, region));
+    let released = ["unmark 1048576", "unmark 2097152", "release later", "release later"];
+    assert_eq!(device.finish_releases(), released);
 }
 
 #[test]

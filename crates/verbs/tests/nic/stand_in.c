@@ -128,6 +128,13 @@ int ibv_fork_init(void) {
     return 0;
 }
 
+int ibv_dofork_range(void *, size_t length) {
+    LOCKED;
+    if (fork_safe && length)
+        record("unmark %zu", length);
+    return 0;
+}
+
 struct pages {
     bool mapped, writable;
     uint64_t smallest, largest;
@@ -244,6 +251,8 @@ static int advise_mr(struct ibv_pd *, enum ibv_advise_mr_advice advice, uint32_t
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr) {
+    if (!(((struct region *)mr)->access & IBV_ACCESS_ON_DEMAND))
+        ibv_dofork_range(mr->addr, mr->length);
     LOCKED;
     struct timespec deadline = {.tv_sec = time(NULL) + 10};
     while (gate_closed && pthread_cond_timedwait(&gate_opened, &lock, &deadline) == 0)
@@ -275,7 +284,8 @@ static int query_device_ex(struct ibv_context *, const struct ibv_query_device_e
     if (word("odp")) {
         attr->odp_caps.general_caps = IBV_ODP_SUPPORT;
         attr->odp_caps.per_transport_caps.rc_odp_caps =
-            IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
+            IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
+            IBV_ODP_SUPPORT_SRQ_RECV;
     }
     return 0;
 }
@@ -298,12 +308,14 @@ struct ibv_context *ibv_open_device(struct ibv_device *which) {
     struct verbs_context *all = zeroed(sizeof *all);
     *all = (struct verbs_context){.advise_mr = advise_mr, .query_device_ex = query_device_ex, .sz = sizeof *all,
                                   .context = {.device = which, .abi_compat = __VERBS_ABI_IS_EXTENDED}};
+    all->context.cmd_fd = eventfd(0, EFD_CLOEXEC);
     return &all->context;
 }
 
 int ibv_close_device(struct ibv_context *context) {
     LOCKED;
     record("close");
+    close(context->cmd_fd);
     free(verbs_get_ctx(context));
     return 0;
 }

@@ -27,7 +27,10 @@ impl Program {
     }
 
     fn register(&self, start: usize) -> Result<*mut ibv_mr> {
-        let access = Access::all_remote().bits();
+        self.register_for(start, Access::all_remote().bits())
+    }
+
+    fn register_for(&self, start: usize, access: u32) -> Result<*mut ibv_mr> {
         // SAFETY: the stand-in touches no memory.
         unsafe {
             tuned::reg_mr(self.lib, self.pd, (start as _, MIB), start as u64, access, Policy::Auto)
@@ -139,10 +142,54 @@ fn a_forked_child_starts_afresh_and_leaves_pending_releases_to_its_parent() {
 }
 
 #[test]
-fn after_fork_init_no_release_is_deferred() {
+fn after_fork_init_the_marks_go_at_once_and_only_once_and_the_pages_later() {
+    let Some((device, _domain)) = StandIn::alone("") else { return };
+    let program = Program::new();
+    tuned::fork_init(program.lib).unwrap();
+    let region = program.register(program.memory.start().0).unwrap();
+    device.hold_releases();
+    // SAFETY: the region is used once.
+    unsafe { tuned::dereg_mr(program.lib, region) }.unwrap();
+    assert_eq!(device.calls(), ["unmark 1048576"]);
+    assert_eq!(device.finish_releases(), ["release later"]);
+}
+
+#[test]
+fn a_queue_pair_of_another_process_in_the_same_domain_ends_deferring() {
     let Some((device, _domain)) = StandIn::alone("") else { return };
     let program = Program::new();
     assert!(program.defers(&device));
-    tuned::fork_init(program.lib).unwrap();
+    assert!(holds_in_child(|| {
+        program.modify(program.unseen_queue_pair(IBV_QPT_RC), IBV_QPS_INIT);
+        true
+    }));
     assert!(!program.defers(&device));
+    assert!(Program::new().defers(&device), "another context is not shared");
+}
+
+#[test]
+fn the_program_hears_if_a_memory_window_keeps_its_region() {
+    let Some((_device, _domain)) = StandIn::alone(&format!("release={}", libc::EBUSY)) else {
+        return;
+    };
+    let program = Program::new();
+    let region = program.register_for(program.memory.start().0, IBV_ACCESS_MW_BIND).unwrap();
+    // SAFETY: the region is registered.
+    let refusal = unsafe { tuned::dereg_mr(program.lib, region) }.unwrap_err();
+    assert_eq!(refusal.raw_os_error(), Some(libc::EBUSY));
+}
+
+#[test]
+fn paging_that_was_not_asked_for_never_meets_an_unreliable_queue_pair() {
+    let Some((_device, _domain)) = StandIn::alone("odp memlock=0") else { return };
+    let datagrams = |program: &Program| {
+        let mut init = ibv_qp_init_attr { qp_type: IBV_QPT_UD, ..Default::default() };
+        // SAFETY: the stand-in needs no queues.
+        unsafe { tuned::create_qp(program.lib, program.pd, &mut init) }
+    };
+    let (first, second) = (Program::new(), Program::new());
+    datagrams(&first).unwrap();
+    assert_eq!(first.register(first.memory.start().0).unwrap_err().errno(), libc::ENOMEM);
+    second.register(second.memory.start().0).unwrap();
+    assert_eq!(datagrams(&second).unwrap_err().raw_os_error(), Some(libc::EOPNOTSUPP));
 }

@@ -91,6 +91,20 @@ fn only_the_hugetlb_block_of_a_numa_guest_gets_the_hugetlb_flag() {
 }
 
 #[test]
+fn where_memory_may_be_paged_qemus_connection_survives_a_fault() {
+    let Some(nic) = Nic::build() else { return };
+    for (policy, retries, pause) in [("auto", 7, 12), ("pinned", 0, 0)] {
+        let wrapper = nic.wrapper(&[&format!("PAGEFERRY_REGISTRATION={policy}")]);
+        let (mut source, mut destination) = pair(&machine(), &wrapper);
+        migrate(&transfer(PIN_ALL), &mut source, &mut destination);
+        for log in [source.log(), destination.log()] {
+            assert_says(&log, &format!("the peer retries {retries} times"));
+            assert_says(&log, &format!("the pause has code {pause}\n"));
+        }
+    }
+}
+
+#[test]
 fn a_low_memlock_limit_is_named_once_or_got_round() {
     let Some(nic) = Nic::build() else { return };
     let limited = |policy| {

@@ -40,12 +40,34 @@ int ibv_dereg_mr(struct ibv_mr *mr) {
     return result;
 }
 
+/* The soft device ignores the settings for "receiver not ready", so they are only logged. */
+
+int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
+    fprintf(stderr, "device: the peer retries %d times\n", terms ? terms->rnr_retry_count : 7);
+    return NEXT(rdma_connect)(id, terms);
+}
+
+int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *terms) {
+    fprintf(stderr, "device: the peer retries %d times\n", terms ? terms->rnr_retry_count : 7);
+    return NEXT(rdma_accept)(id, terms);
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
+    if (mask != IBV_QP_MIN_RNR_TIMER)
+        return NEXT(ibv_modify_qp)(qp, attr, mask);
+    fprintf(stderr, "device: the pause has code %d\n", attr->min_rnr_timer);
+    return 0;
+}
+
 /* The real librdmacm makes these calls through libibverbs, where the tuner sees them. */
 
 int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT};
     int result = NEXT(rdma_create_qp)(id, pd, init);
-    return result ? result : ibv_modify_qp(id->qp, &attr, IBV_QP_STATE);
+    if (result)
+        return result;
+    ibv_modify_qp(id->qp, &attr, IBV_QP_MIN_RNR_TIMER);
+    return ibv_modify_qp(id->qp, &attr, IBV_QP_STATE);
 }
 
 int rdma_disconnect(struct rdma_cm_id *id) {

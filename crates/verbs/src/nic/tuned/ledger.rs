@@ -29,6 +29,7 @@ pub(super) struct DomainEntry {
     pub(super) has_had_queue_pairs: bool,
     /// The device kept a region that the program believes to be released.
     pub(super) is_tainted: bool,
+    pub(super) paging: Paging,
     context: Raw<ibv_context>,
     /// Those that are listed: small ones are not.
     regions: usize,
@@ -38,11 +39,24 @@ pub(super) struct DomainEntry {
     changes: usize,
 }
 
+/// Whether a domain has regions that are paged on demand although the program did not ask for it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Paging {
+    Possible,
+    InUse,
+    /// It has had a queue pair that would not survive a page fault.
+    Barred,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct RegionEntry {
     pub(super) domain: Raw<ibv_pd>,
     /// A wider region that has to outlive this one.
     pub(super) cover: Option<Raw<ibv_mr>>,
+    /// Whether libibverbs may have marked its pages to be kept from forked children.
+    pub(super) is_marked: bool,
+    /// Whether memory windows may be bound to it, in which case the device refuses to release it.
+    pub(super) takes_windows: bool,
 }
 
 pub(super) struct QueuePairEntry {
@@ -83,6 +97,10 @@ impl Ledger {
 
     pub(super) fn domain(&mut self, pd: Raw<ibv_pd>) -> Option<&mut DomainEntry> {
         self.domains.get_mut(&pd)
+    }
+
+    pub(super) fn has_device_that_pages(&self) -> bool {
+        self.domains.values().any(|entry| !entry.device.on_demand.is_empty())
     }
 
     pub(super) fn add_domain(&mut self, pd: Raw<ibv_pd>, entry: DomainEntry) {
@@ -173,6 +191,7 @@ impl DomainEntry {
             last_release,
             has_had_queue_pairs: false,
             is_tainted: false,
+            paging: Paging::Possible,
             context,
             regions: 0,
             alive,

@@ -9,9 +9,12 @@
 #![allow(unsafe_code)]
 
 mod background;
+mod fork_marks;
 mod ledger;
+mod paging;
 mod register;
 mod release;
+mod sharing;
 mod spare_core;
 
 use std::ffi::{c_int, c_uint};
@@ -20,8 +23,10 @@ use std::sync::Arc;
 
 use pageferry_abi::*;
 
+pub use self::fork_marks::fork_init;
 use self::ledger::{DomainEntry, Ledger, QueuePairEntry};
-pub use self::register::{fork_init, reg_mr};
+pub use self::paging::{attributes_for_paging, terms_for_paging};
+pub use self::register::reg_mr;
 pub(super) use self::register::{prefetch, register_once};
 pub use self::release::dereg_mr;
 pub(super) use self::release::release;
@@ -106,7 +111,7 @@ pub unsafe fn create_qp(
     // SAFETY: the caller's promise.
     unsafe {
         let change = begin_change(pd, (*init).srq, (*init).qp_type)?;
-        refuse_if_tainted(change.as_ref())?;
+        admit(change.as_ref(), domains(pd, (*init).srq), (*init).qp_type)?;
         let qp = created((lib.ibv_create_qp)(pd, init))?;
         Ledger::lock().add_queue_pair(qp, entry_of(qp.0));
         Ok(qp.0)
@@ -127,7 +132,7 @@ pub unsafe fn modify_qp(
     unsafe {
         let change = begin_change((*qp).pd, (*qp).srq, (*qp).qp_type)?;
         if mask & IBV_QP_STATE == 0 || (*attr).qp_state != IBV_QPS_ERR {
-            refuse_if_tainted(change.as_ref())?;
+            admit(change.as_ref(), domains((*qp).pd, (*qp).srq), (*qp).qp_type)?;
         }
         Ledger::lock().add_queue_pair(Raw(qp), entry_of(qp));
         succeeded((lib.ibv_modify_qp)(qp, attr, mask))
@@ -156,13 +161,20 @@ pub fn before_connecting(number: u32) -> io::Result<()> {
     if known { Ok(()) } else { stop_deferring() }
 }
 
-/// A deferred release can fail after the program was told that it had succeeded, as when a memory
-/// window is still bound. Then only dead queue pairs keep peers from the region.
-fn refuse_if_tainted(change: Option<&ledger::Change>) -> io::Result<()> {
+/// Refuses to bring a queue pair of this `kind` to life where that is unsafe.
+fn admit(
+    change: Option<&ledger::Change>,
+    domains: [Raw<ibv_pd>; 2],
+    kind: c_uint,
+) -> io::Result<()> {
+    if kind != IBV_QPT_RC {
+        paging::bar(domains)?;
+    }
+    // If a deferred release has failed, only dead queue pairs keep peers from its region.
     if change.is_some_and(ledger::Change::is_tainted) {
         boundary::complain(
             "the device would not release a region of this domain, so it gets no more live queue \
-             pairs: use a new domain, and free memory windows before their regions",
+             pairs: use a new domain",
         );
         return Err(io::Error::from_raw_os_error(libc::EBUSY));
     }
@@ -193,7 +205,11 @@ unsafe fn begin_change(
         ordinary.then(|| Ledger::lock().begin_change(unsafe { domains(pd, srq) })).flatten();
     match &change {
         Some(change) => background::wait_for(change.last_release)?,
-        None => stop_deferring()?,
+        None => {
+            // SAFETY: the domain is null, as for an XRC receiver, or has an open context.
+            unsafe { pd.as_ref().into_iter().for_each(|pd| sharing::announce(pd.context)) };
+            stop_deferring()?;
+        }
     }
     Ok(change)
 }

@@ -4,36 +4,17 @@ use std::borrow::Cow;
 use std::ffi::{c_uint, c_void};
 use std::io;
 use std::mem::ManuallyDrop;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use pageferry_abi::*;
 use pageferry_memory::{HostAddr, HostRange, Intent, Layout, MemoryError};
 
-use super::background;
-use super::ledger::{Ledger, RegionEntry};
+use super::ledger::{Ledger, Paging, RegionEntry};
 use super::release::{WORTH_DEFERRING, release};
+use super::{background, fork_marks};
 use crate::nic::ffi::{Raw, created, succeeded};
 use crate::nic::query;
 use crate::registration::{Registrar, Wish, execute, prefetch_pieces};
 use crate::{Access, DeviceAddr, Error, LocalKey, LocalSlice, Policy, Result};
-
-/// Whether libibverbs keeps pinned pages out of forked children. No call of its own tells.
-static FORK_SAFE: LazyLock<AtomicBool> = LazyLock::new(|| {
-    ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some()).into()
-});
-
-#[inline]
-pub(super) fn is_fork_safe() -> bool {
-    FORK_SAFE.load(Ordering::Relaxed)
-}
-
-/// `ibv_fork_init`.
-pub fn fork_init(lib: &LibVerbs) -> io::Result<()> {
-    // SAFETY: it takes no argument.
-    succeeded(unsafe { (lib.ibv_fork_init)() })
-        .inspect(|()| FORK_SAFE.store(true, Ordering::Relaxed))
-}
 
 /// `ibv_reg_mr_iova2`, by the plan for `policy`.
 ///
@@ -49,14 +30,20 @@ pub unsafe fn reg_mr(
 ) -> Result<*mut ibv_mr> {
     let range = HostRange::new(HostAddr(start as usize), len)
         .ok_or(Error::Invalid("the region would pass the end of the address space"))?;
-    let known = Ledger::lock().domain(Raw(pd)).map(|domain| domain.device.clone());
-    let device = match known {
-        Some(device) => device,
+    let known = Ledger::lock().domain(Raw(pd)).map(|entry| (entry.device.clone(), entry.paging));
+    let (device, policy) = match known {
+        Some((device, Paging::Barred)) => (device, Policy::Pinned),
+        Some((device, _)) => (device, policy),
         // SAFETY: a domain's context is open.
-        None => unsafe { query::describe(lib, (*pd).context) }?.attributes,
+        None => (unsafe { query::describe(lib, (*pd).context) }?.attributes, policy),
     };
     let wish = Wish { device: &device, len, access: Access::from_bits_retain(access), policy };
-    let (region, _) = execute(&ProgramRange { lib, pd, range, addr: DeviceAddr(iova) }, &wish)?;
+    let (region, got) = execute(&ProgramRange { lib, pd, range, addr: DeviceAddr(iova) }, &wish)?;
+    if got.strategy.apply(wish.access).difference(wish.access).contains(Access::ON_DEMAND)
+        && let Some(domain) = Ledger::lock().domain(Raw(pd))
+    {
+        domain.paging = Paging::InUse;
+    }
     Ok(ManuallyDrop::new(region).mr.0)
 }
 
@@ -112,15 +99,19 @@ pub(in crate::nic) unsafe fn register_once(
     addr: DeviceAddr,
     access: Access,
 ) -> io::Result<Raw<ibv_mr>> {
-    let marks_pages = is_fork_safe() && !access.contains(Access::ON_DEMAND);
-    // SAFETY: the caller's promise.
-    let cover = if marks_pages { unsafe { cover(lib, pd, range) }? } else { None };
+    let is_marked = fork_marks::are_on() && !access.contains(Access::ON_DEMAND);
+    let takes_windows = access.bits() & IBV_ACCESS_MW_BIND != 0;
+    let cover = is_marked.then(|| fork_marks::cover_range(range)).flatten().map(|wide| {
+        // SAFETY: the domain is allocated. A cover gives no right, and nobody learns its key.
+        unsafe { ask_device(lib, pd, wide, DeviceAddr(wide.start().0 as u64), Access::empty()) }
+    });
+    let cover = cover.transpose()?;
     // SAFETY: nobody else has the cover.
     let uncover = |_: &io::Error| _ = cover.map(|cover| unsafe { (lib.ibv_dereg_mr)(cover.0) });
     // SAFETY: the caller's promise.
     let mr = unsafe { ask_device(lib, pd, range, addr, access) }.inspect_err(uncover)?;
-    if range.len() >= WORTH_DEFERRING || cover.is_some() {
-        Ledger::lock().add_region(mr, RegionEntry { domain: pd, cover });
+    if range.len() >= WORTH_DEFERRING || is_marked || takes_windows {
+        Ledger::lock().add_region(mr, RegionEntry { domain: pd, cover, is_marked, takes_windows });
         background::prepare();
     }
     Ok(mr)
@@ -150,30 +141,6 @@ unsafe fn ask_device(
         }
         (outcome, _) => outcome,
     }
-}
-
-/// After `ibv_fork_init` the library marks a range's base pages, which the kernel refuses inside a
-/// huge page. It skips pages that another region has marked already, so this registers such a one.
-/// It has to come first, because a refusal leaves the library's records cut at the same places.
-#[cold]
-unsafe fn cover(
-    lib: &LibVerbs,
-    pd: Raw<ibv_pd>,
-    range: HostRange,
-) -> io::Result<Option<Raw<ibv_mr>>> {
-    let Some(wide) = whole_huge_pages(range) else { return Ok(None) };
-    let addr = DeviceAddr(wide.start().0 as u64);
-    // SAFETY: the caller's domain is allocated. A cover gives no right, and keeps its key.
-    unsafe { ask_device(lib, pd, wide, addr, Access::empty()) }.map(Some)
-}
-
-/// `range` widened to the huge pages in which it starts and ends, if that is wider.
-fn whole_huge_pages(range: HostRange) -> Option<HostRange> {
-    let layout = Layout::of(range).ok()?;
-    let (first, last) = (layout.mappings().first()?, layout.mappings().last()?);
-    let start = range.start().align_down(first.page_size);
-    let wide = HostRange::between(start, range.end().align_up(last.page_size)?);
-    ((first.hugetlb || last.hugetlb) && wide != range).then_some(wide)
 }
 
 /// Maps a piece of an on-demand region, and waits for that. `pd` must be allocated.

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use pageferry_abi::*;
 use pageferry_memory::{HostAddr, HostRange, Memory};
 
-use super::background;
 use super::ledger::Ledger;
-use super::register::is_fork_safe;
 use super::spare_core::LongRelease;
+use super::{background, fork_marks, sharing};
 use crate::nic::ffi::{Raw, succeeded};
 use crate::nic::query;
 use crate::{DeviceAttributes, Transport};
@@ -52,13 +51,19 @@ pub(in crate::nic) unsafe fn release(
     // SAFETY: as above.
     let dead = |qp, device: &_| (!small || ended(qp)) && unsafe { is_dead(lib, qp, device) };
     // A region of the device's own memory has no address, and its owner is freed right after it.
-    // A fork-safe library counts marks by address, so a late release would keep the pages from a
-    // child forked meanwhile, and leave a new mapping at the same address unmarked.
-    if (entry.is_some() || small && !start.is_null())
-        && !is_fork_safe()
+    let may_be_unlisted = small && !start.is_null() && !fork_marks::are_on();
+    if entry.map_or(may_be_unlisted, |entry| !entry.takes_windows)
         && let Some(domain) = ledger.unreachable_domain(pd, dead)
         && (!small || domain.has_had_queue_pairs)
+        // SAFETY: a region's context is open.
+        && !unsafe { sharing::is_announced((*mr.0).context) }
     {
+        if entry.is_some_and(|entry| entry.is_marked) {
+            for marked in [mr].into_iter().chain(cover) {
+                // SAFETY: both are pinned and out of reach, and only `deregister` sees them again.
+                unsafe { fork_marks::remove(lib, marked) };
+            }
+        }
         // Another owner may count on being the only one once the region is gone.
         let last_owner = memory.take_if(|memory| Arc::strong_count(memory) == 1);
         let kept = HostRange::new(HostAddr(start.addr()), len).filter(|_| last_owner.is_none());
