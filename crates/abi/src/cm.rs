@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 
 use crate::device::*;
-use crate::queues::*;
+use crate::objects::*;
 
 c_structs! {
     rdma_event_channel {

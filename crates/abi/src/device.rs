@@ -1,13 +1,6 @@
-//! Devices, contexts, their attributes, domains and regions.
+//! Devices, ports and addresses: plain data, which points to no other object.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-
-use libc::pthread_mutex_t;
-
-use crate::queues::*;
-
-/// The value of [`ibv_context::abi_compat`] in a context that ends a [`verbs_context`].
-pub const VERBS_ABI_IS_EXTENDED: *mut c_void = std::ptr::without_provenance_mut(usize::MAX);
 
 /// How much of [`ibv_port_attr`] the exported `ibv_query_port` may write.
 pub const COMPAT_PORT_ATTR_SIZE: usize = std::mem::offset_of!(ibv_port_attr, port_cap_flags2);
@@ -34,43 +27,6 @@ c_structs! {
         dev_name: [c_char; 64],
         dev_path: [c_char; 256],
         ibdev_path: [c_char; 256],
-    }
-
-    ibv_context_ops {
-        _before_poll_cq: [usize; 11],
-        poll_cq: slot!(*mut ibv_cq, c_int, *mut ibv_wc => c_int),
-        req_notify_cq: slot!(*mut ibv_cq, c_int => c_int),
-        _before_post_srq_recv: [usize; 7],
-        post_srq_recv: slot!(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr => c_int),
-        _before_post_send: [usize; 4],
-        post_send: slot!(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr => c_int),
-        post_recv: slot!(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr => c_int),
-        _rest: [usize; 5],
-    }
-
-    ibv_context {
-        device: *mut ibv_device,
-        ops: ibv_context_ops,
-        cmd_fd: c_int,
-        async_fd: c_int,
-        num_comp_vectors: c_int,
-        mutex: pthread_mutex_t,
-        abi_compat: *mut c_void,
-    }
-
-    verbs_context [Front] {
-        query_port: slot!(*mut ibv_context, u8, *mut ibv_port_attr, usize => c_int),
-        advise_mr: slot!(*mut ibv_pd, c_uint, u32, *mut ibv_sge, u32 => c_int),
-        _before_create_cq_ex: [usize; 23],
-        create_cq_ex: slot!(*mut ibv_context, *mut ibv_cq_init_attr_ex => *mut ibv_cq_ex),
-        _private: usize,
-        query_device_ex: slot!(*mut ibv_context, *const u32, *mut ibv_device_attr_ex, usize => c_int),
-        _before_create_qp_ex: [usize; 5],
-        create_qp_ex: slot!(*mut ibv_context, *mut ibv_qp_init_attr_ex => *mut ibv_qp),
-        _before_sz: [usize; 4],
-        _placeholder: u64,
-        sz: usize,
-        context: ibv_context,
     }
 
     ibv_device_attr {
@@ -162,21 +118,6 @@ c_structs! {
     ibv_async_event {
         element: *mut c_void,
         event_type: c_uint,
-    }
-
-    ibv_pd {
-        context: *mut ibv_context,
-        handle: u32,
-    }
-
-    ibv_mr {
-        context: *mut ibv_context,
-        pd: *mut ibv_pd,
-        addr: *mut c_void,
-        length: usize,
-        handle: u32,
-        lkey: u32,
-        rkey: u32,
     }
 
     ibv_global_route {

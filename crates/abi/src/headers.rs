@@ -69,7 +69,7 @@ fn every_size_offset_and_constant_matches_the_system_headers() {
         crate::cm::layout_facts(),
         crate::constants::constant_facts(),
         crate::device::layout_facts(),
-        crate::queues::layout_facts(),
+        crate::objects::layout_facts(),
     ];
     check(&facts.concat()).unwrap_or_else(|complaints| panic!("{complaints}"));
 }

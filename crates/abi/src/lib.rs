@@ -19,10 +19,10 @@ mod device;
 #[cfg(test)]
 mod headers;
 mod library;
-mod queues;
+mod objects;
 
 pub use cm::*;
 pub use constants::*;
 pub use device::*;
 pub use library::{LibCm, LibVerbs, LoadError, find_function};
-pub use queues::*;
+pub use objects::*;

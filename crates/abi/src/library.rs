@@ -10,7 +10,9 @@ use std::sync::OnceLock;
 
 use libc::sockaddr;
 
-use crate::*;
+use crate::cm::*;
+use crate::device::*;
+use crate::objects::*;
 
 /// Why a library or one of its functions could not be found.
 #[derive(Clone, Debug, PartialEq, Eq)]

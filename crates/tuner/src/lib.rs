@@ -6,10 +6,10 @@
 
 #![allow(unsafe_code, reason = "C entry points are this crate's only job")]
 
-mod opaque;
-
 use std::ffi::{c_int, c_uint, c_void};
+use std::io;
 use std::mem::transmute;
+use std::ptr::NonNull;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -62,7 +62,7 @@ unsafe extern "C" fn ibv_reg_mr(
     length: usize,
     access: c_uint,
 ) -> *mut ibv_mr {
-    // SAFETY: the C contract.
+    // SAFETY: the program passes an allocated domain, and a range that the device may use.
     unsafe { register(pd, (addr, length), addr as u64, access) }
 }
 
@@ -74,7 +74,7 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     iova: u64,
     access: c_uint,
 ) -> *mut ibv_mr {
-    // SAFETY: the C contract.
+    // SAFETY: the program passes an allocated domain, and a range that the device may use.
     unsafe { register(pd, (addr, length), iova, access) }
 }
 
@@ -86,7 +86,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     iova: u64,
     access: c_uint,
 ) -> *mut ibv_mr {
-    // SAFETY: the C contract.
+    // SAFETY: the program passes an allocated domain, and a range that the device may use.
     unsafe { register(pd, (addr, length), iova, access) }
 }
 
@@ -178,4 +178,30 @@ unsafe extern "C-unwind" fn rdma_connect(
 unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, terms: *mut rdma_conn_param) -> c_int {
     // SAFETY: the C contract.
     unsafe { connect(id, terms, |cm| cm.rdma_accept) }
+}
+
+type Create =
+    unsafe extern "C" fn(*mut ibv_context, *const c_void, usize, *mut c_void, usize) -> *mut c_void;
+
+/// mlx5's raw firmware commands, with which programs such as UCX make their own queue pairs.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mlx5dv_devx_obj_create(
+    context: *mut ibv_context,
+    input: *const c_void,
+    input_len: usize,
+    output: *mut c_void,
+    output_len: usize,
+) -> *mut c_void {
+    or_null(|| {
+        tuned::stop_deferring()?;
+        let real = find_function(c"libmlx5.so.1", c"mlx5dv_devx_obj_create");
+        let real = real.map_err(|error| missing(&error))?;
+        // SAFETY: that is its signature in mlx5dv.h, and the rest is the C contract.
+        let object = unsafe {
+            transmute::<NonNull<c_void>, Create>(real)(
+                context, input, input_len, output, output_len,
+            )
+        };
+        if object.is_null() { Err(io::Error::last_os_error().into()) } else { Ok(object) }
+    })
 }

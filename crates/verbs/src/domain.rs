@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pageferry_memory::{Intent, Layout, Memory, MemoryError, Pages};
 
-use crate::registration::{Registrar, Wish, execute, prefetch_pieces};
+use crate::registration::{RegionRequest, Registrar, execute, prefetch_pieces};
 use crate::{
     Access, Device, DeviceAddr, Error, LocalSlice, Policy, QueuePair, QueuePairConfig, Region,
     Result, SharedReceiveQueue, backend, tuned,
@@ -65,9 +65,9 @@ impl Domain {
             return Err(Error::Invalid("the region would pass the end of the address space"));
         }
         let (device, len) = (self.device.attributes(), memory.len());
-        let wish = Wish { device, len, access, policy: self.policy };
+        let request = RegionRequest { device, len, access, policy: self.policy };
         let (backend, registration) =
-            execute(&Placement { domain: self, memory: &memory, addr }, &wish)?;
+            execute(&Placement { domain: self, memory: &memory, addr }, &request)?;
         let access = registration.strategy.apply(access);
         let nic_page_sizes = device.pins().then_some(device.page_sizes);
         Ok(Region { memory, backend, nic_page_sizes, addr, access, registration })

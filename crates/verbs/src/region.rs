@@ -91,7 +91,8 @@ impl Region {
 
     /// Its flags, page size, table entries and strategy. On a NIC this walks the page tables.
     pub fn report(&self) -> RegionReport {
-        RegionReport::of(self)
+        let Self { memory, addr, access, registration, nic_page_sizes, .. } = self;
+        RegionReport::new(memory, *addr, *access, registration, *nic_page_sizes)
     }
 
     /// The key for requests posted on this host.

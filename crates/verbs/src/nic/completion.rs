@@ -9,8 +9,8 @@ use std::{io, ptr};
 use pageferry_abi::*;
 
 use super::context::Context;
-use super::ffi::{Raw, created, note_leak, set_nonblocking, succeeded};
-use super::{refused, work};
+use super::ffi::{Raw, created, note_leak, refused, set_nonblocking, succeeded};
+use super::work;
 use crate::{Completion, ConnectionError, Error, Result, Status, Wake, backend};
 
 pub(super) struct Channel {

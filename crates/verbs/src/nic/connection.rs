@@ -9,7 +9,6 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use pageferry_abi::*;
 use parking_lot::Mutex;
@@ -18,14 +17,12 @@ use super::cm::{Event, Id};
 use super::context::Context;
 use super::events::{self, Watch};
 use super::ffi::{RETRIES, RNR_PAUSE};
-use super::queue_pair::QueuePair;
+use super::queue_pair::{self, CONNECT_TIMEOUT, QueuePair};
 use crate::backend::{self, Handler, own};
 use crate::{
     ConnectParams, ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport,
 };
 
-/// For a connection to come up, and again for it to close.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// InfiniBand's reason for a rejection when nobody listens.
 const INVALID_SERVICE_ID: i32 = 8;
 
@@ -71,7 +68,7 @@ type Outcome = Result<(), ConnectionError>;
 fn lost(error: io::Error) -> ConnectionError {
     match error.raw_os_error().unwrap_or(libc::EIO) {
         libc::ECONNREFUSED => ConnectionError::NobodyListens,
-        libc::ETIMEDOUT => ConnectionError::Stalled(PATIENCE),
+        libc::ETIMEDOUT => ConnectionError::Stalled(CONNECT_TIMEOUT),
         errno => ConnectionError::Lost { errno },
     }
 }
@@ -102,7 +99,7 @@ impl Link {
             depths: (params.responder_resources, params.initiator_depth),
             context: context.clone(),
         });
-        queue_pair.claim(Arc::downgrade(&link))?;
+        queue_pair.claim(Some(Arc::<Self>::downgrade(&link)))?;
         Ok(link)
     }
 
@@ -129,17 +126,6 @@ impl Link {
         self.step(|step| step.set_deadline().and_then(|()| first(step)));
     }
 
-    /// Disconnects, because the program said so or for the reason given.
-    pub(super) fn close(self: &Arc<Self>, why: Option<ConnectionError>) {
-        self.step(|step| step.close(why));
-    }
-
-    /// Disconnects, and leaves the queue pair alone from now on.
-    pub(super) fn abandon(self: &Arc<Self>) {
-        self.state.lock().queue_pair = Weak::new();
-        self.close(None);
-    }
-
     /// Runs `action` unless the link is over. An error ends it.
     fn step(self: &Arc<Self>, action: impl FnOnce(&mut Step<'_>) -> Outcome) {
         // Dropped after the lock, because a queue pair that goes closes its link.
@@ -155,6 +141,17 @@ impl Link {
         if state.stage != Stage::Over {
             state.id = Some(id);
         }
+    }
+}
+
+impl queue_pair::Connection for Link {
+    fn close(self: Arc<Self>, why: Option<ConnectionError>) {
+        self.step(|step| step.close(why));
+    }
+
+    fn abandon(self: Arc<Self>) {
+        self.state.lock().queue_pair = Weak::new();
+        self.close(None);
     }
 }
 
@@ -280,10 +277,15 @@ impl Step<'_> {
     fn set_deadline(&mut self) -> Outcome {
         let (link, stage) = (Arc::downgrade(self.link), self.state.stage);
         let expire = move |step: &mut Step<'_>| {
-            if step.state.stage == stage { Err(ConnectionError::Stalled(PATIENCE)) } else { Ok(()) }
+            if step.state.stage == stage {
+                Err(ConnectionError::Stalled(CONNECT_TIMEOUT))
+            } else {
+                Ok(())
+            }
         };
-        let timer =
-            events::after(PATIENCE, move || link.upgrade().iter().for_each(|l| l.step(expire)));
+        let timer = events::after(CONNECT_TIMEOUT, move || {
+            link.upgrade().iter().for_each(|l| l.step(expire))
+        });
         self.state.deadline = Some(timer.map_err(lost)?);
         Ok(())
     }
@@ -312,6 +314,6 @@ impl backend::Connection for Arc<Link> {
     }
 
     fn disconnect(&self) {
-        self.close(None);
+        self.step(|step| step.close(None));
     }
 }

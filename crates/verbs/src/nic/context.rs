@@ -3,16 +3,16 @@
 
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::{io, ptr};
 
 use pageferry_abi::*;
 use parking_lot::Mutex;
 
+use super::error::NoNic;
 use super::ffi::{Raw, created, note_leak, set_nonblocking, text};
 use super::query::{self, Description};
-use super::queue_pair::QueuePair;
-use super::{NoNic, events, tuned};
+use super::{events, tuned};
 use crate::backend::Handler;
 use crate::{Abilities, ConnectionError, DeviceAttributes, Error, Gid, Result};
 
@@ -21,7 +21,8 @@ pub(super) struct Context {
     pub(super) raw: Raw<ibv_context>,
     pub(super) attributes: Arc<DeviceAttributes>,
     pub(super) description: Description,
-    pub(super) queue_pairs: Mutex<HashMap<u32, Weak<QueuePair>>>,
+    /// Who hears of a fault, by the number of its queue pair.
+    pub(super) on_fault: Mutex<HashMap<u32, Handler<ConnectionError>>>,
     /// Who waits for a shared receive queue, given by its address, to run low.
     pub(super) watchers: Mutex<HashMap<usize, Handler<()>>>,
     watch: Mutex<Option<events::Watch>>,
@@ -60,8 +61,8 @@ impl Context {
             (raw, query::describe(lib, raw.0).inspect_err(|_| _ = (lib.ibv_close_device)(raw.0))?)
         };
         let attributes = description.attributes.clone();
-        let (queue_pairs, watchers, watch) = Default::default();
-        Ok(Arc::new(Self { lib, raw, attributes, description, queue_pairs, watchers, watch }))
+        let (on_fault, watchers, watch) = Default::default();
+        Ok(Arc::new(Self { lib, raw, attributes, description, on_fault, watchers, watch }))
     }
 
     pub(super) fn ops(&self) -> &ibv_context_ops {
@@ -132,9 +133,9 @@ impl Context {
     }
 
     pub(super) fn report_fault(&self, number: u32, why: ConnectionError) {
-        let queue_pair = self.queue_pairs.lock().get(&number).and_then(Weak::upgrade);
-        if let Some(queue_pair) = queue_pair {
-            queue_pair.fault(why);
+        let handler = self.on_fault.lock().get(&number).cloned();
+        if let Some(handler) = handler {
+            handler(why);
         }
     }
 }

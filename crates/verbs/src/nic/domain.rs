@@ -1,4 +1,4 @@
-//! Domains, their regions and their shared receive queues.
+//! What a domain makes: regions, queue pairs and shared receive queues.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -7,20 +7,16 @@ use pageferry_abi::*;
 use pageferry_memory::{Intent, Memory};
 
 use super::context::Context;
-use super::ffi::{Raw, created, note_leak, succeeded};
+use super::ffi::{Raw, created, note_leak, refused};
+use super::pd::{Pd, SharedReceiveQueue};
 use super::queue_pair::QueuePair;
-use super::{refused, tuned, work};
-use crate::backend::{self, Handler};
+use super::tuned;
 use crate::{
     Access, DeviceAddr, LocalKey, LocalSlice, QueuePairConfig, RegisterError, RemoteKey, Result,
+    backend,
 };
 
 pub(super) struct Domain(Arc<Pd>);
-
-pub(super) struct Pd {
-    pub(super) raw: Raw<ibv_pd>,
-    pub(super) context: Arc<Context>,
-}
 
 impl Domain {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
@@ -28,13 +24,6 @@ impl Domain {
         // SAFETY: the context is open.
         let pd = unsafe { tuned::alloc_pd_on(lib, raw.0, attributes.clone()) }?;
         Ok(Self(Arc::new(Pd { raw: Raw(pd), context: context.clone() })))
-    }
-}
-
-impl Drop for Pd {
-    fn drop(&mut self) {
-        // SAFETY: everything in the domain held it, so it is gone or queued before us.
-        note_leak("a domain", unsafe { tuned::dealloc_pd(self.context.lib, self.raw.0) });
     }
 }
 
@@ -94,44 +83,5 @@ impl Drop for Region {
         // SAFETY: the region is registered, and this is its last use.
         let released = unsafe { tuned::release(self.pd.context.lib, self.raw, self.memory.take()) };
         note_leak("a region", released);
-    }
-}
-
-pub(super) struct SharedReceiveQueue {
-    pub(super) raw: Raw<ibv_srq>,
-    pub(super) pd: Arc<Pd>,
-}
-
-impl backend::SharedReceiveQueue for SharedReceiveQueue {
-    fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {
-        // SAFETY: the queue exists, and that is its context's function.
-        unsafe {
-            work::post_receive(
-                &self.pd.context,
-                self.pd.context.ops().post_srq_recv,
-                self.raw,
-                id,
-                buffers,
-            )
-        }
-    }
-
-    fn watch(&self, limit: u32, handler: Handler<()>) -> Result<()> {
-        let context = &self.pd.context;
-        context.watch_events()?;
-        context.watchers.lock().insert(self.raw.0.addr(), handler);
-        let mut attr = ibv_srq_attr { srq_limit: limit, ..Default::default() };
-        // SAFETY: the queue exists.
-        succeeded(unsafe { (context.lib.ibv_modify_srq)(self.raw.0, &mut attr, IBV_SRQ_LIMIT) })
-            .map_err(refused("this limit for a shared receive queue"))
-    }
-}
-
-impl Drop for SharedReceiveQueue {
-    fn drop(&mut self) {
-        let _watcher = self.pd.context.watchers.lock().remove(&self.raw.0.addr());
-        // SAFETY: its queue pairs held it, so they are gone.
-        let result = unsafe { (self.pd.context.lib.ibv_destroy_srq)(self.raw.0) };
-        note_leak("a shared receive queue", succeeded(result));
     }
 }

@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int};
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use crate::Error;
+
 /// A peer with no receive posted asks for a pause of 0.64 ms, in the code of `ibv_modify_qp`.
 pub(super) const RNR_PAUSE: u8 = 12;
 /// The most retries after silence. After a pause, it means for ever.
@@ -66,6 +68,10 @@ pub(super) fn succeeded(result: c_int) -> io::Result<()> {
         -1 => Err(io::Error::last_os_error()),
         errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
     }
+}
+
+pub(super) fn refused(what: &'static str) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Device { what, cause }
 }
 
 /// Reports a failure in a destructor, which can only leak the object.

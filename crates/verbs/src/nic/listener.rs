@@ -47,7 +47,8 @@ impl backend::Endpoint for Endpoint {
             // A wildcard address also hears callers on other devices.
             let ours = id.device_name().is_some_and(|name| name == context.attributes.name);
             let greeting = event.greeting;
-            let caller = Caller { id: Some(id), wish: greeting.clone(), context: context.clone() };
+            let caller =
+                Caller { id: Some(id), greeting: greeting.clone(), context: context.clone() };
             if let Some(handler) = handler.lock().as_ref().filter(|_| ours) {
                 handler(ConnectRequest {
                     caller: Box::new(caller),
@@ -93,7 +94,7 @@ impl Drop for Listening {
 struct Caller {
     /// Taken by the answer.
     id: Option<Id>,
-    wish: Greeting,
+    greeting: Greeting,
     context: Arc<Context>,
 }
 
@@ -104,7 +105,7 @@ impl backend::Caller for Caller {
         params: &ConnectParams<'_>,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
-        let initiator_depth = params.initiator_depth.min(self.wish.initiator_depth);
+        let initiator_depth = params.initiator_depth.min(self.greeting.initiator_depth);
         let params = ConnectParams { initiator_depth, ..*params };
         let local = self.id.as_ref().and_then(|id| id.addresses()[0]);
         let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;

@@ -12,8 +12,8 @@ use std::sync::LazyLock;
 
 use pageferry_abi::*;
 
-use super::domain::Pd;
 use super::ffi::created;
+use super::pd::Pd;
 
 const HAS_CREATE_FLAGS: u64 = 1;
 const DISABLE_SCATTER_TO_CQE: u32 = 1 << 3;

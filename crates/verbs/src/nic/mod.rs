@@ -8,10 +8,12 @@ mod completion;
 mod connection;
 mod context;
 mod domain;
+mod error;
 mod events;
 mod ffi;
 mod listener;
 mod mlx5;
+mod pd;
 mod query;
 mod queue_pair;
 pub mod tuned;
@@ -21,30 +23,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use self::context::Context;
+pub use self::error::NoNic;
 use crate::backend::{self, own};
-use crate::{DeviceAttributes, Error, Gid, Result, Traffic};
-
-/// Why there is no NIC to use.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum NoNic {
-    #[error("no RDMA NIC can be used: {0}, or use the soft device")]
-    Library(pageferry_abi::LoadError),
-    #[error("this host has no RDMA NIC: load its driver and provider, or use the soft device")]
-    None,
-    #[error("there is no RDMA device called {name:?}; this host has {}", known.join(", "))]
-    Unknown { name: String, known: Vec<String> },
-    #[error("cannot open the RDMA device {name}: {cause}; check access to /dev/infiniband")]
-    Unopened { name: String, cause: std::io::Error },
-    #[error("the link is down on {}: bring it up, or use the soft device", .0.join(", "))]
-    Down(Vec<String>),
-    #[error(
-        "RDMA's connection manager is unavailable: {0}; load the module rdma_ucm, and allow \
-         access to /dev/infiniband/rdma_cm"
-    )]
-    ConnectionManager(std::io::Error),
-}
+use crate::{DeviceAttributes, Gid, Result, Traffic};
 
 pub(crate) struct Device(Arc<Context>);
 
@@ -107,8 +88,4 @@ impl backend::Device for Device {
     fn bind(&self, addr: SocketAddr) -> Result<Box<dyn backend::Endpoint>> {
         Ok(Box::new(listener::Endpoint::bind(&self.0, addr)?))
     }
-}
-
-fn refused(what: &'static str) -> impl Fn(std::io::Error) -> Error {
-    move |cause| Error::Device { what, cause }
 }

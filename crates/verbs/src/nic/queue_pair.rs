@@ -4,17 +4,17 @@
 use std::ffi::{c_int, c_uint};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 use std::{io, ptr};
 
 use pageferry_abi::*;
 use parking_lot::{Condvar, Mutex};
 
 use super::completion::Queue;
-use super::connection::{Link, PATIENCE};
 use super::context::Context;
-use super::domain::{Pd, SharedReceiveQueue};
-use super::ffi::{RETRIES, RNR_PAUSE, Raw, note_leak};
-use super::{mlx5, query, refused, tuned, work};
+use super::ffi::{RETRIES, RNR_PAUSE, Raw, note_leak, refused};
+use super::pd::{Pd, SharedReceiveQueue};
+use super::{mlx5, query, tuned, work};
 use crate::backend::{self, Handler, own};
 use crate::{
     Abilities, ConnectionError, Error, Gid, LocalSlice, Operation, QueuePairConfig,
@@ -23,6 +23,16 @@ use crate::{
 
 /// About 1 s between retries, in which a peer that connects by hand can get ready.
 const ACK_TIMEOUT: u8 = 18;
+/// For a connection to come up, and again for it to close.
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The connection that a queue pair is lent to.
+pub(super) trait Connection: Send + Sync {
+    /// Disconnects, because the program said so or for the reason given.
+    fn close(self: Arc<Self>, why: Option<ConnectionError>);
+    /// Disconnects, and leaves the queue pair alone from now on.
+    fn abandon(self: Arc<Self>);
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -34,7 +44,7 @@ enum Phase {
 
 struct Life {
     phase: Phase,
-    link: Weak<Link>,
+    link: Option<Weak<dyn Connection>>,
     faulted: bool,
 }
 
@@ -91,7 +101,7 @@ impl QueuePair {
             // SAFETY: it has just been created.
             number: unsafe { (*raw).qp_num },
             connected: AtomicBool::new(false),
-            life: Mutex::new(Life { phase: Phase::Idle, link: Weak::new(), faulted: false }),
+            life: Mutex::new(Life { phase: Phase::Idle, link: None, faulted: false }),
             changed: Condvar::new(),
             on_fault: config.on_fault.clone(),
             shared_receives: shared,
@@ -99,7 +109,9 @@ impl QueuePair {
             pd: pd.clone(),
         });
         queue_pair.initialise()?;
-        context.queue_pairs.lock().insert(queue_pair.number, Arc::downgrade(&queue_pair));
+        let weak = Arc::downgrade(&queue_pair);
+        let fault = move |why| _ = weak.upgrade().map(|queue_pair| queue_pair.fault(why));
+        context.on_fault.lock().insert(queue_pair.number, Arc::new(fault));
         Ok(queue_pair)
     }
 
@@ -139,7 +151,7 @@ impl QueuePair {
     }
 
     /// Starts its one connection.
-    pub(super) fn claim(&self, link: Weak<Link>) -> Result<()> {
+    pub(super) fn claim(&self, link: Option<Weak<dyn Connection>>) -> Result<()> {
         let mut life = self.life.lock();
         if life.phase != Phase::Idle {
             return Err(Error::Invalid("the queue pair has been connected before"));
@@ -173,7 +185,7 @@ impl QueuePair {
     }
 
     /// The device has put it in the error state.
-    pub(super) fn fault(&self, why: ConnectionError) {
+    fn fault(&self, why: ConnectionError) {
         if std::mem::replace(&mut self.life.lock().faulted, true) {
             return;
         }
@@ -183,8 +195,10 @@ impl QueuePair {
     }
 
     fn hang_up(&self, why: Option<ConnectionError>) {
-        let link = self.life.lock().link.upgrade();
-        link.iter().for_each(|link| link.close(why.clone()));
+        let link = self.life.lock().link.as_ref().and_then(Weak::upgrade);
+        if let Some(link) = link {
+            link.close(why);
+        }
     }
 
     /// A device takes requests only once it is connected, or to flush them.
@@ -194,13 +208,13 @@ impl QueuePair {
         self.changed.wait_while_for(
             &mut life,
             |life| life.phase == Phase::Connecting,
-            2 * PATIENCE,
+            2 * CONNECT_TIMEOUT,
         );
         let phase = life.phase;
         drop(life);
         match phase {
             Phase::Idle => Err(Error::Invalid("connect the queue pair before posting requests")),
-            Phase::Connecting => Err(Error::TimedOut(2 * PATIENCE)),
+            Phase::Connecting => Err(Error::TimedOut(2 * CONNECT_TIMEOUT)),
             Phase::Connected => Ok(()),
             Phase::Ended => self.admit_late(),
         }
@@ -290,7 +304,7 @@ impl backend::QueuePair for QueuePair {
         let own = self.context().gids()?.into_iter().find(|(_, gid)| family(gid) == family(&peer));
         let (index, _) =
             own.ok_or(Error::Invalid("the device has no address of the peer's kind"))?;
-        self.claim(Weak::new())?;
+        self.claim(None)?;
         let routed = self.route_by_hand(peer, number.0, index);
         routed.inspect_err(|_| _ = self.flush()).map_err(refused("a route to that peer"))?;
         self.mark_connected();
@@ -304,8 +318,8 @@ impl backend::QueuePair for QueuePair {
 
     fn reset(&self) -> Result<()> {
         self.context().require(Abilities::RESET, "resetting a queue pair")?;
-        let link = std::mem::take(&mut self.life.lock().link).upgrade();
-        link.iter().for_each(|link| link.abandon());
+        let link = self.life.lock().link.take().and_then(|link| link.upgrade());
+        link.into_iter().for_each(Connection::abandon);
         self.enter(IBV_QPS_RESET).map_err(refused("to reset a queue pair"))?;
         self.initialise()?;
         let mut life = self.life.lock();
@@ -318,7 +332,7 @@ impl backend::QueuePair for QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         self.hang_up(None);
-        self.context().queue_pairs.lock().remove(&self.number);
+        self.context().on_fault.lock().remove(&self.number);
         // SAFETY: the queue pair exists, and this is its last use.
         note_leak("a queue pair", unsafe { tuned::destroy_qp(self.context().lib, self.raw.0) });
     }

@@ -2,8 +2,8 @@
 
 use pageferry_memory::{HostRange, HugePool, Layout, Mapping, PageSize, Process};
 
-use super::report::list;
-use super::{Refusal, Strategy, Wish};
+use super::plan::{RegionRequest, Strategy};
+use super::report::{Refusal, list};
 use crate::Access;
 
 /// Why a device did not register memory, with the numbers and the cure.
@@ -104,17 +104,21 @@ fn size(bytes: u64) -> String {
 }
 
 /// Finds the cause behind `refusals`.
-pub(super) fn diagnose(wish: &Wish<'_>, layout: &Layout, refusals: Vec<Refusal>) -> RegisterError {
-    let writes = wish.access.contains(Access::LOCAL_WRITE);
+pub(super) fn diagnose(
+    request: &RegionRequest<'_>,
+    layout: &Layout,
+    refusals: Vec<Refusal>,
+) -> RegisterError {
+    let writes = request.access.contains(Access::LOCAL_WRITE);
     let mappings = || layout.mappings().iter();
     let cause = match decisive(&refusals).map(|refusal| (refusal.strategy, refusal.errno)) {
-        Some((Strategy::Pinned, libc::ENOMEM | libc::EPERM)) => over_memlock(wish.len, layout),
+        Some((Strategy::Pinned, libc::ENOMEM | libc::EPERM)) => over_memlock(request.len, layout),
         Some((_, libc::EFAULT)) => (mappings().find_map(|mapping| protected(mapping, writes)))
             .or_else(|| mappings().find_map(empty_pool))
             .or_else(|| mappings().find_map(shared_file).filter(|_| writes)),
         _ => None,
     };
-    cause.unwrap_or(RegisterError::Refused { len: wish.len, refusals })
+    cause.unwrap_or(RegisterError::Refused { len: request.len, refusals })
 }
 
 fn over_memlock(len: usize, layout: &Layout) -> Option<RegisterError> {

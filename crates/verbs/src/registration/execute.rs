@@ -6,22 +6,15 @@ use pageferry_memory::{
     Intent, Layout, Mapping, Memlock, MemoryError, Process, prefault, prefault_during,
 };
 
-use super::error::diagnose;
-use super::{Policy, Reason, Refusal, RegisterError, Registration, Strategy, plan};
-use crate::{Access, DeviceAttributes, Error, LocalSlice, Result};
+use super::error::{RegisterError, diagnose};
+use super::plan::{Policy, RegionRequest, Strategy, plan};
+use super::report::{Reason, Refusal, Registration};
+use crate::{Access, Error, LocalSlice, Result};
 
 /// Below this, starting a second thread costs more than it saves.
-const WORTH_PREFAULTING: usize = 16 << 20;
+const MIN_PREFAULT_BYTES: usize = 16 << 20;
 /// The length in a prefetch has 32 bits. This one also suits every size of huge page.
-const PREFETCH_PIECE: usize = 1 << 30;
-
-/// What is to be registered, and where.
-pub(crate) struct Wish<'a> {
-    pub(crate) device: &'a DeviceAttributes,
-    pub(crate) len: usize,
-    pub(crate) access: Access,
-    pub(crate) policy: Policy,
-}
+const PREFETCH_PIECE_BYTES: usize = 1 << 30;
 
 /// One range on one device. A refusal by the device is an [`Error::Io`]; other errors are final.
 pub(crate) trait Registrar {
@@ -40,37 +33,38 @@ pub(crate) trait Registrar {
 #[inline]
 pub(crate) fn execute<R: Registrar>(
     registrar: &R,
-    wish: &Wish<'_>,
+    request: &RegionRequest<'_>,
 ) -> Result<(R::Region, Registration)> {
-    let Wish { device, len, access, .. } = *wish;
+    let RegionRequest { device, len, access, .. } = *request;
     let whole_process = access.contains(Access::ON_DEMAND) && len == usize::MAX;
     if len as u64 > device.max_region_len && !whole_process {
         return Err(RegisterError::TooLarge { len, limit: device.max_region_len }.into());
     }
     let may_prefault =
-        len >= WORTH_PREFAULTING && device.pins() && !access.contains(Access::ON_DEMAND);
+        len >= MIN_PREFAULT_BYTES && device.pins() && !access.contains(Access::ON_DEMAND);
     let mut refusals = Vec::new();
-    while let Some(strategy) = step(registrar, wish, refusals.len()) {
+    while let Some(strategy) = step(registrar, request, refusals.len()) {
         let outcome = if may_prefault {
-            attempt_with_help(registrar, wish, strategy)
+            attempt_with_prefault(registrar, request, strategy)
         } else {
-            attempt(registrar, wish, strategy)
+            attempt(registrar, request, strategy)
         };
         match outcome? {
             Ok(region) => {
-                let reason = reason(wish, strategy, refusals);
+                let reason = reason(request, strategy, refusals);
                 return Ok((region, Registration { strategy, reason }));
             }
             Err(refusal) => refusals.push(refusal),
         }
     }
-    Err(diagnose(wish, &*registrar.layout()?, refusals).into())
+    Err(diagnose(request, &*registrar.layout()?, refusals).into())
 }
 
 /// The plan's step number `n`. It looks at the mappings only if they make a difference.
 #[inline(always)]
-fn step(registrar: &impl Registrar, wish: &Wish<'_>, n: usize) -> Option<Strategy> {
-    let on = |hugetlb| plan(hugetlb, wish.device, wish.access, wish.policy).get(n).copied();
+fn step(registrar: &impl Registrar, request: &RegionRequest<'_>, n: usize) -> Option<Strategy> {
+    let on =
+        |hugetlb| plan(hugetlb, request.device, request.access, request.policy).get(n).copied();
     let (plain, huge) = (on(false), on(true));
     if plain != huge && registrar.layout().is_ok_and(|layout| layout.is_hugetlb()) {
         huge
@@ -81,20 +75,20 @@ fn step(registrar: &impl Registrar, wish: &Wish<'_>, n: usize) -> Option<Strateg
 
 /// A device faults cold memory in on one core, so the others lend a hand.
 #[inline(never)]
-fn attempt_with_help<R: Registrar>(
+fn attempt_with_prefault<R: Registrar>(
     registrar: &R,
-    wish: &Wish<'_>,
+    request: &RegionRequest<'_>,
     strategy: Strategy,
 ) -> Result<Result<R::Region, Refusal>> {
-    let attempt = || attempt(registrar, wish, strategy);
+    let attempt = || attempt(registrar, request, strategy);
     match registrar.layout() {
         Ok(layout) if layout.looks_cold() => {
-            if strategy == Strategy::Pinned && stays_clean_if_read(&layout, wish.len) {
+            if strategy == Strategy::Pinned && stays_clean_if_read(&layout, request.len) {
                 // An error shows again when the device pins the pages.
                 let _ = prefault(&layout, Intent::Read);
                 return attempt();
             }
-            prefault_during(&layout, wish.access.intent(), attempt)
+            prefault_during(&layout, request.access.intent(), attempt)
         }
         _ => attempt(),
     }
@@ -113,18 +107,18 @@ fn stays_clean_if_read(layout: &Layout, len: usize) -> bool {
 #[inline(always)]
 fn attempt<R: Registrar>(
     registrar: &R,
-    wish: &Wish<'_>,
+    request: &RegionRequest<'_>,
     strategy: Strategy,
 ) -> Result<Result<R::Region, Refusal>> {
-    let region = match registrar.register(strategy.apply(wish.access)) {
+    let region = match registrar.register(strategy.apply(request.access)) {
         Ok(region) => region,
         Err(error) => return refusal(strategy, error, false).map(Err),
     };
     // Each fault stalls the connection, and a bad range should fail now as a pin would. So paging
     // that the program did not ask for starts with every page mapped.
     if strategy.is_on_demand()
-        && !wish.access.contains(Access::ON_DEMAND)
-        && let Err(error) = registrar.prefetch(&region, wish.access.intent())
+        && !request.access.contains(Access::ON_DEMAND)
+        && let Err(error) = registrar.prefetch(&region, request.access.intent())
     {
         return refusal(strategy, error, true).map(Err);
     }
@@ -141,28 +135,28 @@ fn refusal(strategy: Strategy, error: Error, in_prefetch: bool) -> Result<Refusa
 
 /// Cuts `whole` into pieces that one prefetch can name.
 pub(crate) fn prefetch_pieces(whole: LocalSlice) -> impl Iterator<Item = LocalSlice> {
-    (0..whole.len).step_by(PREFETCH_PIECE).map(move |at| LocalSlice {
+    (0..whole.len).step_by(PREFETCH_PIECE_BYTES).map(move |at| LocalSlice {
         addr: whole.addr.offset(at),
-        len: PREFETCH_PIECE.min(whole.len - at),
+        len: PREFETCH_PIECE_BYTES.min(whole.len - at),
         ..whole
     })
 }
 
 #[inline]
-fn reason(wish: &Wish<'_>, strategy: Strategy, refusals: Vec<Refusal>) -> Reason {
+fn reason(request: &RegionRequest<'_>, strategy: Strategy, refusals: Vec<Refusal>) -> Reason {
     match strategy {
         _ if !refusals.is_empty() => Reason::Fallback(refusals),
-        _ if wish.access.contains(Access::ON_DEMAND) => Reason::Asked,
+        _ if request.access.contains(Access::ON_DEMAND) => Reason::Asked,
         Strategy::Unpinned => Reason::NothingToPin,
-        Strategy::Pinned if wish.policy == Policy::OnDemand => Reason::NoOnDemand,
-        _ => Reason::FirstChoice(wish.policy),
+        Strategy::Pinned if request.policy == Policy::OnDemand => Reason::NoOnDemand,
+        _ => Reason::FirstChoice(request.policy),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Device, SoftConfig, Transport};
+    use crate::{Device, DeviceAttributes, SoftConfig, Transport};
 
     struct Willing;
 
@@ -186,8 +180,12 @@ mod tests {
     fn a_chunk_that_the_device_pins_costs_no_look_at_the_mappings() {
         let soft = Device::soft(SoftConfig::default());
         let device = &DeviceAttributes { transport: Transport::Roce, ..soft.attributes().clone() };
-        let wish =
-            Wish { device, len: 1 << 20, access: Access::all_remote(), policy: Policy::Auto };
-        assert_eq!(execute(&Willing, &wish).unwrap().0, Access::all_remote());
+        let request = RegionRequest {
+            device,
+            len: 1 << 20,
+            access: Access::all_remote(),
+            policy: Policy::Auto,
+        };
+        assert_eq!(execute(&Willing, &request).unwrap().0, Access::all_remote());
     }
 }

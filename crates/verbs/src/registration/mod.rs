@@ -8,6 +8,7 @@ mod plan;
 mod report;
 
 pub use error::RegisterError;
-pub(crate) use execute::{Registrar, Wish, execute, prefetch_pieces};
+pub(crate) use execute::{Registrar, execute, prefetch_pieces};
+pub(crate) use plan::RegionRequest;
 pub use plan::{Policy, Strategy, plan};
 pub use report::{Reason, Refusal, RegionReport, Registration};

@@ -51,6 +51,14 @@ impl fmt::Display for Policy {
     }
 }
 
+/// What is to be registered, and where.
+pub(crate) struct RegionRequest<'a> {
+    pub(crate) device: &'a DeviceAttributes,
+    pub(crate) len: usize,
+    pub(crate) access: Access,
+    pub(crate) policy: Policy,
+}
+
 /// One way of registering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Strategy {
@@ -175,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn no_wish_puts_hugetlb_on_other_memory_or_pins_what_was_asked_for_on_demand() {
+    fn no_request_puts_hugetlb_on_other_memory_or_pins_what_was_asked_for_on_demand() {
         for device in [soft(), nic(crate::OnDemand::all()), nic(crate::OnDemand::empty())] {
             for (bits, policy) in (0..256).flat_map(|bits| POLICIES.map(|policy| (bits, policy))) {
                 let access = Access::from_bits_retain(bits);

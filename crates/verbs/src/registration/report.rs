@@ -2,10 +2,10 @@
 
 use std::{fmt, io};
 
-use pageferry_memory::{PageSize, Process, TranslationTable};
+use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
 
-use super::{Policy, Strategy};
-use crate::{Access, DeviceAttributes, Region};
+use super::plan::{Policy, Strategy};
+use crate::{Access, DeviceAddr, DeviceAttributes};
 
 /// How a region was registered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,8 +59,13 @@ pub struct RegionReport {
 }
 
 impl RegionReport {
-    pub(crate) fn of(region: &Region) -> Self {
-        let Region { ref memory, addr, access, ref registration, nic_page_sizes, .. } = *region;
+    pub(crate) fn new(
+        memory: &Memory,
+        addr: DeviceAddr,
+        access: Access,
+        registration: &Registration,
+        nic_page_sizes: Option<u64>,
+    ) -> Self {
         let table = memory.range().zip(nic_page_sizes).map(|(range, page_sizes)| {
             let pages = match registration.strategy {
                 // Transparent huge pages stay whole while they are pinned.

@@ -20,7 +20,7 @@ pub(super) struct Ledger {
     regions: BTreeMap<Raw<ibv_mr>, RegionEntry>,
     queue_pairs: BTreeMap<Raw<ibv_qp>, QueuePairEntry>,
     /// The process has queue pairs that are not listed here.
-    pub(super) blind: bool,
+    pub(super) has_unlisted_queue_pairs: bool,
 }
 
 pub(super) struct DomainEntry {
@@ -172,7 +172,10 @@ impl Ledger {
         pd: Raw<ibv_pd>,
         is_dead: impl Fn(Raw<ibv_qp>, &DeviceAttributes) -> bool,
     ) -> Option<&mut DomainEntry> {
-        let entry = self.domains.get_mut(&pd).filter(|entry| !self.blind && entry.changes == 0)?;
+        let entry = self
+            .domains
+            .get_mut(&pd)
+            .filter(|entry| !self.has_unlisted_queue_pairs && entry.changes == 0)?;
         while let Some(&qp) = entry.alive.first() {
             if !is_dead(qp, &entry.device) {
                 return None;

@@ -42,7 +42,7 @@ pub fn wait_for_releases() -> io::Result<()> {
 /// Declares that the process has queue pairs that these functions do not see. From here on every
 /// region is released at once.
 pub fn stop_deferring() -> io::Result<()> {
-    Ledger::lock().blind = true;
+    Ledger::lock().has_unlisted_queue_pairs = true;
     wait_for_releases()
 }
 

@@ -9,11 +9,11 @@ use pageferry_abi::*;
 use pageferry_memory::{HostAddr, HostRange, Intent, Layout, MemoryError};
 
 use super::ledger::{Ledger, Paging, RegionEntry};
-use super::release::{WORTH_DEFERRING, release};
+use super::release::{MIN_DEFERRED_BYTES, release};
 use super::{background, fork_marks};
 use crate::nic::ffi::{Raw, created, succeeded};
 use crate::nic::query;
-use crate::registration::{Registrar, Wish, execute, prefetch_pieces};
+use crate::registration::{RegionRequest, Registrar, execute, prefetch_pieces};
 use crate::{Access, DeviceAddr, Error, LocalKey, LocalSlice, Policy, Result};
 
 /// `ibv_reg_mr_iova2`, by the plan for `policy`.
@@ -37,9 +37,11 @@ pub unsafe fn reg_mr(
         // SAFETY: a domain's context is open.
         None => (unsafe { query::describe(lib, (*pd).context) }?.attributes, policy),
     };
-    let wish = Wish { device: &device, len, access: Access::from_bits_retain(access), policy };
-    let (region, got) = execute(&ProgramRange { lib, pd, range, addr: DeviceAddr(iova) }, &wish)?;
-    if got.strategy.apply(wish.access).difference(wish.access).contains(Access::ON_DEMAND)
+    let request =
+        RegionRequest { device: &device, len, access: Access::from_bits_retain(access), policy };
+    let (region, got) =
+        execute(&ProgramRange { lib, pd, range, addr: DeviceAddr(iova) }, &request)?;
+    if got.strategy.apply(request.access).difference(request.access).contains(Access::ON_DEMAND)
         && let Some(domain) = Ledger::lock().domain(Raw(pd))
     {
         domain.paging = Paging::InUse;
@@ -110,7 +112,7 @@ pub(in crate::nic) unsafe fn register_once(
     let uncover = |_: &io::Error| _ = cover.map(|cover| unsafe { (lib.ibv_dereg_mr)(cover.0) });
     // SAFETY: the caller's promise.
     let mr = unsafe { ask_device(lib, pd, range, addr, access) }.inspect_err(uncover)?;
-    if range.len() >= WORTH_DEFERRING || is_marked || takes_windows {
+    if range.len() >= MIN_DEFERRED_BYTES || is_marked || takes_windows {
         Ledger::lock().add_region(mr, RegionEntry { domain: pd, cover, is_marked, takes_windows });
         background::prepare();
     }

@@ -15,7 +15,7 @@ use crate::{DeviceAttributes, Transport};
 
 /// A smaller region is released sooner than its queue pairs can be queried and a thread woken.
 /// It gets no entry in the ledger, and is deferred only after the program has ended its connections.
-pub(super) const WORTH_DEFERRING: usize = 128 << 10;
+pub(super) const MIN_DEFERRED_BYTES: usize = 128 << 10;
 
 /// `ibv_dereg_mr`. No peer can reach the memory once it has succeeded.
 ///
@@ -44,7 +44,7 @@ pub(in crate::nic) unsafe fn release(
         cover.map(|cover| (lib.ibv_dereg_mr)(cover.0));
         Ok(())
     };
-    let small = len < WORTH_DEFERRING;
+    let small = len < MIN_DEFERRED_BYTES;
     // A queue pair's own field shows what the program did to it, without asking the device.
     // SAFETY: a queue pair leaves the ledger before it is destroyed.
     let ended = |qp: Raw<ibv_qp>| matches!(unsafe { (*qp.0).state }, IBV_QPS_ERR | IBV_QPS_SQD);

@@ -1,10 +1,13 @@
-//! Completion queues, queue pairs, shared receive queues and work requests.
+//! A context and all that is made from it. They point to each other, so they share one module.
 
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 use crate::device::*;
+
+/// The value of [`ibv_context::abi_compat`] in a context that ends a [`verbs_context`].
+pub const VERBS_ABI_IS_EXTENDED: *mut c_void = std::ptr::without_provenance_mut(usize::MAX);
 
 /// The `wr` member of [`ibv_send_wr`]; the opcode tells which field counts.
 #[repr(C)]
@@ -16,6 +19,58 @@ pub union ibv_send_target {
 }
 
 c_structs! {
+    ibv_context_ops {
+        _before_poll_cq: [usize; 11],
+        poll_cq: slot!(*mut ibv_cq, c_int, *mut ibv_wc => c_int),
+        req_notify_cq: slot!(*mut ibv_cq, c_int => c_int),
+        _before_post_srq_recv: [usize; 7],
+        post_srq_recv: slot!(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr => c_int),
+        _before_post_send: [usize; 4],
+        post_send: slot!(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr => c_int),
+        post_recv: slot!(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr => c_int),
+        _rest: [usize; 5],
+    }
+
+    ibv_context {
+        device: *mut ibv_device,
+        ops: ibv_context_ops,
+        cmd_fd: c_int,
+        async_fd: c_int,
+        num_comp_vectors: c_int,
+        mutex: pthread_mutex_t,
+        abi_compat: *mut c_void,
+    }
+
+    verbs_context [Front] {
+        query_port: slot!(*mut ibv_context, u8, *mut ibv_port_attr, usize => c_int),
+        advise_mr: slot!(*mut ibv_pd, c_uint, u32, *mut ibv_sge, u32 => c_int),
+        _before_create_cq_ex: [usize; 23],
+        create_cq_ex: slot!(*mut ibv_context, *mut ibv_cq_init_attr_ex => *mut ibv_cq_ex),
+        _private: usize,
+        query_device_ex: slot!(*mut ibv_context, *const u32, *mut ibv_device_attr_ex, usize => c_int),
+        _before_create_qp_ex: [usize; 5],
+        create_qp_ex: slot!(*mut ibv_context, *mut ibv_qp_init_attr_ex => *mut ibv_qp),
+        _before_sz: [usize; 4],
+        _placeholder: u64,
+        sz: usize,
+        context: ibv_context,
+    }
+
+    ibv_pd {
+        context: *mut ibv_context,
+        handle: u32,
+    }
+
+    ibv_mr {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+    }
+
     ibv_comp_channel {
         context: *mut ibv_context,
         fd: c_int,
