@@ -48,11 +48,9 @@ impl Absence {
         Self { range: self.range, witnesses: Lookup::default() }
     }
 
-    /// Whether there can be a proof. An absent page of a private file mapping is the file's, and
-    /// neither `lseek` nor old kernels' page tables tell the truth about hugetlb.
+    /// Whether there can be a proof. An absent page of a private file mapping is the file's.
     pub(crate) fn applies_to(mapping: &Mapping) -> bool {
-        mapping.page_size == PageSize::base()
-            && (mapping.backing == Backing::Anonymous || mapping.shared)
+        mapping.shared || mapping.backing == Backing::Anonymous
     }
 
     /// Printing `smaps` walks the page tables, which takes seconds for hundreds of gigabytes in
@@ -71,14 +69,13 @@ impl Absence {
             return 0;
         };
         let part = mapping.clip(pages);
-        let len = match (witness, part.file()) {
+        match (witness, part.file()) {
             (Witness::PageTable, _) => (Own::Pagemap.descriptor())
                 .and_then(|pagemap| pagemap::empty_len(pagemap, part.range))
                 .unwrap_or_else(|_| read_empty_len(part.range)),
-            (Witness::File(file), Some((_, at))) => file.hole_len(at),
+            (Witness::File(file), Some((_, at))) => file.hole_len(at, part.range.len()),
             (Witness::File(_), None) => 0,
-        };
-        len.min(part.range.len())
+        }
     }
 
     /// Cuts `absent`, at most a window, into stretches, and tells `visit` which are proven zero.
@@ -174,7 +171,7 @@ fn ask_file<E>(
     let mut done = 0;
     while done < range.len() {
         let rest = range.part(done, usize::MAX);
-        let hole = rest.part(0, file.hole_len(position + done as u64));
+        let hole = rest.part(0, file.hole_len(position + done as u64, rest.len()));
         let stretch =
             rest.split(PageSize::base()).next().filter(|_| hole.is_empty()).unwrap_or(hole);
         visit(stretch, !hole.is_empty())?;

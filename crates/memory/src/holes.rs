@@ -1,21 +1,49 @@
-//! Finding the holes of the tmpfs file or memfd behind a shared mapping.
+//! Finding the holes of a file, without filling them.
 #![allow(unsafe_code)]
 
-use std::fs;
+use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, thread};
 
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom, fstat, fstatfs, open, seek};
 use rustix::io::Errno;
 
-use crate::pagemap;
 use crate::procfs::Own;
-use crate::{FileId, MappingUsage, PageSize};
+use crate::{FileId, MappingUsage, PageSize, map_in_parallel, pagemap};
 
-/// The file, opened anew: seeking on the program's own descriptor would move its position.
+/// The holes in the first `len` bytes of `file`, whose position this moves. Seeking finds none on
+/// hugetlbfs; [`Memory::absent_runs`](crate::Memory::absent_runs) does.
+pub fn file_holes(file: &File, len: usize) -> io::Result<Vec<Range<usize>>> {
+    let (mut holes, mut start) = (Vec::new(), 0);
+    while start < len {
+        let data = next_data(file, start as u64)?.try_into().map_or(len, |data| len.min(data));
+        holes.extend((start < data).then_some(start..data));
+        let hole = if data < len { seek(file, SeekFrom::Hole(data as u64))? } else { u64::MAX };
+        start = hole.try_into().map_or(len, |hole: usize| hole.max(data + 1));
+    }
+    Ok(holes)
+}
+
+/// Where the next data is, or else the file's end, beyond which there are no zeros either.
+fn next_data(file: &File, position: u64) -> io::Result<u64> {
+    match seek(file, SeekFrom::Data(position)) {
+        Err(Errno::NXIO) => Ok(file.metadata()?.len()),
+        other => Ok(other?),
+    }
+}
+
+/// The tmpfs or hugetlbfs file behind a shared mapping, opened anew: seeking on the program's own
+/// descriptor would move its position.
 #[derive(Debug)]
-pub(crate) struct SparseFile(Option<OwnedFd>);
+pub(crate) struct SparseFile {
+    file: Option<File>,
+    page: PageSize,
+}
 
 impl SparseFile {
     pub(crate) fn behind(usage: &MappingUsage) -> Option<Self> {
@@ -24,24 +52,52 @@ impl SparseFile {
         }
         let handle = handle_behind(usage)?;
         let is_tmpfs = i128::from(fstatfs(&handle).ok()?.f_type) == i128::from(libc::TMPFS_MAGIC);
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        is_tmpfs
-            .then(|| open(link_to(&handle), flags, Mode::empty()).ok())?
-            .map(|file| Self(Some(file)))
+        let file =
+            (is_tmpfs || usage.mapping.hugetlb).then(|| File::open(link_to(&handle)).ok())?;
+        Some(Self { file: Some(file?), page: usage.mapping.page_size })
     }
 
-    /// How many bytes from `position` on are certainly a hole. Swapped pages count as data.
-    pub(crate) fn hole_len(&self, position: u64) -> usize {
-        let Some(file) = &self.0 else { return 0 };
-        let end = match seek(file, SeekFrom::Data(position)) {
-            Ok(data) => data,
-            // No more data. Beyond the file's end there are no zeros either.
-            Err(Errno::NXIO) => fstat(file).map_or(0, |status| status.st_size.cast_unsigned()),
-            Err(_) => 0,
-        };
-        let whole_pages = end - end % PageSize::base().bytes() as u64;
-        usize::try_from(whole_pages.saturating_sub(position)).unwrap_or(0)
+    /// How many of `len` bytes at `position` are certainly a hole. Swapped pages count as data.
+    pub(crate) fn hole_len(&self, position: u64, len: usize) -> usize {
+        let Some(file) = &self.file else { return 0 };
+        let page = self.page.bytes();
+        if self.page > PageSize::base() {
+            return read_zero_len(file, position, len, page);
+        }
+        let end = next_data(file, position).unwrap_or(0);
+        let whole_pages = end - end % page as u64;
+        usize::try_from(whole_pages.saturating_sub(position)).map_or(0, |hole| hole.min(len))
     }
+}
+
+/// On hugetlbfs only reading shows a hole: a look through the mapping fills it, and a page that
+/// the kernel is moving has no page-table entry for a moment.
+fn read_zero_len(file: &File, position: u64, len: usize, page: usize) -> usize {
+    /// The most that one call reads, unless a page for each thread is more. The caller has a peer
+    /// that waits for signs of life.
+    const MAX_BYTES: usize = 256 << 20;
+    const ZEROS: [u8; 16 << 10] = [0; 16 << 10];
+    if !file.metadata().is_ok_and(|file| file.blocks() * 512 < file.len()) {
+        return 0;
+    }
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let len = len.min(MAX_BYTES.max(threads * page));
+    let first_data = AtomicUsize::new(len);
+    let search = |&start: &usize| {
+        let mut buffer = ZEROS;
+        let is_zero = (start..len.min(start + page)).step_by(ZEROS.len()).all(|offset| {
+            let bytes = &mut buffer[..ZEROS.len().min(len - offset)];
+            start < first_data.load(Ordering::Relaxed)
+                && file.read_exact_at(bytes, position + offset as u64).is_ok()
+                && *bytes == ZEROS[..bytes.len()]
+        });
+        first_data.fetch_min(if is_zero { len } else { start }, Ordering::Relaxed);
+    };
+    // Data mostly shows in the first page, which is not worth a thread.
+    search(&0);
+    let rest: Vec<_> = (page..first_data.load(Ordering::Relaxed)).step_by(page).collect();
+    map_in_parallel(&rest, threads, search);
+    first_data.into_inner()
 }
 
 /// Before Linux 6.4, data looks like a hole while it is being gathered into a huge page. Having
@@ -82,7 +138,7 @@ pub(crate) fn handle_behind(usage: &MappingUsage) -> Option<OwnedFd> {
 }
 
 /// Whether anybody, this process included, may hold a record lock on the file.
-fn may_be_locked(file: &OwnedFd) -> bool {
+fn may_be_locked(file: &File) -> bool {
     // SAFETY: zeros are a valid `flock`, which then spans the whole file, and the request takes one.
     unsafe {
         let mut lock: libc::flock = std::mem::zeroed();
@@ -96,8 +152,8 @@ impl Drop for SparseFile {
     /// Closing any descriptor of a file drops the process's POSIX locks on it, so one that is
     /// locked stays open until a later drop finds it free.
     fn drop(&mut self) {
-        static WAITING: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
-        let locked = self.0.take().filter(may_be_locked);
+        static WAITING: Mutex<Vec<File>> = Mutex::new(Vec::new());
+        let locked = self.file.take().filter(may_be_locked);
         // Never wait for the lock: a fork may have left it held.
         match WAITING.try_lock() {
             Ok(mut waiting) => {

@@ -54,6 +54,7 @@ pub use error::{MemoryError, ScatterError};
 pub use fault::Intent;
 pub use fork::PerProcess;
 pub use headroom::spare_threads;
+pub use holes::file_holes;
 pub use layout::{Backing, FileId, Layout, Mapping};
 pub use maps::{MappingUsage, parse_smaps};
 pub use memory::{Home, Memory, Part};

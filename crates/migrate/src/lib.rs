@@ -42,7 +42,6 @@ mod dirty;
 mod error;
 pub mod file;
 mod handover;
-mod hugetlb;
 mod message;
 mod migration;
 mod precopy;

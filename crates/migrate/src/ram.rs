@@ -11,7 +11,6 @@ use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
 use crate::error::{Error, Result};
-use crate::hugetlb::HugeFile;
 
 /// Consecutive guest addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +50,6 @@ impl fmt::Display for GuestRange {
 pub struct Ram {
     pub(crate) layout: Vec<GuestRange>,
     pub(crate) parts: Vec<Arc<Memory>>,
-    /// With the index of the region that each is behind.
-    huge_files: Vec<(usize, HugeFile)>,
     zeroed: Arc<AtomicBool>,
 }
 
@@ -63,8 +60,6 @@ impl Ram {
         for region in memory.iter() {
             // SAFETY: the region keeps its range mapped, and vm-memory lends no references to it.
             let part = unsafe { Memory::foreign(host_range(region), Box::new(region.get_mmap())) }?;
-            let file = region.file_offset().and_then(|file| HugeFile::behind(&part, file.arc()));
-            ram.huge_files.extend(file.map(|file| (ram.parts.len(), file)));
             ram.layout.push(GuestRange { start: region.start_addr(), len: part.len() });
             ram.parts.push(Arc::new(part));
         }
@@ -81,7 +76,7 @@ impl Ram {
     }
 
     /// Promises that a destination's memory is all zero, as it is when newly mapped. The engine
-    /// then need not make sure, which takes time and on hugetlb memory allocates every page.
+    /// then need not make sure, which takes time and allocates private hugetlb pages.
     ///
     /// The promise is spent by the first migration into or out of it, even a failed one.
     #[must_use]
@@ -151,11 +146,8 @@ impl Ram {
 
     /// Long runs that are zero and may have no pages, as `(region, offsets)`. None is touched.
     pub(crate) fn untouched_runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let absent = (self.parts.iter().enumerate())
-            .flat_map(|(index, part)| absent_runs(part).map(move |run| (index, run)));
-        let holes = (self.huge_files.iter())
-            .flat_map(|(index, file)| file.zero_runs().map(|run| (*index, run)));
-        absent.chain(holes)
+        (self.parts.iter().enumerate())
+            .flat_map(|(index, part)| part.absent_runs(0..part.len()).map(move |run| (index, run)))
     }
 }
 
@@ -171,23 +163,6 @@ fn joined(all: impl Iterator<Item = (GuestAddress, HostRange)>) -> Vec<(GuestAdd
         follows
     });
     all
-}
-
-fn absent_runs(memory: &Memory) -> impl Iterator<Item = Range<usize>> {
-    /// Data is probed at growing steps. The transfer finds what lies between them.
-    const STEPS: Range<usize> = 64 << 10..4 << 20;
-    let (mut offset, mut step) = (0, STEPS.start);
-    std::iter::from_fn(move || {
-        while offset < memory.len() {
-            let run = offset..offset + memory.absent_len(offset);
-            if run.len() >= STEPS.start {
-                (offset, step) = (run.end, STEPS.start);
-                return Some(run);
-            }
-            (offset, step) = (offset + step, (2 * step).min(STEPS.end));
-        }
-        None
-    })
 }
 
 pub(crate) fn host_range<B: Bitmap>(mapping: &MmapRegion<B>) -> HostRange {

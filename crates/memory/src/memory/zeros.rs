@@ -31,14 +31,34 @@ impl Memory {
         }
     }
 
-    /// How many bytes from `offset` on are absent pages that are known to be zero. It reads none,
-    /// and costs one step however many there are. The run may go on in the next mapping.
+    /// How many bytes from `offset` on are absent pages that are known to be zero. It touches none,
+    /// and never takes long. The run may go on after that many bytes.
     ///
     /// The first proof takes a look at the whole process. This call waits up to 2 s for that, so
     /// hold no lock. The other calls wait 20 ms at most, and read absent pages in the meantime.
     pub fn absent_len(&self, offset: usize) -> usize {
         let rest = self.len().checked_sub(offset).and_then(|len| self.spans(offset, len));
         rest.and_then(|mut spans| spans.next()).map_or(0, |(_, span)| absent_len(span, LONG_WAIT))
+    }
+
+    /// Runs in `range` that [`absent_len`](Self::absent_len) finds; short ones between data may be
+    /// missed. Each probe gives a run, empty where it met data, so the next never takes long.
+    pub fn absent_runs(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        /// Data is probed at steps that double between these lengths.
+        const STEPS: Range<usize> = 64 << 10..4 << 20;
+        let (mut offset, mut step) = (range.start, STEPS.start);
+        std::iter::from_fn(move || {
+            let (_, span) = self.spans(offset, range.end.checked_sub(offset)?)?.next()?;
+            let run = offset..offset + absent_len(span, LONG_WAIT);
+            let (page, at) = (span.mapping().page_size, span.range().start());
+            (offset, step) = match run.len() {
+                // A huge page that is missed is allocated by the scan that reads it.
+                0 if span.mapping().hugetlb => (offset + page.bytes() - at.offset_in(page), step),
+                len if len >= STEPS.start => (run.end, STEPS.start),
+                _ => (offset + step, STEPS.end.min(2 * step)),
+            };
+            Some(run)
+        })
     }
 
     /// Whether every byte of the range reads as zero.
@@ -82,7 +102,8 @@ fn classify(
     span: Span<'_>,
     visit: &mut impl FnMut(HostRange, bool) -> io::Result<()>,
 ) -> io::Result<()> {
-    let absence = span.absence().filter(|_| span.mapping().readable);
+    // Proving a hugetlb page zero takes reading all of it, however short the span is.
+    let absence = span.absence().filter(|_| span.mapping().readable && !span.mapping().hugetlb);
     let mut pages = [0; WINDOW_PAGES];
     let mut settle = |stretch, proven_zero| {
         if proven_zero { visit(stretch, true) } else { span.clip(stretch).load()?.classify(visit) }

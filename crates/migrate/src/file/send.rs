@@ -3,8 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use pageferry_verbs::memory::file_holes;
+use vm_memory::GuestAddress;
 
 use super::unchanged::Fingerprint;
 use super::{DENSE_FILE, SPARSE_FILE, cannot, holes, map};
@@ -30,11 +34,11 @@ impl Sender {
         let hides_bytes = || before.len() == 0 && file.read_at(&mut [0], 0).is_ok_and(|n| n > 0);
         let len = usize::try_from(before.len()).ok().filter(|_| before.is_file() && !hides_bytes());
         let len = len.ok_or(io::Error::other("it is not a regular file"));
-        let ram = map(&file, path, len.map_err(cannot("send", path))?, libc::PROT_READ)?;
-        let before = Fingerprint::of(&file).map_err(cannot("read", path))?;
-        let holes = Holes(holes::find(&file, ram.total_bytes()).map_err(cannot("read", path))?);
-        let original =
-            Original { file, path: path.to_owned(), mapped_bytes: ram.total_bytes(), before };
+        let len = len.map_err(cannot("send", path))?;
+        let ram = map(&file, path, len, libc::PROT_READ)?;
+        let before = Fingerprint::of(&file, len).map_err(cannot("read", path))?;
+        let holes = Holes(file_holes(&file, len).map_err(cannot("read", path))?);
+        let original = Original { file, path: path.to_owned(), before };
         Ok(Self { original, ram, holes })
     }
 
@@ -46,7 +50,7 @@ impl Sender {
     /// Copies the file to the [`Receiver`](super::Receiver) that listens at `to`. Success means
     /// that it is whole, flushed and under its name there.
     pub fn send(&mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
-        let is_sparse = holes::are_at_risk(&self.holes.0, self.total_bytes());
+        let is_sparse = holes::are_at_risk(&self.holes.0, self.original.before.len);
         let description = if is_sparse { SPARSE_FILE } else { DENSE_FILE };
         let migration = Migration { description: description.to_vec(), ..migration.clone() };
         match migration.send(to, &self.ram, &mut self.holes, &mut self.original) {
@@ -60,7 +64,7 @@ impl Sender {
 }
 
 #[derive(Debug)]
-struct Holes(Vec<GuestRange>);
+struct Holes(Vec<Range<usize>>);
 
 impl DirtyTracker for Holes {
     fn start(&mut self) -> io::Result<()> {
@@ -74,7 +78,8 @@ impl DirtyTracker for Holes {
     fn stop(&mut self) {}
 
     fn take_untouched(&mut self) -> Vec<GuestRange> {
-        self.0.clone()
+        let file = GuestRange { start: GuestAddress(0), len: usize::MAX };
+        self.0.iter().map(|hole| file.part(hole.clone())).collect()
     }
 }
 
@@ -82,14 +87,12 @@ impl DirtyTracker for Holes {
 struct Original {
     file: File,
     path: PathBuf,
-    mapped_bytes: u64,
     before: Fingerprint,
 }
 
 impl Original {
     fn check_unchanged(&self) -> Result<()> {
-        let is_as_long = self.file.metadata().is_ok_and(|now| now.len() == self.mapped_bytes);
-        if is_as_long && self.before.matches(&self.file).map_err(cannot("read", &self.path))? {
+        if self.before.matches(&self.file).map_err(cannot("read", &self.path))? {
             return Ok(());
         }
         let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");

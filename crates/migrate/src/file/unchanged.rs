@@ -11,32 +11,36 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
-use super::holes;
+use pageferry_verbs::memory::file_holes;
 
 /// What a file was like at one time.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub(super) struct Fingerprint {
-    len: u64,
+    pub(super) len: usize,
     modified: Option<SystemTime>,
     /// `None` if nobody could write to it.
     digest: Option<u64>,
 }
 
 impl Fingerprint {
-    pub(super) fn of(file: &File) -> io::Result<Self> {
-        Self::take(file, may_have_writer(file))
+    /// Of a `file` that was found to have `len` bytes.
+    pub(super) fn of(file: &File, len: usize) -> io::Result<Self> {
+        let modified = file.metadata()?.modified().ok();
+        Ok(Self {
+            len,
+            modified,
+            digest: may_have_writer(file).then(|| digest(file, len)).transpose()?,
+        })
     }
 
     /// Whether `file` is still like this. A writer that has come since counts as a change.
     pub(super) fn matches(&self, file: &File) -> io::Result<bool> {
-        let with_digest = self.digest.is_some();
-        Ok((with_digest || !may_have_writer(file)) && *self == Self::take(file, with_digest)?)
-    }
-
-    fn take(file: &File, with_digest: bool) -> io::Result<Self> {
-        let status = file.metadata()?;
-        let digest = with_digest.then(|| digest(file, status.len())).transpose()?;
-        Ok(Self { len: status.len(), modified: status.modified().ok(), digest })
+        let now = file.metadata()?;
+        Ok((now.len(), now.modified().ok()) == (self.len as u64, self.modified)
+            && match self.digest {
+                Some(before) => before == digest(file, self.len)?,
+                None => !may_have_writer(file),
+            })
     }
 }
 
@@ -54,29 +58,23 @@ fn may_have_writer(file: &File) -> bool {
 }
 
 /// Blocks of zeros are left out, so a hole counts the same whether or not it gets a page.
-fn digest(file: &File, len: u64) -> io::Result<u64> {
-    const BLOCK: usize = 4096;
-    const READ_LEN: u64 = 256 << 10;
-    let (mut hasher, mut buffer, mut start) = (DefaultHasher::new(), Vec::new(), 0);
-    let holes = holes::find(file, len)?.into_iter().map(|hole| (hole.start.0, hole.len as u64));
-    for (end, hole_len) in holes.chain([(len, 0)]) {
-        start -= start % BLOCK as u64;
+fn digest(file: &File, len: usize) -> io::Result<u64> {
+    const BLOCK_LEN: usize = 4096;
+    let (mut hasher, mut buffer, mut start) = (DefaultHasher::new(), vec![0; 64 * BLOCK_LEN], 0);
+    for hole in file_holes(file, len)?.into_iter().chain(std::iter::once(len..len)) {
+        let end = len.min(hole.start.next_multiple_of(BLOCK_LEN));
         while start < end {
-            let wanted = (end.next_multiple_of(BLOCK as u64).min(len) - start).min(READ_LEN);
-            buffer.resize(wanted.try_into().map_err(io::Error::other)?, 0);
-            file.read_exact_at(&mut buffer, start)?;
-            for block in buffer.chunks(BLOCK) {
-                if *block != [0; BLOCK][..block.len()] {
-                    hasher.write_u64(start);
+            let bytes = &mut buffer[..(end - start).min(64 * BLOCK_LEN)];
+            file.read_exact_at(bytes, start as u64)?;
+            for block in bytes.chunks(BLOCK_LEN) {
+                if *block != [0; BLOCK_LEN][..block.len()] {
+                    hasher.write_usize(start);
                     hasher.write(block);
                 }
-                start += block.len() as u64;
+                start += block.len();
             }
         }
-        start = start.max(end + hole_len);
-        if start == len {
-            break;
-        }
+        start = start.max(if hole.end == len { len } else { hole.end - hole.end % BLOCK_LEN });
     }
     Ok(hasher.finish())
 }

@@ -64,12 +64,8 @@ impl UserfaultTracker {
             let region = self.ram.layout[index];
             dirty.mark(region.part(run.clone()));
             // The engine maps the others again by reading them.
-            let mut offset = run.start;
-            while offset < run.end {
-                let len = self.ram.parts[index].absent_len(offset).min(run.end - offset);
-                self.holes.mark(region.part(offset..offset + len));
-                offset += len.max(PageSize::base().bytes());
-            }
+            let proven = self.ram.parts[index].absent_runs(run);
+            proven.for_each(|hole| self.holes.mark(region.part(hole)));
         }
     }
 }

@@ -230,7 +230,7 @@ fn the_holes_of_hugetlbfs_memory_stay_holes() {
     let other = GuestMemory::from_ranges_with_files([(GuestAddress(0), 6 * MIB, Some(other))]);
     other.unwrap().write_obj(7_u8, GuestAddress((6 << 20) - 1)).unwrap();
 
-    let (tracker, ram) = (&mut BitmapTracker::new(&from), Ram::new(&to).unwrap().assume_zeroed());
+    let (tracker, ram) = (&mut BitmapTracker::new(&from), Ram::new(&to).unwrap());
     moved(Hosts::new().migrate_into(
         tracker,
         (&from, &mut Puppet::new()),

@@ -28,7 +28,7 @@ impl<'a> Target<'a> {
     }
 
     /// Like [`new`](Self::new), for memory that is all zero now. The writer then leaves out its
-    /// zeros, so nothing is read here, which on hugetlb memory would allocate it.
+    /// zeros, so nothing is read here, which would allocate private hugetlb pages.
     pub fn zeroed(
         channel: &'a mut Channel,
         parts: &[Arc<Memory>],
@@ -110,14 +110,18 @@ impl<'a> Target<'a> {
     }
 
     fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
-        /// Between two signs of life.
-        const STEP: usize = 256 << 20;
+        /// The most that is cleared between two signs of life.
+        const MAX_CLEAR_LEN: usize = 256 << 20;
         self.terms.check(part, &range)?;
-        let absent = self.parts[part].absent_len(range.start);
-        for start in (range.start + absent..range.end).step_by(STEP) {
-            self.crew.clear(&self.parts[part], start..range.end.min(start + STEP))?;
+        let (memory, mut start) = (&self.parts[part], range.start);
+        for absent in memory.absent_runs(range.clone()) {
+            if !absent.is_empty() || absent.start - start >= MAX_CLEAR_LEN {
+                self.crew.clear(memory, start..absent.start)?;
+                start = absent.end;
+            }
             self.channel.keep_alive()?;
         }
+        self.crew.clear(memory, start..range.end)?;
         Ok(())
     }
 }
