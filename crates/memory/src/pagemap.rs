@@ -4,105 +4,81 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use linux_raw_sys::general::{
+    PAGE_IS_HUGE as HUGE, PAGE_IS_PFNZERO as ZERO_PAGE, PAGE_IS_PRESENT as PRESENT,
+    PAGE_IS_SWAPPED as SWAPPED, PAGE_IS_WRITTEN as WRITTEN, PM_SCAN_CHECK_WPASYNC,
+    PM_SCAN_WP_MATCHING, PROCFS_IOCTL_MAGIC, page_region, pm_scan_arg,
+};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use crate::procfs::Own;
-use crate::{HostAddr, HostRange, PageSize, fault};
+use crate::procfs::{Own, kernel_range};
+use crate::{HostRange, PageSize, fault};
 
-/// `struct pm_scan_arg`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct PageScan {
-    size: usize,
-    flags: u64,
-    start: usize,
-    end: usize,
-    walk_end: usize,
-    regions: usize,
-    regions_len: usize,
-    max_pages: u64,
-    inverted: u64,
-    all_of: u64,
-    any_of: u64,
-    reported: u64,
+const NO_RUN: page_region = page_region { start: 0, end: 0, categories: 0 };
+
+/// A scan of the pages that have all the categories `all_of`, once those in `inverted` are flipped.
+fn scan(flags: u32, inverted: u32, all_of: u32, reported: u32) -> pm_scan_arg {
+    pm_scan_arg {
+        size: size_of::<pm_scan_arg>() as u64,
+        flags: flags.into(),
+        category_inverted: inverted.into(),
+        category_mask: all_of.into(),
+        return_mask: reported.into(),
+        // SAFETY: the structure holds only integers.
+        ..unsafe { std::mem::zeroed() }
+    }
 }
 
-const PAGEMAP_SCAN: Opcode = opcode::read_write::<PageScan>(b'f', 16);
-const PROTECT_MATCHING: u64 = 1;
-const ONLY_IF_WATCHED: u64 = 2;
+/// Puts matching runs into `runs`, which is all zero, and returns the part of `pages` that is left.
+fn step(
+    mut scan: pm_scan_arg,
+    pagemap: BorrowedFd<'_>,
+    pages: HostRange,
+    runs: &mut [page_region],
+) -> io::Result<HostRange> {
+    const PAGEMAP_SCAN: Opcode = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGIC, 16);
+    (scan.start, scan.end) = (pages.start().0 as u64, pages.end().0 as u64);
+    (scan.vec, scan.vec_len) = (runs.as_mut_ptr() as u64, runs.len() as u64);
+    // SAFETY: the structure is the one that the request takes, and `runs` has the length
+    // stated. The kernel protects only pages whose faults it resolves by itself.
+    unsafe { ioctl(pagemap, Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
+    Ok(kernel_range(runs.iter().map(|run| run.end).fold(scan.walk_end, u64::max), scan.end))
+}
 
-const WRITTEN: u64 = 1 << 1;
-const PRESENT: u64 = 1 << 3;
-const SWAPPED: u64 = 1 << 4;
-const ZERO_PAGE: u64 = 1 << 5;
-const HUGE: u64 = 1 << 6;
-
-/// `struct page_region`: start, end and categories.
-type Run = [usize; 3];
-
-impl PageScan {
-    /// Puts matching runs into `runs`, which is all zero, and returns where it has stopped.
-    fn step(
-        self,
-        pagemap: BorrowedFd<'_>,
-        pages: HostRange,
-        runs: &mut [Run],
-    ) -> io::Result<usize> {
-        let mut scan = Self {
-            size: size_of::<Self>(),
-            start: pages.start().0,
-            end: pages.end().0,
-            regions: runs.as_mut_ptr().expose_provenance(),
-            regions_len: runs.len(),
-            ..self
-        };
-        // SAFETY: the structure is the one that the request takes, and `runs` has the length
-        // stated. The kernel protects only pages whose faults it resolves by itself.
-        unsafe { ioctl(pagemap, Updater::<PAGEMAP_SCAN, _>::new(&mut scan)) }?;
-        Ok(scan.walk_end)
-    }
-
-    /// Gives `visit` each matching run, in order, with its reported categories.
-    fn walk(
-        self,
-        pagemap: BorrowedFd<'_>,
-        pages: HostRange,
-        mut visit: impl FnMut(HostRange, usize),
-    ) -> io::Result<()> {
-        let mut start = pages.start().0;
-        while start < pages.end().0 {
-            let mut runs = [[0; 3]; 256];
-            start =
-                self.step(pagemap, HostRange::between(HostAddr(start), pages.end()), &mut runs)?;
-            for &[from, to, categories] in runs.iter().take_while(|[_, to, _]| *to != 0) {
-                visit(HostRange::between(HostAddr(from), HostAddr(to)), categories);
-                start = start.max(to);
-            }
+/// Gives `visit` each matching run, in order, with its reported categories.
+fn walk(
+    scan: pm_scan_arg,
+    pagemap: BorrowedFd<'_>,
+    mut pages: HostRange,
+    mut visit: impl FnMut(HostRange, u64),
+) -> io::Result<()> {
+    while !pages.is_empty() {
+        let mut runs = [NO_RUN; 256];
+        pages = step(scan, pagemap, pages, &mut runs)?;
+        for run in runs.iter().take_while(|run| run.end != 0) {
+            visit(kernel_range(run.start, run.end), run.categories);
         }
-        Ok(())
     }
-
-    fn protecting(all_of: u64, reported: u64) -> Self {
-        Self { flags: PROTECT_MATCHING | ONLY_IF_WATCHED, all_of, reported, ..Self::default() }
-    }
+    Ok(())
 }
 
 /// The parts of `pages` that huge pages of any kind back now.
 pub(crate) fn huge_ranges(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<Vec<HostRange>> {
-    let (mut found, all_of) = (Vec::new(), PRESENT | HUGE | ZERO_PAGE);
-    let scan = PageScan { inverted: ZERO_PAGE, all_of, reported: HUGE, ..PageScan::default() };
-    scan.walk(pagemap, pages, |run, _| found.push(run))?;
+    let (mut found, scan) = (Vec::new(), scan(0, ZERO_PAGE, PRESENT | HUGE | ZERO_PAGE, HUGE));
+    walk(scan, pagemap, pages, |run, _| found.push(run))?;
     Ok(found)
 }
 
 /// How many bytes at the start of `pages` have empty page-table entries: no page, swap entry or
 /// marker. Missing tables are skipped whole.
 pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<usize> {
-    let (mut first, used) = ([[0; 3]], PRESENT | SWAPPED);
-    let scan = PageScan { max_pages: 1, any_of: used, reported: used, ..PageScan::default() };
-    let stopped = scan.step(pagemap, pages, &mut first)?;
-    let [[start, end, _]] = first;
-    Ok(if end == 0 { stopped } else { start }.saturating_sub(pages.start().0))
+    let (mut first, used) = ([NO_RUN], PRESENT | SWAPPED);
+    let scan =
+        pm_scan_arg { max_pages: 1, category_anyof_mask: used.into(), ..scan(0, 0, 0, used) };
+    let left = step(scan, pagemap, pages, &mut first)?;
+    let [page_region { start, end, .. }] = first;
+    let stop = if end == 0 { left } else { kernel_range(start, end) }.start();
+    Ok(stop.0.saturating_sub(pages.start().0).min(pages.len()))
 }
 
 /// Write-protects `pages`, which a userfaultfd in asynchronous mode must watch. `on_empty` gets
@@ -112,10 +88,10 @@ pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result
 pub fn protect_all(pages: HostRange, mut on_empty: impl FnMut(HostRange)) -> io::Result<()> {
     /// 1 GiB of 4 KiB pages, which takes milliseconds.
     const STEP_ORDER: u32 = 18;
-    let scan = PageScan::protecting(0, PRESENT | SWAPPED);
+    let scan = scan(PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, 0, 0, PRESENT | SWAPPED);
     for step in pages.split(PageSize::of_order(STEP_ORDER)) {
         let (swapped_before, mut empty) = (pages_swapped_out(), Vec::new());
-        scan.walk(Own::Pagemap.descriptor()?, step, |run, categories| {
+        walk(scan, Own::Pagemap.descriptor()?, step, |run, categories| {
             empty.extend((categories == 0).then_some(run));
         })?;
         // Where a page table is missing, the kernel reports first and protects afterwards, under no
@@ -157,14 +133,14 @@ fn pages_swapped_out() -> Option<u64> {
 /// Gives `on_written` the runs written since [`protect_all`] or the last call, and protects them
 /// again in the same step.
 pub fn protect_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
-    let scan = PageScan::protecting(WRITTEN, WRITTEN);
-    scan.walk(Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+    let scan = scan(PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, 0, WRITTEN, WRITTEN);
+    walk(scan, Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
 }
 
 /// Like [`protect_written`], but leaves the runs unprotected.
 pub fn find_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
-    let scan = PageScan { flags: ONLY_IF_WATCHED, ..PageScan::protecting(WRITTEN, WRITTEN) };
-    scan.walk(Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+    let scan = scan(PM_SCAN_CHECK_WPASYNC, 0, WRITTEN, WRITTEN);
+    walk(scan, Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
 }
 
 /// What the page table has for a page that is not mapped.
@@ -178,9 +154,8 @@ pub enum Entry {
 
 /// Gives `visit` the runs of `pages` that are not mapped.
 pub fn find_unmapped(pages: HostRange, mut visit: impl FnMut(HostRange, Entry)) -> io::Result<()> {
-    let scan =
-        PageScan { inverted: PRESENT, all_of: PRESENT, reported: SWAPPED, ..PageScan::default() };
-    scan.walk(Own::Pagemap.descriptor()?, pages, |run, categories| {
+    let scan = scan(0, PRESENT, PRESENT, SWAPPED);
+    walk(scan, Own::Pagemap.descriptor()?, pages, |run, categories| {
         visit(run, if categories == 0 { Entry::Empty } else { Entry::SwapOrMarker });
     })
 }

@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use linux_raw_sys::general::CAP_IPC_LOCK;
+
 use crate::{
     HostAddr, HostRange, Layout, MappingUsage, MemoryError, PageSize, maps, pagemap,
     transparent_page_size,
@@ -44,7 +46,6 @@ pub struct Memlock {
 impl Memlock {
     /// Parses the text of `/proc/PID/limits` and `/proc/PID/status`.
     pub fn parse(limits: &str, status: &str) -> Option<Self> {
-        const CAP_IPC_LOCK: u64 = 1 << 14;
         fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
             text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim)
         }
@@ -55,7 +56,8 @@ impl Memlock {
         Some(Self {
             limit_bytes,
             pinned_bytes: field(status, "VmPin:").and_then(maps::kibibytes).unwrap_or(0) as u64,
-            exempt: u64::from_str_radix(field(status, "CapEff:")?, 16).ok()? & CAP_IPC_LOCK != 0,
+            exempt: u64::from_str_radix(field(status, "CapEff:")?, 16).ok()? & (1 << CAP_IPC_LOCK)
+                != 0,
         })
     }
 

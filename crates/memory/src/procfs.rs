@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::ptr;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
+use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, procmap_query, procmap_query_flags};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -68,39 +69,21 @@ impl Own {
     }
 }
 
-/// `struct procmap_query`.
-#[repr(C)]
-#[derive(Default)]
-struct MapQuery {
-    size: usize,
-    query_flags: u64,
-    address: usize,
-    start: usize,
-    end: usize,
-    flags: u64,
-    page_size: usize,
-    offset: u64,
-    inode: u64,
-    major: u32,
-    minor: u32,
-    name_size: u32,
-    build_id_size: u32,
-    name: usize,
-    build_id: usize,
+/// The addresses between two of the kernel's words.
+#[allow(clippy::cast_possible_truncation, reason = "the crate builds only for 64 bits")]
+pub(crate) fn kernel_range(start: u64, end: u64) -> HostRange {
+    HostRange::between(HostAddr(start as usize), HostAddr(end as usize))
 }
 
-const PROCMAP_QUERY: Opcode = opcode::read_write::<MapQuery>(b'f', 17);
-const READABLE: u64 = 1;
-const WRITABLE: u64 = 2;
-const SHARED: u64 = 8;
-
-fn ask(address: HostAddr, name: &mut [u8]) -> io::Result<Option<MapQuery>> {
-    let mut query = MapQuery {
-        size: size_of::<MapQuery>(),
-        address: address.0,
-        name_size: name.len().try_into().unwrap_or(u32::MAX),
-        name: if name.is_empty() { 0 } else { name.as_mut_ptr().expose_provenance() },
-        ..MapQuery::default()
+fn ask(address: HostAddr, name: &mut [u8]) -> io::Result<Option<procmap_query>> {
+    const PROCMAP_QUERY: Opcode = opcode::read_write::<procmap_query>(PROCFS_IOCTL_MAGIC, 17);
+    let mut query = procmap_query {
+        size: size_of::<procmap_query>() as u64,
+        query_addr: address.0 as u64,
+        vma_name_size: name.len().try_into().unwrap_or(u32::MAX),
+        vma_name_addr: if name.is_empty() { 0 } else { name.as_mut_ptr() as u64 },
+        // SAFETY: the structure holds only integers.
+        ..unsafe { std::mem::zeroed() }
     };
     let maps = Own::Maps.descriptor()?;
     // SAFETY: the structure is the one that the request takes, and `name` has the size stated.
@@ -114,16 +97,18 @@ fn ask(address: HostAddr, name: &mut [u8]) -> io::Result<Option<MapQuery>> {
 /// This process's mapping at `address`. Fails before Linux 6.11.
 pub(crate) fn query_mapping(address: HostAddr) -> io::Result<Option<Mapping>> {
     let Some(found) = ask(address, &mut [])? else { return Ok(None) };
+    let has = |flag: procmap_query_flags| found.vma_flags & flag as u64 != 0;
     let mut mapping = Mapping {
-        range: HostRange::between(HostAddr(found.start), HostAddr(found.end)),
+        range: kernel_range(found.vma_start, found.vma_end),
         page_size: PageSize::base(),
         hugetlb: false,
-        readable: found.flags & READABLE != 0,
-        writable: found.flags & WRITABLE != 0,
-        shared: found.flags & SHARED != 0,
-        backing: Backing::new(found.major, found.minor, found.inode, found.offset),
+        readable: has(procmap_query_flags::PROCMAP_QUERY_VMA_READABLE),
+        writable: has(procmap_query_flags::PROCMAP_QUERY_VMA_WRITABLE),
+        shared: has(procmap_query_flags::PROCMAP_QUERY_VMA_SHARED),
+        backing: Backing::new(found.dev_major, found.dev_minor, found.inode, found.vma_offset),
     };
-    if let Some(size) = PageSize::new(found.page_size).filter(|&size| size > mapping.page_size) {
+    let size = found.vma_page_size.try_into().ok().and_then(PageSize::new);
+    if let Some(size) = size.filter(|&size| size > mapping.page_size) {
         let mut name = [0; libc::PATH_MAX as usize];
         ask(address, &mut name)?;
         mapping.set_page_size(size, &name);

@@ -7,6 +7,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
+use linux_raw_sys::general::{UFFD_API, UFFDIO_REGISTER_MODE_MISSING};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER};
 use pageferry_memory::{FileAccess, HostRange, MappingUsage, Memory, Pages, Process};
 use proptest::prelude::*;
 use rustix::fs::{FlockOperation, fadvise, fcntl_lock};
@@ -151,10 +153,6 @@ fn swapped_pages_are_not_zero() {
 
 /// Serves the missing pages of `range` under userfaultfd, with the marks, until all have come.
 fn serve_marks(range: HostRange) -> std::io::Result<()> {
-    const API: libc::Ioctl = 0xc018_aa3f;
-    const REGISTER: libc::Ioctl = 0xc020_aa00;
-    const COPY: libc::Ioctl = 0xc028_aa03;
-    const MISSING: usize = 1;
     // SAFETY: the call takes no pointer, and its result is a descriptor that nobody else owns.
     let mut faults = unsafe {
         match libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC).try_into().unwrap() {
@@ -164,15 +162,25 @@ fn serve_marks(range: HostRange) -> std::io::Result<()> {
     };
     let fd = faults.as_raw_fd();
     // SAFETY: each request below gets as many words as it takes.
-    let request =
-        move |code, words: &mut [usize]| unsafe { libc::ioctl(fd, code, words.as_mut_ptr()) };
-    assert_eq!(request(API, &mut [0xaa, 0, 0]), 0);
-    assert_eq!(request(REGISTER, &mut [range.start().0, range.len(), MISSING, 0]), 0);
+    let request = move |code: u32, words: &mut [usize]| unsafe {
+        libc::ioctl(fd, code.into(), words.as_mut_ptr())
+    };
+    assert_eq!(request(UFFDIO_API, &mut [UFFD_API as usize, 0, 0]), 0);
+    assert_eq!(
+        request(
+            UFFDIO_REGISTER,
+            &mut [range.start().0, range.len(), UFFDIO_REGISTER_MODE_MISSING as usize, 0]
+        ),
+        0
+    );
     std::thread::spawn(move || {
         let mut bytes = vec![0_u8; SIZE];
         marks().into_iter().for_each(|at| bytes[at] = 1);
         faults.read_exact(&mut [0; 32]).unwrap();
-        request(COPY, &mut [range.start().0, bytes.as_ptr().expose_provenance(), SIZE, 0, 0]);
+        request(
+            UFFDIO_COPY,
+            &mut [range.start().0, bytes.as_ptr().expose_provenance(), SIZE, 0, 0],
+        );
     });
     Ok(())
 }

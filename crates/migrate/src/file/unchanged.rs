@@ -11,6 +11,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
+use linux_raw_sys::general::F_SETSIG;
 use pageferry_verbs::memory::file_holes;
 
 /// What a file was like at one time.
@@ -46,12 +47,11 @@ impl Fingerprint {
 
 /// The kernel grants a read lease only on a file that nobody has open, or mapped, for writing.
 fn may_have_writer(file: &File) -> bool {
-    const F_SETSIG: libc::c_int = 10;
     let fd = file.as_raw_fd();
     // SAFETY: these requests take integers. A writer that comes during the lease raises a signal,
     // so one is chosen that is ignored by default.
     unsafe {
-        libc::fcntl(fd, F_SETSIG, libc::SIGURG) != 0
+        libc::fcntl(fd, F_SETSIG.cast_signed(), libc::SIGURG) != 0
             || libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK) != 0
             || libc::fcntl(fd, libc::F_SETLEASE, libc::F_UNLCK) != 0
     }

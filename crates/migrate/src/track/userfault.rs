@@ -5,26 +5,20 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use linux_raw_sys::general::{
+    UFFD_API, UFFD_FEATURE_WP_ASYNC, UFFD_FEATURE_WP_UNPOPULATED, UFFD_USER_MODE_ONLY,
+    UFFDIO_REGISTER_MODE_WP, uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
 use pageferry_verbs::memory::{
     Backing, Entry, HostRange, Memory, PageSize, find_unmapped, find_written, protect_all,
     protect_written,
 };
-use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use vm_memory::GuestAddress;
 
 use crate::{DirtyPages, DirtyTracker, Error, GuestRange, Ram};
-
-// From <linux/userfaultfd.h>. Each structure is an array of 64-bit fields.
-const USER_MODE_ONLY: u32 = 1;
-const API: usize = 0xaa;
-const FEATURE_WP_UNPOPULATED: usize = 1 << 13;
-const FEATURE_WP_ASYNC: usize = 1 << 15;
-const REGISTER_MODE_WP: usize = 2;
-const UFFDIO_API: Opcode = opcode::read_write::<[usize; 3]>(0xaa, 0x3f);
-const UFFDIO_REGISTER: Opcode = opcode::read_write::<[usize; 4]>(0xaa, 0);
-const WRITEPROTECT_MODE_WP: usize = 1;
-const UFFDIO_WRITEPROTECT: Opcode = opcode::read_write::<[usize; 3]>(0xaa, 6);
 
 /// Sees every write through this process's mappings, the kernel's included, and every page that
 /// is discarded, with no help from the VMM and no privilege. It needs Linux 6.7.
@@ -184,30 +178,43 @@ impl DirtyTracker for UserfaultTracker {
 
 impl Watch {
     fn new() -> io::Result<Self> {
-        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY);
+        let flags =
+            UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
         // SAFETY: the descriptor never leaves this type, which uses it to change no byte.
         let faults = unsafe { userfaultfd(flags) }?;
-        let mut api = [API, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0];
-        // SAFETY: the array is `struct uffdio_api`.
-        unsafe { ioctl(&faults, Updater::<UFFDIO_API, _>::new(&mut api)) }?;
+        let features = (UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED).into();
+        let mut api = uffdio_api { api: UFFD_API.into(), features, ioctls: 0 };
+        // SAFETY: the request takes this structure.
+        unsafe { ioctl(&faults, Updater::<{ UFFDIO_API as Opcode }, _>::new(&mut api)) }?;
         Ok(Self(faults))
     }
 
-    fn protect(&self, pages: HostRange) -> io::Result<()> {
-        let mut request = [pages.start().0, pages.len(), WRITEPROTECT_MODE_WP];
-        // SAFETY: the array is `struct uffdio_writeprotect`, and the kernel resolves the faults.
-        Ok(unsafe { ioctl(&self.0, Updater::<UFFDIO_WRITEPROTECT, _>::new(&mut request)) }?)
+    fn register(&self, pages: HostRange) -> io::Result<()> {
+        let mode = UFFDIO_REGISTER_MODE_WP.into();
+        let mut request = uffdio_register { range: range_of(pages), mode, ioctls: 0 };
+        // SAFETY: the request takes this structure. In this mode the kernel resolves each fault by
+        // itself, so no access blocks or changes.
+        let done = unsafe {
+            ioctl(&self.0, Updater::<{ UFFDIO_REGISTER as Opcode }, _>::new(&mut request))
+        };
+        done.map_err(|errno| {
+            let cure = "it must be writable, and under no other userfaultfd";
+            io::Error::new(errno.kind(), format!("cannot watch {pages} ({errno}): {cure}"))
+        })
     }
 
-    fn register(&self, pages: HostRange) -> io::Result<()> {
-        let mut request = [pages.start().0, pages.len(), REGISTER_MODE_WP, 0];
-        // SAFETY: the array is `struct uffdio_register`. In this mode the kernel resolves each
-        // fault by itself, so no access blocks or changes.
-        unsafe { ioctl(&self.0, Updater::<UFFDIO_REGISTER, _>::new(&mut request)) }.map_err(
-            |errno| {
-                let cure = "it must be writable, and under no other userfaultfd";
-                io::Error::new(errno.kind(), format!("cannot watch {pages} ({errno}): {cure}"))
-            },
-        )
+    fn protect(&self, pages: HostRange) -> io::Result<()> {
+        /// `linux-raw-sys` lacks it.
+        const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
+        let mut request =
+            uffdio_writeprotect { range: range_of(pages), mode: UFFDIO_WRITEPROTECT_MODE_WP };
+        // SAFETY: the request takes this structure, and the kernel resolves the faults.
+        Ok(unsafe {
+            ioctl(&self.0, Updater::<{ UFFDIO_WRITEPROTECT as Opcode }, _>::new(&mut request))
+        }?)
     }
+}
+
+fn range_of(pages: HostRange) -> uffdio_range {
+    uffdio_range { start: pages.start().0 as u64, len: pages.len() as u64 }
 }

@@ -8,6 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Once};
 use std::thread;
 
+use linux_raw_sys::general::{UFFD_API, UFFDIO_REGISTER_MODE_MISSING};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER};
 use pageferry_migrate::vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestRegionMmap,
 };
@@ -128,23 +130,23 @@ fn memory_plugged_in_at_either_end_keeps_the_guest_here() {
 
 /// Registers a userfaultfd that fills the first region with sevens when it is first touched.
 fn serve_sevens(memory: &GuestMemory) -> io::Result<()> {
-    const API: libc::Ioctl = 0xc018_aa3f;
-    const REGISTER: libc::Ioctl = 0xc020_aa00;
-    const COPY: libc::Ioctl = 0xc028_aa03;
-    const MISSING: usize = 1;
     let start = memory.get_host_address(GuestAddress(0)).unwrap().addr();
     // SAFETY: it supplies only pages to which no reference exists.
     let mut faults = File::from(unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC) }?);
     let fd = faults.as_raw_fd();
     // SAFETY: each request below gets as many words as it takes.
-    let request =
-        move |code, words: &mut [usize]| unsafe { libc::ioctl(fd, code, words.as_mut_ptr()) };
-    assert_eq!(request(API, &mut [0xaa, 0, 0]), 0);
-    assert_eq!(request(REGISTER, &mut [start, REGION, MISSING, 0]), 0);
+    let request = move |code: u32, words: &mut [usize]| unsafe {
+        libc::ioctl(fd, code.into(), words.as_mut_ptr())
+    };
+    assert_eq!(request(UFFDIO_API, &mut [UFFD_API as usize, 0, 0]), 0);
+    assert_eq!(
+        request(UFFDIO_REGISTER, &mut [start, REGION, UFFDIO_REGISTER_MODE_MISSING as usize, 0]),
+        0
+    );
     thread::spawn(move || {
         let sevens = vec![7_u8; REGION];
         faults.read_exact(&mut [0; 32]).unwrap();
-        request(COPY, &mut [start, sevens.as_ptr().expose_provenance(), REGION, 0, 0]);
+        request(UFFDIO_COPY, &mut [start, sevens.as_ptr().expose_provenance(), REGION, 0, 0]);
     });
     Ok(())
 }
