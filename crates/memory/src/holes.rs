@@ -1,20 +1,20 @@
 //! Finding the holes of a file, without filling them.
 #![allow(unsafe_code)]
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, thread};
 
-use rustix::fs::{FileType, Mode, OFlags, SeekFrom, fstat, fstatfs, open, seek};
+use rustix::fs::{SeekFrom, fstatfs, seek};
 use rustix::io::Errno;
 
+use crate::maps::{handle_behind, link_to};
 use crate::procfs::Own;
-use crate::{FileId, MappingUsage, PageSize, map_in_parallel, pagemap};
+use crate::{MappingUsage, PageSize, map_in_parallel, pagemap};
 
 /// The holes in the first `len` bytes of `file`, whose position this moves. Seeking finds none on
 /// hugetlbfs; [`Memory::absent_runs`](crate::Memory::absent_runs) does.
@@ -105,36 +105,6 @@ fn read_zero_len(file: &File, position: u64, len: usize, page: usize) -> usize {
 fn collapsing_keeps_data_visible(usage: &MappingUsage) -> bool {
     let page = usage.mapping.range.part(0, PageSize::base().bytes());
     Own::Pagemap.descriptor().and_then(|pagemap| pagemap::huge_ranges(pagemap, page)).is_ok()
-}
-
-fn leads_to(link: &Path, usage: &MappingUsage) -> bool {
-    fs::read_link(link).is_ok_and(|target| target == usage.name)
-}
-
-fn link_to(handle: &OwnedFd) -> PathBuf {
-    PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()))
-}
-
-/// An `O_PATH` descriptor of the regular file that is mapped. Opening and closing one has no
-/// effect on a file, whatever it turns out to be.
-pub(crate) fn handle_behind(usage: &MappingUsage) -> Option<OwnedFd> {
-    let ((id, _), range) = (usage.mapping.file()?, usage.mapping.range);
-    // This link works only with privilege, and a memfd has no path, so look among the
-    // program's descriptors too.
-    let link = format!("/proc/self/map_files/{:x}-{:x}", range.start().0, range.end().0);
-    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let mut candidates = [PathBuf::from(link), usage.name.clone()]
-        .into_iter()
-        .chain(descriptors.map(|entry| entry.path()).filter(|path| leads_to(path, usage)));
-    candidates.find_map(|path| {
-        let handle = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        let status = fstat(&handle).ok()?;
-        // The name matters too: System V segments number their inodes apart from memfds.
-        let is_it = FileId { device: status.st_dev, inode: status.st_ino } == id
-            && leads_to(&link_to(&handle), usage)
-            && FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
-        is_it.then_some(handle)
-    })
 }
 
 /// Whether anybody, this process included, may hold a record lock on the file.

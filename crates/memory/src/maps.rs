@@ -1,12 +1,15 @@
-//! The text of `/proc/PID/maps` and `/proc/PID/smaps`.
+//! The text of `/proc/PID/maps` and `/proc/PID/smaps`, and the files that it names.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::{Backing, HostAddr, HostRange, Mapping, PageSize};
+use rustix::fs::{FileType, Mode, OFlags, fstat, open};
+
+use crate::{Backing, FileId, HostAddr, HostRange, Mapping, PageSize};
 
 /// A whole mapping and what is in it right now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -149,4 +152,34 @@ impl<R: BufRead> Reader<R> {
         }
         Ok(found)
     }
+}
+
+fn leads_to(link: &Path, usage: &MappingUsage) -> bool {
+    fs::read_link(link).is_ok_and(|target| target == usage.name)
+}
+
+pub(crate) fn link_to(handle: &OwnedFd) -> PathBuf {
+    PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+}
+
+/// An `O_PATH` descriptor of the regular file that is mapped. Opening and closing one has no
+/// effect on a file, whatever it turns out to be.
+pub(crate) fn handle_behind(usage: &MappingUsage) -> Option<OwnedFd> {
+    let ((id, _), range) = (usage.mapping.file()?, usage.mapping.range);
+    // This link works only with privilege, and a memfd has no path, so look among the
+    // program's descriptors too.
+    let link = format!("/proc/self/map_files/{:x}-{:x}", range.start().0, range.end().0);
+    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let mut candidates = [PathBuf::from(link), usage.name.clone()]
+        .into_iter()
+        .chain(descriptors.map(|entry| entry.path()).filter(|path| leads_to(path, usage)));
+    candidates.find_map(|path| {
+        let handle = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let status = fstat(&handle).ok()?;
+        // The name matters too: System V segments number their inodes apart from memfds.
+        let is_it = FileId { device: status.st_dev, inode: status.st_ino } == id
+            && leads_to(&link_to(&handle), usage)
+            && FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
+        is_it.then_some(handle)
+    })
 }

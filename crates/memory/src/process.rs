@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use linux_raw_sys::general::CAP_IPC_LOCK;
 
 use crate::{
-    HostAddr, HostRange, Layout, MappingUsage, MemoryError, PageSize, maps, pagemap,
+    HostAddr, HostRange, Layout, Mapping, MappingUsage, MemoryError, PageSize, maps, pagemap,
     transparent_page_size,
 };
 
@@ -136,5 +136,25 @@ impl Process {
             Memlock::parse(&limits, &String::from_utf8_lossy(&fs::read(path)?))
                 .ok_or_else(|| io::ErrorKind::InvalidData.into())
         })
+    }
+}
+
+impl Layout {
+    /// The same memory of `process`, with the parts that are transparent huge pages right now
+    /// as mappings of that page size. Slow: it walks page tables.
+    pub fn with_transparent(&self, process: Process) -> Result<Self, MemoryError> {
+        let mut mappings = Vec::new();
+        for mapping in &self.mappings {
+            let parts = process.transparent_parts(mapping.range)?;
+            let mut rest = mapping.range;
+            for huge in parts.ranges {
+                mappings.push(mapping.clip(HostRange::between(rest.start(), huge.start())));
+                mappings.push(Mapping { page_size: parts.page_size, ..mapping.clip(huge) });
+                rest = HostRange::between(huge.end(), rest.end());
+            }
+            mappings.push(mapping.clip(rest));
+        }
+        mappings.retain(|mapping| !mapping.range.is_empty());
+        Ok(Self { mappings })
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 
 use rustix::fs::{fstat, fstatvfs};
 
-use crate::{HostRange, Mapping, holes, maps};
+use crate::{HostRange, Mapping, maps};
 
 thread_local! {
     /// Why this thread's last socket call failed with `EFAULT`.
@@ -19,7 +19,7 @@ pub(crate) fn diagnose(mapping: &Mapping, range: HostRange) -> io::Error {
     const NEARLY_FULL_BYTES: u64 = 4 << 20;
     let usage = maps::Reader::open("/proc/self/maps").and_then(|maps| maps.usage_of(range));
     let usage = usage.ok().and_then(|all| all.into_iter().next());
-    let file = usage.as_ref().and_then(holes::handle_behind);
+    let file = usage.as_ref().and_then(maps::handle_behind);
     let name = usage.map_or_else(|| range.to_string(), |usage| usage.name.display().to_string());
     let end = mapping.clip(range).file().map_or(0, |(_, at)| at + range.len() as u64);
     let size = file.as_ref().and_then(|file| fstat(file).ok()).map(|s| s.st_size.cast_unsigned());

@@ -36,9 +36,9 @@ mod zeros;
 pub use cancel::Cancel;
 pub use channel::{Channel, MAX_MESSAGE_LEN};
 pub use error::ChunkError;
-pub use record::Record;
+pub use record::{Chunk, Offer, Record};
 pub use target::Target;
-pub use terms::{Chunk, Offer, Pinning, Terms};
+pub use terms::{Pinning, Terms};
 pub use writer::{Counters, Writer};
 
 type Result<T> = std::result::Result<T, ChunkError>;

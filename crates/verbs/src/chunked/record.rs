@@ -5,12 +5,42 @@
 
 use std::ops::Range;
 
-use super::terms::VERSION;
-use super::{Chunk, ChunkError, Offer, Result};
+use super::{ChunkError, Result};
 use crate::{DeviceAddr, RemoteAddr, RemoteKey};
 
+const VERSION: u32 = 1;
 /// The most that a record takes besides its bytes, an offer apart.
 pub(super) const OVERHEAD: usize = 1 + 4 * size_of::<u64>();
+
+/// A piece of one of the memories.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Chunk {
+    /// Which memory.
+    pub part: usize,
+    /// Which of its chunks.
+    pub index: usize,
+}
+
+/// What one end has, wants and can do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// The length of each memory.
+    pub lens: Vec<usize>,
+    /// The largest page behind them.
+    pub page_len: u64,
+    /// The device's largest region.
+    pub max_region_len: u64,
+    /// Regions that may be registered at once.
+    pub max_regions: u64,
+    /// Bytes that may be registered at once.
+    pub budget: u64,
+    /// Whether it insists on registering everything first.
+    pub pin_all: bool,
+    /// Whether it prefers registering on first use.
+    pub lazy: bool,
+    /// Whether it is a target whose memory is all zero.
+    pub zeroed: bool,
+}
 
 /// One statement of the [protocol](super). It is public for fuzzers and analysers.
 #[derive(Clone, Debug, PartialEq, Eq)]

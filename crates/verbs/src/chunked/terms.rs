@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Channel, ChunkError, Record, Result};
+use super::{Channel, Chunk, ChunkError, Offer, Record, Result};
 use crate::memory::{Memory, PageSize, Process};
 use crate::{Access, Device, Domain, Region};
 
-pub(super) const VERSION: u32 = 1;
 pub(super) const TARGET_ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 
 /// Chunks grow with the memory, to keep round trips few, between these sizes.
@@ -33,36 +32,6 @@ pub enum Pinning {
     OnFirstUse,
     /// Likewise, and never more than this many bytes at once. It binds the peer too.
     Within(u64),
-}
-
-/// A piece of one of the memories.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Chunk {
-    /// Which memory.
-    pub part: usize,
-    /// Which of its chunks.
-    pub index: usize,
-}
-
-/// What one end has, wants and can do.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Offer {
-    /// The length of each memory.
-    pub lens: Vec<usize>,
-    /// The largest page behind them.
-    pub page_len: u64,
-    /// The device's largest region.
-    pub max_region_len: u64,
-    /// Regions that may be registered at once.
-    pub max_regions: u64,
-    /// Bytes that may be registered at once.
-    pub budget: u64,
-    /// Whether it insists on registering everything first.
-    pub pin_all: bool,
-    /// Whether it prefers registering on first use.
-    pub lazy: bool,
-    /// Whether it is a target whose memory is all zero.
-    pub zeroed: bool,
 }
 
 impl Offer {
