@@ -4,8 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use crate::fault::populate;
-use crate::headroom::spare_threads;
-use crate::thread::SignalsBlocked;
+use crate::thread::with_helpers;
 use crate::{Intent, Layout, Mapping, MemoryError, PageSize};
 
 /// Faults in all of `layout` on several threads, so that pinning it has nothing left to allocate.
@@ -54,22 +53,12 @@ fn share_out<T>(
     };
     let bytes: usize = shares.iter().map(|(_, range)| range.len()).sum();
     let useful = shares.len().min(bytes / share.bytes()).min(MOST_THREADS);
-    if useful < 2 {
-        return (own_part(&work), Ok(()));
-    }
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(useful);
-    thread::scope(|scope| {
-        let inherited = SignalsBlocked::new();
-        // A thread that cannot start leaves its share to the others.
-        let start = |_| thread::Builder::new().name("pf-prefault".into()).spawn_scoped(scope, work);
-        let helpers: Vec<_> =
-            (1..threads).take(spare_threads().unwrap_or(0)).flat_map(start).collect();
-        drop(inherited);
+    let cores = || thread::available_parallelism().map_or(1, usize::from);
+    let helpers = if useful < 2 { 0 } else { useful.min(cores()) - 1 };
+    let (own, helped) = with_helpers("pf-prefault", helpers, work, || {
         let own = own_part(&work);
         next.store(shares.len(), Ordering::Relaxed);
-        let helped = helpers.into_iter().try_for_each(|helper| {
-            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        (own, helped)
-    })
+        own
+    });
+    (own, helped.into_iter().collect())
 }

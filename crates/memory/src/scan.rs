@@ -8,37 +8,11 @@ const BLOCK: usize = 4 * LINE;
 pub(crate) const BATCH_ORDER: u32 = u64::BITS.ilog2();
 
 #[cfg(target_arch = "x86_64")]
-mod arch {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-
-    pub(super) type Vector = std::arch::x86_64::__m128i;
-
-    #[inline(always)]
-    pub(super) fn prefetch(address: *const u8) {
-        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-    }
-}
-
+type Vector = std::arch::x86_64::__m128i;
 #[cfg(target_arch = "aarch64")]
-mod arch {
-    pub(super) type Vector = std::arch::aarch64::uint64x2_t;
-
-    #[inline(always)]
-    pub(super) fn prefetch(address: *const u8) {
-        // SAFETY: a prefetch never faults and changes nothing.
-        unsafe {
-            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
-    }
-}
-
+type Vector = std::arch::aarch64::uint64x2_t;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-mod arch {
-    pub(super) type Vector = u64;
-
-    pub(super) fn prefetch(_: *const u8) {}
-}
+type Vector = u64;
 
 /// Whether `BYTES` bytes are zero, loaded as `V`, which is a vector or an integer of whole words.
 ///
@@ -76,7 +50,7 @@ pub(crate) unsafe fn zero_pages(start: *const u8, page: usize, count: usize) -> 
         return unsafe { wide(start, page, count) };
     }
     // SAFETY: the caller's promise is passed on.
-    unsafe { zero_pages_with::<arch::Vector>(start, page, count) }
+    unsafe { zero_pages_with::<Vector>(start, page, count) }
 }
 
 #[inline(always)]
@@ -91,17 +65,12 @@ unsafe fn zero_pages_with<V: Copy>(start: *const u8, page: usize, count: usize) 
         zero |= u64::from(unsafe { is_blank::<V, LINE>(start.add(index * page)) }) << index;
     }
 
-    // The processor's own prefetching stops at the end of a page, so fetch the next candidate.
     let mut candidates = zero;
     while candidates != 0 {
         let index = candidates.trailing_zeros();
         candidates &= candidates - 1;
-        let next = page_at(if candidates == 0 { index } else { candidates.trailing_zeros() });
         let mut at = 0;
         while at < page {
-            for line in 0..BLOCK / LINE {
-                arch::prefetch(next.wrapping_add(at + line * LINE));
-            }
             // SAFETY: the block is aligned and inside one of the caller's pages.
             if !unsafe { is_blank::<V, BLOCK>(page_at(index).add(at)) } {
                 zero &= !(1 << index);
@@ -124,7 +93,7 @@ pub(crate) unsafe fn is_zero(start: *const u8, len: usize) -> bool {
         let (blank, step) = unsafe {
             let here = start.add(at);
             if here.addr() % LINE == 0 && len - at >= LINE {
-                (is_blank::<arch::Vector, LINE>(here), LINE)
+                (is_blank::<Vector, LINE>(here), LINE)
             } else {
                 (here.read_volatile() == 0, 1)
             }

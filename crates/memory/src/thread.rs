@@ -3,6 +3,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::panic::resume_unwind;
 use std::thread::{Builder, JoinHandle};
 
 use crate::headroom::spare_threads;
@@ -19,13 +20,36 @@ pub fn spawn_quiet<T: Send + 'static>(
     builder.spawn(body)
 }
 
+/// Runs `work` on up to `wanted` such threads while the caller runs `own`, and returns all their
+/// results. Fewer start, or none, if the process is short of threads.
+pub(crate) fn with_helpers<T: Send, R>(
+    name: &str,
+    wanted: usize,
+    work: impl Fn() -> T + Sync,
+    own: impl FnOnce() -> R,
+) -> (R, Vec<T>) {
+    if wanted == 0 {
+        return (own(), Vec::new());
+    }
+    std::thread::scope(|scope| {
+        let inherited = SignalsBlocked::new();
+        let start = |_| Builder::new().name(name.into()).spawn_scoped(scope, &work);
+        let helpers: Vec<_> =
+            (0..wanted.min(spare_threads().unwrap_or(0))).flat_map(start).collect();
+        drop(inherited);
+        let own = own();
+        let results = helpers.into_iter().map(|helper| helper.join());
+        (own, results.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic))).collect())
+    })
+}
+
 /// Blocks the calling thread's signals while it lives.
-pub(crate) struct SignalsBlocked {
+struct SignalsBlocked {
     before: libc::sigset_t,
 }
 
 impl SignalsBlocked {
-    pub(crate) fn new() -> Self {
+    fn new() -> Self {
         let (mut all, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
         // SAFETY: both pointers are to signal sets, for which zeros are a valid value.
         unsafe {

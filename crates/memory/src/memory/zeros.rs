@@ -44,19 +44,15 @@ impl Memory {
     /// Runs in `range` that [`absent_len`](Self::absent_len) finds; short ones between data may be
     /// missed. Each probe gives a run, empty where it met data, so the next never takes long.
     pub fn absent_runs(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        /// Data is probed at steps that double between these lengths.
-        const STEPS: Range<usize> = 64 << 10..4 << 20;
-        let (mut offset, mut step) = (range.start, STEPS.start);
+        /// A probe is a system call, which costs about as much as sending a page.
+        const PROBE_STEP_BYTES: usize = 1 << 20;
+        let mut offset = range.start;
         std::iter::from_fn(move || {
             let (_, span) = self.spans(offset, range.end.checked_sub(offset)?)?.next()?;
             let run = offset..offset + absent_len(span, LONG_WAIT);
             let (page, at) = (span.mapping().page_size, span.range().start());
-            (offset, step) = match run.len() {
-                // A huge page that is missed is allocated by the scan that reads it.
-                0 if span.mapping().hugetlb => (offset + page.bytes() - at.offset_in(page), step),
-                len if len >= STEPS.start => (run.end, STEPS.start),
-                _ => (offset + step, STEPS.end.min(2 * step)),
-            };
+            let step = page.bytes().max(PROBE_STEP_BYTES) - at.offset_in(page);
+            offset = if run.is_empty() { offset + step } else { run.end };
             Some(run)
         })
     }

@@ -20,12 +20,8 @@ const WRITE_LEN: usize = 4 << 20;
 const WINDOW: usize = Writer::BACKLOG as usize * WRITE_LEN;
 /// The most bytes in flight once Writes are staged: 100 Gbit/s at a round trip of 0.3 ms.
 const STAGING_LEN: usize = 4 << 20;
-/// Chunks that are asked for ahead of the transfer.
-const LOOKAHEAD: usize = 4;
 /// Memory is searched for zeros in steps that are short beside the time that a window takes.
 const SEARCH_LEN: usize = 64 << 20;
-/// A shorter run of zeros is not worth a second Write.
-const LEAST_GAP: usize = 16 << 10;
 
 /// What a [`Writer`] has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -141,8 +137,7 @@ impl<'a> Writer<'a> {
             for start in piece.clone().step_by(SEARCH_LEN) {
                 self.write_in(chunk, start..piece.end.min(start + SEARCH_LEN))?;
                 self.channel.poll()?;
-                let most = WINDOW.max(LOOKAHEAD * self.terms.chunk_len.min(SEARCH_LEN));
-                self.wait_until(|w| w.queued.len() < MAX_WRITES && w.queued_bytes <= most)?;
+                self.wait_until(|w| w.queued.len() < MAX_WRITES && w.queued_bytes <= WINDOW)?;
             }
         }
         Ok(())
@@ -223,7 +218,6 @@ impl<'a> Writer<'a> {
         let mut gaps = Vec::new();
         if is_first {
             gaps = self.crew.zero_runs(memory, range.clone());
-            gaps.retain(|gap| gap.len() >= LEAST_GAP.min(range.len()));
         } else if !self.ledger.holds(chunk) && self.crew.is_zero(memory, range.clone())? {
             return self.zero(chunk.part, range);
         }
