@@ -9,7 +9,7 @@ use crate::fault::{WINDOW_PAGES, stretches, windows};
 use crate::holes::SparseFile;
 use crate::lookup::Lookup;
 use crate::pagemap;
-use crate::procfs::Own;
+use crate::procfs::ProcFile;
 use crate::{Backing, HostRange, Mapping, MappingUsage, PageSize, maps};
 
 /// How long a scan waits for `smaps`. A device's thread scans with locks held, and all its
@@ -20,7 +20,7 @@ pub(crate) const LONG_WAIT: Duration = Duration::from_secs(2);
 
 /// What says that a page of a mapping is zero.
 #[derive(Debug)]
-enum Witness {
+enum ProofSource {
     /// Private anonymous memory: the page table, if it has neither a page nor a swap entry.
     PageTable,
     /// Shared memory: its file, if that has a hole.
@@ -31,7 +31,7 @@ enum Witness {
 #[derive(Debug)]
 pub(crate) struct Absence {
     range: HostRange,
-    witnesses: Lookup<Vec<(Mapping, Witness)>>,
+    sources: Lookup<Vec<(Mapping, ProofSource)>>,
 }
 
 impl Absence {
@@ -39,13 +39,12 @@ impl Absence {
     const WORTHWHILE_BYTES: usize = 8 << 20;
 
     pub(crate) fn if_worthwhile(range: HostRange) -> Option<Self> {
-        (range.len() >= Self::WORTHWHILE_BYTES)
-            .then(|| Self { range, witnesses: Lookup::default() })
+        (range.len() >= Self::WORTHWHILE_BYTES).then(|| Self { range, sources: Lookup::default() })
     }
 
     /// The same range, with nothing found out yet.
     pub(crate) fn renewed(&self) -> Self {
-        Self { range: self.range, witnesses: Lookup::default() }
+        Self { range: self.range, sources: Lookup::default() }
     }
 
     /// Whether there can be a proof. An absent page of a private file mapping is the file's.
@@ -55,26 +54,25 @@ impl Absence {
 
     /// Printing `smaps` walks the page tables, which takes seconds for hundreds of gigabytes in
     /// base pages. After `patience` the caller goes on without proofs, and reads the pages.
-    fn witnesses(&self, patience: Duration) -> &[(Mapping, Witness)] {
+    fn sources(&self, patience: Duration) -> &[(Mapping, ProofSource)] {
         let range = self.range;
-        self.witnesses.get(patience, move || find_witnesses(range)).map_or(&[], Vec::as_slice)
+        self.sources.get(patience, move || find_sources(range)).map_or(&[], Vec::as_slice)
     }
 
     /// How many bytes at the start of `pages`, whole pages, are proven zero in one step.
     pub(crate) fn proven_len(&self, pages: HostRange, patience: Duration) -> usize {
-        let witnesses = self.witnesses(patience);
+        let sources = self.sources(patience);
         let first = pages.part(0, 1);
-        let Some((mapping, witness)) = witnesses.iter().find(|(m, _)| m.range.overlaps(first))
-        else {
+        let Some((mapping, source)) = sources.iter().find(|(m, _)| m.range.overlaps(first)) else {
             return 0;
         };
         let part = mapping.clip(pages);
-        match (witness, part.file()) {
-            (Witness::PageTable, _) => (Own::Pagemap.descriptor())
+        match (source, part.file()) {
+            (ProofSource::PageTable, _) => (ProcFile::Pagemap.descriptor())
                 .and_then(|pagemap| pagemap::empty_len(pagemap, part.range))
                 .unwrap_or_else(|_| read_empty_len(part.range)),
-            (Witness::File(file), Some((_, at))) => file.hole_len(at, part.range.len()),
-            (Witness::File(_), None) => 0,
+            (ProofSource::File(file), Some((_, at))) => file.hole_len(at, part.range.len()),
+            (ProofSource::File(_), None) => 0,
         }
     }
 
@@ -84,19 +82,19 @@ impl Absence {
         absent: HostRange,
         visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
     ) -> Result<(), E> {
-        let witnesses = self.witnesses(SHORT_WAIT);
+        let sources = self.sources(SHORT_WAIT);
         let mut rest = absent;
-        for (mapping, witness) in witnesses.iter().filter(|(m, _)| m.range.overlaps(absent)) {
+        for (mapping, source) in sources.iter().filter(|(m, _)| m.range.overlaps(absent)) {
             let part = mapping.clip(rest);
             let before = HostRange::between(rest.start(), part.range.start());
             if !before.is_empty() {
                 visit(before, false)?;
             }
-            match (witness, part.file()) {
+            match (source, part.file()) {
                 _ if part.range.is_empty() => {}
-                (Witness::PageTable, _) => ask_page_table(part.range, visit)?,
-                (Witness::File(file), Some((_, at))) => ask_file(file, at, part.range, visit)?,
-                (Witness::File(_), None) => visit(part.range, false)?,
+                (ProofSource::PageTable, _) => ask_page_table(part.range, visit)?,
+                (ProofSource::File(file), Some((_, at))) => ask_file(file, at, part.range, visit)?,
+                (ProofSource::File(_), None) => visit(part.range, false)?,
             }
             rest = HostRange::between(part.range.end(), rest.end());
         }
@@ -104,13 +102,13 @@ impl Absence {
     }
 }
 
-fn find_witnesses(range: HostRange) -> Vec<(Mapping, Witness)> {
+fn find_sources(range: HostRange) -> Vec<(Mapping, ProofSource)> {
     let usage = maps::Reader::open("/proc/self/smaps").and_then(|smaps| smaps.usage_of(range));
-    let witnessed = |usage: &MappingUsage| Some((usage.mapping, witness_for(usage)?));
-    usage.unwrap_or_default().iter().filter_map(witnessed).collect()
+    let with_source = |usage: &MappingUsage| Some((usage.mapping, source_for(usage)?));
+    usage.unwrap_or_default().iter().filter_map(with_source).collect()
 }
 
-fn witness_for(usage: &MappingUsage) -> Option<Witness> {
+fn source_for(usage: &MappingUsage) -> Option<ProofSource> {
     let is_device = usage.flags.iter().any(|flag| matches!(flag.as_str(), "io" | "pf" | "mm"));
     // Write protection ("uw") is the one mode of userfaultfd that supplies no pages.
     let is_served = usage.flags.iter().any(|flag| flag.starts_with('u') && flag != "uw");
@@ -121,12 +119,12 @@ fn witness_for(usage: &MappingUsage) -> Option<Witness> {
         return None;
     }
     if usage.mapping.backing != Backing::Anonymous {
-        return SparseFile::behind(usage).map(Witness::File);
+        return SparseFile::behind(usage).map(ProofSource::File);
     }
     // The kernel's own mappings, such as [vdso], have no file either.
     let name = usage.name.as_os_str().as_bytes();
     (name.is_empty() || name == b"[heap]" || name.starts_with(b"[anon:"))
-        .then_some(Witness::PageTable)
+        .then_some(ProofSource::PageTable)
 }
 
 fn ask_page_table<E>(
@@ -141,7 +139,7 @@ fn ask_page_table<E>(
     let mut entries = [[0; ENTRY]; WINDOW_PAGES];
     let entries = &mut entries[..range.pages(base)];
     let position = (range.start().0 / base.bytes() * ENTRY) as u64;
-    let read = (Own::Pagemap.descriptor().ok())
+    let read = (ProcFile::Pagemap.descriptor().ok())
         .and_then(|pagemap| rustix::io::pread(pagemap, entries.as_flattened_mut(), position).ok());
     if read != Some(entries.len() * ENTRY) {
         return visit(range, false);
@@ -204,7 +202,7 @@ mod tests {
                 Ok::<(), ()>(())
             };
             let absence = Absence::if_worthwhile(range).unwrap();
-            absence.witnesses(LONG_WAIT);
+            absence.sources(LONG_WAIT);
             absence.classify(range.part(0, 4 * page), &mut record).unwrap();
             assert!(matches!(proven[..], [_, false, false, _]));
             assert!(memory.layout().mappings()[0].shared || (proven[0] && proven[3]));

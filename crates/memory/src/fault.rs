@@ -42,13 +42,13 @@ fn guard_file(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result
 /// Small copies come in dozens for each huge page, and a system call costs as much as one of them.
 /// Any guard can be overtaken by a hole punched after it; this one only holds a moment longer.
 fn guard_huge_page(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
-    const HOLDS: Duration = Duration::from_micros(200);
+    const VALID_FOR: Duration = Duration::from_micros(200);
     type Page = (HostAddr, Option<(FileId, u64)>, Intent);
     thread_local!(static LAST: Cell<Option<(Page, Instant)>> = const { Cell::new(None) });
 
     let page = (range.start().align_down(mapping.page_size), mapping.file(), intent);
     let now = Instant::now();
-    if LAST.get().is_none_or(|(last, when)| last != page || now - when > HOLDS) {
+    if LAST.get().is_none_or(|(last, when)| last != page || now - when > VALID_FOR) {
         populate(mapping, range, intent)?;
         LAST.set(Some((page, now)));
     }

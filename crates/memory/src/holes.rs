@@ -13,7 +13,7 @@ use rustix::fs::{SeekFrom, fstatfs, seek};
 use rustix::io::Errno;
 
 use crate::maps::{handle_behind, link_to};
-use crate::procfs::Own;
+use crate::procfs::ProcFile;
 use crate::{MappingUsage, PageSize, map_in_parallel, pagemap};
 
 /// The holes in the first `len` bytes of `file`, whose position this moves. Seeking finds none on
@@ -104,7 +104,7 @@ fn read_zero_len(file: &File, position: u64, len: usize, page: usize) -> usize {
 /// `PAGEMAP_SCAN` shows that the kernel is newer.
 fn collapsing_keeps_data_visible(usage: &MappingUsage) -> bool {
     let page = usage.mapping.range.part(0, PageSize::base().bytes());
-    Own::Pagemap.descriptor().and_then(|pagemap| pagemap::huge_ranges(pagemap, page)).is_ok()
+    ProcFile::Pagemap.descriptor().and_then(|pagemap| pagemap::huge_ranges(pagemap, page)).is_ok()
 }
 
 /// Whether anybody, this process included, may hold a record lock on the file.

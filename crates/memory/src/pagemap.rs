@@ -11,7 +11,7 @@ use linux_raw_sys::general::{
 };
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use crate::procfs::{Own, kernel_range};
+use crate::procfs::{ProcFile, kernel_range};
 use crate::{HostRange, PageSize, fault};
 
 const NO_RUN: page_region = page_region { start: 0, end: 0, categories: 0 };
@@ -91,7 +91,7 @@ pub fn protect_all(pages: HostRange, mut on_empty: impl FnMut(HostRange)) -> io:
     let scan = scan(PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, 0, 0, PRESENT | SWAPPED);
     for step in pages.split(PageSize::of_order(STEP_ORDER)) {
         let (swapped_before, mut empty) = (pages_swapped_out(), Vec::new());
-        walk(scan, Own::Pagemap.descriptor()?, step, |run, categories| {
+        walk(scan, ProcFile::Pagemap.descriptor()?, step, |run, categories| {
             empty.extend((categories == 0).then_some(run));
         })?;
         // Where a page table is missing, the kernel reports first and protects afterwards, under no
@@ -134,13 +134,13 @@ fn pages_swapped_out() -> Option<u64> {
 /// again in the same step.
 pub fn protect_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
     let scan = scan(PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, 0, WRITTEN, WRITTEN);
-    walk(scan, Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+    walk(scan, ProcFile::Pagemap.descriptor()?, pages, |run, _| on_written(run))
 }
 
 /// Like [`protect_written`], but leaves the runs unprotected.
 pub fn find_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
     let scan = scan(PM_SCAN_CHECK_WPASYNC, 0, WRITTEN, WRITTEN);
-    walk(scan, Own::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+    walk(scan, ProcFile::Pagemap.descriptor()?, pages, |run, _| on_written(run))
 }
 
 /// What the page table has for a page that is not mapped.
@@ -155,7 +155,7 @@ pub enum Entry {
 /// Gives `visit` the runs of `pages` that are not mapped.
 pub fn find_unmapped(pages: HostRange, mut visit: impl FnMut(HostRange, Entry)) -> io::Result<()> {
     let scan = scan(0, PRESENT, PRESENT, SWAPPED);
-    walk(scan, Own::Pagemap.descriptor()?, pages, |run, categories| {
+    walk(scan, ProcFile::Pagemap.descriptor()?, pages, |run, categories| {
         visit(run, if categories == 0 { Entry::Empty } else { Entry::SwapOrMarker });
     })
 }

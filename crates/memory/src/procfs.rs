@@ -15,12 +15,12 @@ use crate::{Backing, HostAddr, HostRange, Mapping, PageSize};
 
 /// A file about this process that stays open.
 #[derive(Clone, Copy)]
-pub(crate) enum Own {
+pub(crate) enum ProcFile {
     Maps,
     Pagemap,
 }
 
-/// For each [`Own`] file its descriptor plus one, or 0.
+/// For each [`ProcFile`] file its descriptor plus one, or 0.
 type Slots = [AtomicI32; 2];
 
 /// The slots are in a page that a fork wipes: an inherited descriptor describes the parent.
@@ -51,7 +51,7 @@ fn slots() -> io::Result<&'static Slots> {
     Ok(unsafe { &*PAGE.load(Ordering::Acquire) })
 }
 
-impl Own {
+impl ProcFile {
     pub(crate) fn descriptor(self) -> io::Result<BorrowedFd<'static>> {
         let slot = &slots()?[self as usize];
         if slot.load(Ordering::Acquire) == 0 {
@@ -85,7 +85,7 @@ fn ask(address: HostAddr, name: &mut [u8]) -> io::Result<Option<procmap_query>> 
         // SAFETY: the structure holds only integers.
         ..unsafe { std::mem::zeroed() }
     };
-    let maps = Own::Maps.descriptor()?;
+    let maps = ProcFile::Maps.descriptor()?;
     // SAFETY: the structure is the one that the request takes, and `name` has the size stated.
     match unsafe { ioctl(maps, Updater::<PROCMAP_QUERY, _>::new(&mut query)) } {
         Ok(()) => Ok(Some(query)),

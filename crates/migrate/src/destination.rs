@@ -12,7 +12,7 @@ use crate::handover::{Destination, Event, Outcome};
 use crate::{Arrival, Cancel, GuestRange, Message, Migration, Ram, Vm};
 
 /// How soon waiting for a source notices that it is cancelled.
-const TICK: Duration = Duration::from_millis(50);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Migration {
     /// Waits for a source, and takes its guest into `ram`. On success the guest runs here.
@@ -41,7 +41,7 @@ impl Migration {
 
     fn wait_for_source(&self, listener: &Listener) -> Result<Channel> {
         while !self.cancel.is_cancelled() {
-            match Channel::accept(&self.device, listener, TICK) {
+            match Channel::accept(&self.device, listener, CANCEL_POLL_INTERVAL) {
                 Err(ChunkError::Device(verbs::Error::TimedOut(_))) => {}
                 other => return Ok(other?),
             }

@@ -5,9 +5,9 @@ use std::time::Duration;
 /// The share of its time that a guest loses, step by step.
 const THROTTLE_PERCENT: [u8; 7] = [0, 50, 75, 88, 94, 97, 99];
 /// Rounds without progress before the next step, so that the last one can take effect.
-const PATIENT_ROUNDS: u32 = 2;
+const ROUNDS_PER_THROTTLE_STEP: u32 = 2;
 /// How long a fully throttled guest may go without progress.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
 
 /// A finished round: everything in it has reached the destination's memory.
 #[derive(Clone, Copy, Debug)]
@@ -67,13 +67,13 @@ impl Precopy {
         self.stuck_rounds += 1;
         self.stuck_for += elapsed;
         match THROTTLE_PERCENT.get(self.level + 1) {
-            _ if self.stuck_rounds < PATIENT_ROUNDS => Step::Send,
+            _ if self.stuck_rounds < ROUNDS_PER_THROTTLE_STEP => Step::Send,
             Some(&percent) => {
                 (self.level, self.stuck_rounds, self.stuck_for) =
                     (self.level + 1, 0, Duration::ZERO);
                 Step::Throttle(percent)
             }
-            None if self.stuck_for < LAST_CHANCE => Step::Send,
+            None if self.stuck_for < GIVE_UP_AFTER => Step::Send,
             None => Step::GiveUp,
         }
     }

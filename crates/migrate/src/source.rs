@@ -11,7 +11,7 @@ use crate::precopy::{Precopy, Round, Step};
 use crate::{Cancel, DirtyPages, DirtyTracker, Message, Migration, Progress, Ram, Report, Vm};
 
 /// Progress is reported after this many bytes.
-const PROGRESS_STEP: usize = 64 << 20;
+const PROGRESS_STEP_BYTES: usize = 64 << 20;
 
 impl Migration {
     /// Moves a running guest to the destination that listens at `to`.
@@ -171,11 +171,12 @@ impl Departure<'_> {
         let mut unreported = 0;
         for (region, mut run) in self.dirty.runs() {
             while !run.is_empty() {
-                let end = run.end.min((run.start + 1).next_multiple_of(PROGRESS_STEP));
+                let end = run.end.min((run.start + 1).next_multiple_of(PROGRESS_STEP_BYTES));
                 self.writer.write(region, run.start..end)?;
                 progress.sent_bytes += (end - run.start) as u64;
                 unreported += end - std::mem::replace(&mut run.start, end);
-                if unreported >= PROGRESS_STEP || progress.sent_bytes == progress.round_bytes {
+                if unreported >= PROGRESS_STEP_BYTES || progress.sent_bytes == progress.round_bytes
+                {
                     unreported = 0;
                     report(*progress);
                 }

@@ -25,11 +25,11 @@ use crate::{DirtyPages, DirtyTracker, Error, GuestRange, Ram};
 ///
 /// It does not see other processes, or devices that write to pinned pages. It tracks base pages
 /// under transparent huge pages, but whole pages of hugetlb. It costs page tables for all memory,
-/// touched or not, and each round walks them.
+/// touched or not, and each round walks them twice.
 #[derive(Debug)]
 pub struct UserfaultTracker {
     ram: Ram,
-    watch: Option<Watch>,
+    watch: Option<Userfaultfd>,
     untouched: Vec<GuestRange>,
     /// Pages of files that were holes at the last look.
     holes: DirtyPages,
@@ -37,7 +37,7 @@ pub struct UserfaultTracker {
 
 /// Closing the userfaultfd lifts the protection.
 #[derive(Debug)]
-struct Watch(OwnedFd);
+struct Userfaultfd(OwnedFd);
 
 impl UserfaultTracker {
     /// Tracks `ram`, which no other userfaultfd may watch.
@@ -71,7 +71,7 @@ struct Piece {
     /// The whole pages around `bytes`, which it may share with another piece.
     pages: HostRange,
     /// Whether it is private and anonymous.
-    is_plain: bool,
+    is_anonymous: bool,
     /// `PAGEMAP_SCAN` must not protect hugetlb pages: before Linux 7.2 it hangs on untouched ones,
     /// and skips those that are not of the default size.
     is_hugetlb: bool,
@@ -85,8 +85,14 @@ impl Piece {
             for mapping in part.layout().mappings() {
                 let bytes = mapping.range;
                 let pages = bytes.align_outward(mapping.page_size).unwrap_or(bytes);
-                let is_plain = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
-                pieces.push(Self { bytes, start, pages, is_plain, is_hugetlb: mapping.hugetlb });
+                let is_anonymous = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
+                pieces.push(Self {
+                    bytes,
+                    start,
+                    pages,
+                    is_anonymous,
+                    is_hugetlb: mapping.hugetlb,
+                });
                 start = GuestAddress(start.0.saturating_add(bytes.len() as u64));
             }
         }
@@ -103,10 +109,10 @@ impl Piece {
 
 impl DirtyTracker for UserfaultTracker {
     fn start(&mut self) -> io::Result<()> {
-        /// Shorter runs are not worth remembering.
+        /// Untouched runs of fewer pages are read: leaving them unmapped slows each round's scan.
         const LEAST_PAGES: usize = 16;
         self.stop();
-        let watch = self.watch.insert(Watch::new().map_err(|error| {
+        let watch = self.watch.insert(Userfaultfd::new().map_err(|error| {
             let cure = "it needs Linux 6.7 or later, and a seccomp filter that allows it";
             io::Error::new(error.kind(), format!("userfaultfd is not available ({error}): {cure}"))
         })?);
@@ -118,7 +124,7 @@ impl DirtyTracker for UserfaultTracker {
             }
             // Linux 6.12 skips empty entries of existing page tables, and later calls them written.
             protect_all(piece.pages, |run| {
-                if piece.is_plain && run.pages(PageSize::base()) >= LEAST_PAGES {
+                if piece.is_anonymous && run.pages(PageSize::base()) >= LEAST_PAGES {
                     self.untouched.extend(piece.in_guest(run));
                 }
             })?;
@@ -126,7 +132,7 @@ impl DirtyTracker for UserfaultTracker {
         let renewed = self.ram.parts.iter().map(|part| Arc::new(Memory::renewed(part)));
         self.ram = self.ram.through(renewed.collect());
         self.holes.clear();
-        if Piece::all(&self.ram).iter().any(|piece| !piece.is_plain) {
+        if Piece::all(&self.ram).iter().any(|piece| !piece.is_anonymous) {
             for (index, run) in self.ram.untouched_runs() {
                 self.holes.mark(self.ram.layout[index].part(run));
             }
@@ -151,7 +157,7 @@ impl DirtyTracker for UserfaultTracker {
             find_unmapped(piece.pages, |run, entry| match entry {
                 // Discarded. Before Linux 7.2 it does not count as written if its page table went too.
                 Entry::Empty => unprotected.push(run),
-                Entry::SwapOrMarker if piece.is_plain => {}
+                Entry::SwapOrMarker if piece.is_anonymous => {}
                 Entry::SwapOrMarker => mark(&mut unmapped, run),
             })?;
             for run in unprotected {
@@ -176,7 +182,7 @@ impl DirtyTracker for UserfaultTracker {
     }
 }
 
-impl Watch {
+impl Userfaultfd {
     fn new() -> io::Result<Self> {
         let flags =
             UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);

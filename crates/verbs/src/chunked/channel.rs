@@ -23,10 +23,11 @@ const HEADER_LEN: usize = 2;
 /// The longest message that is a single Send.
 pub(super) const PAYLOAD_LEN: usize = FRAME_LEN - HEADER_LEN;
 /// How soon a wait notices that it is cancelled.
-const TICK: Duration = Duration::from_millis(20);
-const HEARTBEAT: Duration = Duration::from_millis(250);
-/// How long the last words may take.
-const LINGER: Duration = Duration::from_secs(1);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// How often an end that has nothing to say shows that it is alive.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
+/// How long an abort or a close waits for the peer.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 const EMPTY: u8 = 0;
 const PART: u8 = 1;
@@ -195,7 +196,7 @@ impl Channel {
         if self.cancel.is_cancelled() {
             return Err(ChunkError::Cancelled);
         }
-        let is_due = self.last_sent.elapsed() >= HEARTBEAT.min(self.patience / 4);
+        let is_due = self.last_sent.elapsed() >= HEARTBEAT_INTERVAL.min(self.patience / 4);
         let may_return = self.credits.should_return() && self.frames_in_flight < SLOTS;
         if may_return || (is_due && self.has_room()) {
             self.post_frame(EMPTY, &[])?;
@@ -206,7 +207,7 @@ impl Channel {
     /// Handles one completion, or sleeps for a tick.
     pub(super) fn wait(&mut self) -> Result<()> {
         self.keep_alive()?;
-        match self.queues.completions.wait(TICK) {
+        match self.queues.completions.wait(CANCEL_POLL_INTERVAL) {
             Ok(completion) => self.handle(completion),
             Err(Error::TimedOut(_)) if self.last_progress.elapsed() > self.patience => {
                 Err(ChunkError::Silent(self.patience))
@@ -224,7 +225,7 @@ impl Channel {
         let began = Instant::now();
         self.cancel = Cancel::default();
         while !done(self) {
-            if began.elapsed() > LINGER
+            if began.elapsed() > CLOSE_TIMEOUT
                 || self.end(Duration::ZERO).is_some()
                 || self.wait().is_err()
             {
@@ -291,7 +292,7 @@ impl Channel {
         Ok(())
     }
 
-    /// A failed request says little. The peer's last words, or the connection's end, say more.
+    /// A failed request says little. The peer's abort, or the connection's end, say more.
     fn explain(&mut self, error: Error) -> ChunkError {
         while let Ok(Some(completion)) = self.queues.completions.poll() {
             if completion.check().is_ok_and(|done| done.kind == Completed::Receive)
@@ -300,7 +301,7 @@ impl Channel {
                 return reason;
             }
         }
-        match (self.end(10 * TICK), error) {
+        match (self.end(10 * CANCEL_POLL_INTERVAL), error) {
             (Some(Err(cause)), _) => cause.into(),
             (_, Error::Failed { status: Status::Flushed, .. }) => ChunkError::Closed,
             (_, error) => error.into(),

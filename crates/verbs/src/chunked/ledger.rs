@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use super::Chunk;
 use crate::RemoteAddr;
 
-/// A chunk is registered once this share of it has had to be sent. Copying a few pages through
+/// A chunk is registered once one in this many of its bytes has had to be sent. Copying a few pages through
 /// the channel is cheaper than pinning all around them, and keeps a tight budget from thrashing.
-const WORTHWHILE_SHARE: usize = 8;
+const REGISTER_AFTER_ONE_IN: usize = 8;
 
 /// How a piece of a chunk gets to the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +73,7 @@ impl Ledger {
             return Route::Write;
         }
         let copied = self.copied.entry(chunk).or_default();
-        if self.frozen || *copied + len + more < self.chunk_len / WORTHWHILE_SHARE {
+        if self.frozen || *copied + len + more < self.chunk_len / REGISTER_AFTER_ONE_IN {
             *copied += len;
             return Route::Copy;
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::terms::TARGET_ACCESS;
-use super::zeros::Crew;
+use super::zeros::ZeroWorkers;
 use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
 use crate::Region;
 use crate::memory::Memory;
@@ -16,7 +16,7 @@ pub struct Target<'a> {
     channel: &'a mut Channel,
     parts: Vec<Arc<Memory>>,
     terms: Terms,
-    crew: Crew,
+    workers: ZeroWorkers,
     regions: HashMap<Chunk, Region>,
     notes: VecDeque<Vec<u8>>,
 }
@@ -46,7 +46,7 @@ impl<'a> Target<'a> {
         let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
         let (regions, notes) = Default::default();
         let parts = parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect();
-        Ok(Self { channel, parts, terms, crew: Crew::new(), regions, notes })
+        Ok(Self { channel, parts, terms, workers: ZeroWorkers::new(), regions, notes })
     }
 
     /// What the two ends agreed on.
@@ -116,12 +116,12 @@ impl<'a> Target<'a> {
         let (memory, mut start) = (&self.parts[part], range.start);
         for absent in memory.absent_runs(range.clone()) {
             if !absent.is_empty() || absent.start - start >= MAX_CLEAR_LEN {
-                self.crew.clear(memory, start..absent.start)?;
+                self.workers.clear(memory, start..absent.start)?;
                 start = absent.end;
             }
             self.channel.keep_alive()?;
         }
-        self.crew.clear(memory, start..range.end)?;
+        self.workers.clear(memory, start..range.end)?;
         Ok(())
     }
 }

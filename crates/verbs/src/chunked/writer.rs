@@ -9,18 +9,18 @@ use super::ledger::{Ledger, Route};
 use super::queues::MAX_WRITES;
 use super::record::OVERHEAD;
 use super::staging::Staging;
-use super::zeros::Crew;
+use super::zeros::ZeroWorkers;
 use super::{Channel, Chunk, ChunkError, Pinning, Record, Result, Terms};
 use crate::memory::Memory;
 use crate::{Access, Region};
 
 /// The longest Write. Each completion is a sign of life, so a slow link needs short ones.
-const WRITE_LEN: usize = 4 << 20;
-/// Bytes in flight.
-const WINDOW: usize = Writer::BACKLOG as usize * WRITE_LEN;
+const MAX_WRITE_LEN: usize = 4 << 20;
+/// The most bytes in posted Writes, and again in those that wait to be posted.
+const MAX_IN_FLIGHT_BYTES: usize = Writer::BACKLOG as usize * MAX_WRITE_LEN;
 /// The most bytes in flight once Writes are staged: 100 Gbit/s at a round trip of 0.3 ms.
 const STAGING_LEN: usize = 4 << 20;
-/// Memory is searched for zeros in steps that are short beside the time that a window takes.
+/// The bytes that are searched for zeros between two looks at the completions.
 const SEARCH_LEN: usize = 64 << 20;
 
 /// What a [`Writer`] has done so far.
@@ -55,7 +55,7 @@ pub struct Writer<'a> {
     ledger: Ledger,
     /// For each memory, the offset from which the target's is known to be zero.
     zero_from: Vec<usize>,
-    crew: Crew,
+    workers: ZeroWorkers,
     regions: HashMap<Chunk, Region>,
     /// Once it is there, Writes read from it and no longer from `regions`.
     staging: Option<Staging>,
@@ -88,7 +88,7 @@ impl<'a> Writer<'a> {
             parts: parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect(),
             ledger: Ledger::new(terms.slots, terms.chunk_len),
             zero_from: parts.iter().map(|part| if terms.zeroed { 0 } else { part.len() }).collect(),
-            crew: Crew::new(),
+            workers: ZeroWorkers::new(),
             regions: HashMap::new(),
             staging: None,
             registered_bytes: 0,
@@ -137,7 +137,9 @@ impl<'a> Writer<'a> {
             for start in piece.clone().step_by(SEARCH_LEN) {
                 self.write_in(chunk, start..piece.end.min(start + SEARCH_LEN))?;
                 self.channel.poll()?;
-                self.wait_until(|w| w.queued.len() < MAX_WRITES && w.queued_bytes <= WINDOW)?;
+                self.wait_until(|w| {
+                    w.queued.len() < MAX_WRITES && w.queued_bytes <= MAX_IN_FLIGHT_BYTES
+                })?;
             }
         }
         Ok(())
@@ -188,7 +190,7 @@ impl<'a> Writer<'a> {
     /// chunks is copied through the channel. Call it before pausing a guest.
     pub fn freeze(&mut self) -> Result<()> {
         self.ledger.freeze();
-        (self.must_pin_all, self.crew) = (false, Crew::ALONE);
+        (self.must_pin_all, self.workers) = (false, ZeroWorkers::ALONE);
         self.wait_until(|writer| writer.asked == 0)
     }
 
@@ -217,8 +219,8 @@ impl<'a> Writer<'a> {
         let is_first = range.start >= std::mem::replace(zero_from, range.end.max(*zero_from));
         let mut gaps = Vec::new();
         if is_first {
-            gaps = self.crew.zero_runs(memory, range.clone());
-        } else if !self.ledger.holds(chunk) && self.crew.is_zero(memory, range.clone())? {
+            gaps = self.workers.zero_runs(memory, range.clone());
+        } else if !self.ledger.holds(chunk) && self.workers.is_zero(memory, range.clone())? {
             return self.zero(chunk.part, range);
         }
         let zeros: usize = gaps.iter().map(Range::len).sum();
@@ -254,7 +256,7 @@ impl<'a> Writer<'a> {
 
     /// Asks first, so that both ends register at the same time.
     fn register(&mut self, chunk: Chunk) -> Result<()> {
-        self.say(&Record::Register(chunk))?;
+        self.queue_record(&Record::Register(chunk))?;
         self.flush_outbox()?;
         self.asked += 1;
         self.counters.registrations += 1;
@@ -274,7 +276,7 @@ impl<'a> Writer<'a> {
         let len = self.regions.remove(&chunk).map_or(0, |region| region.memory().len());
         self.registered_bytes -= len as u64;
         self.counters.evictions += 1;
-        self.say(&Record::Release(chunk))
+        self.queue_record(&Record::Release(chunk))
     }
 
     fn zero(&mut self, part: usize, range: Range<usize>) -> Result<()> {
@@ -282,7 +284,7 @@ impl<'a> Writer<'a> {
         if range.is_empty() || range.start >= self.zero_from[part] {
             return Ok(());
         }
-        self.say(&Record::Zero { part, range })
+        self.queue_record(&Record::Zero { part, range })
     }
 
     fn copy(&mut self, part: usize, range: Range<usize>) -> Result<()> {
@@ -291,13 +293,13 @@ impl<'a> Writer<'a> {
         for offset in range.clone().step_by(STEP) {
             bytes.clear();
             self.parts[part].append_to(offset, STEP.min(range.end - offset), &mut bytes)?;
-            self.say(&Record::Copy { part, offset, bytes: &bytes })?;
+            self.queue_record(&Record::Copy { part, offset, bytes: &bytes })?;
         }
         self.counters.copied_bytes += range.len() as u64;
         Ok(())
     }
 
-    fn say(&mut self, record: &Record<'_>) -> Result<()> {
+    fn queue_record(&mut self, record: &Record<'_>) -> Result<()> {
         if self.outbox.len() + OVERHEAD + record.payload().len() > PAYLOAD_LEN {
             self.flush_outbox()?;
         }
@@ -315,7 +317,7 @@ impl<'a> Writer<'a> {
 
     fn send_behind_writes(&mut self, record: &Record<'_>) -> Result<()> {
         self.wait_until(|writer| writer.queued.is_empty())?;
-        self.say(record)?;
+        self.queue_record(record)?;
         self.flush_outbox()
     }
 
@@ -336,14 +338,14 @@ impl<'a> Writer<'a> {
             finished.into_iter().for_each(|chunk| self.ledger.finish(chunk));
         }
         while let Some(message) = self.channel.try_receive() {
-            self.hear(&message).ok_or(ChunkError::Protocol("an answer to nothing"))?;
+            self.handle_reply(&message).ok_or(ChunkError::Protocol("an answer to nothing"))?;
         }
         while self.in_flight.len() < MAX_WRITES
-            && self.in_flight_bytes < WINDOW
+            && self.in_flight_bytes < MAX_IN_FLIGHT_BYTES
             && let Some(Piece { chunk, range }) = self.queued.front_mut()
             && let Some(to) = self.ledger.grant(*chunk)
         {
-            let (start, mut len) = (range.start, range.len().min(WRITE_LEN));
+            let (start, mut len) = (range.start, range.len().min(MAX_WRITE_LEN));
             let from = match (&mut self.staging, self.regions.get(chunk)) {
                 (Some(staging), _) if staging.room(self.in_flight_bytes) > 0 => {
                     len = len.min(staging.room(self.in_flight_bytes));
@@ -366,7 +368,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn hear(&mut self, message: &[u8]) -> Option<()> {
+    fn handle_reply(&mut self, message: &[u8]) -> Option<()> {
         match Record::parse(message).ok()? {
             (Record::Grant(chunk, at), []) => {
                 self.ledger.granted(chunk, at)?;

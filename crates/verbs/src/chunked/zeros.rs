@@ -6,14 +6,14 @@ use std::thread;
 
 use crate::memory::{Memory, map_in_parallel};
 
-/// Takes far longer to read than a thread takes to start.
-const SHARE: usize = 8 << 20;
+/// The bytes that a thread takes at a time. Reading them takes far longer than starting it.
+const TASK_LEN: usize = 8 << 20;
 
 /// The threads that share the work on a long range.
 #[derive(Clone, Copy)]
-pub(super) struct Crew(usize);
+pub(super) struct ZeroWorkers(usize);
 
-impl Crew {
+impl ZeroWorkers {
     pub(super) const ALONE: Self = Self(1);
 
     /// Half of the processors: the others carry the transfer.
@@ -35,7 +35,7 @@ impl Crew {
 
     pub(super) fn is_zero(self, memory: &Memory, range: Range<usize>) -> io::Result<bool> {
         // Data mostly shows at once, which is not worth a thread.
-        let head = range.len().min(SHARE / 8);
+        let head = range.len().min(TASK_LEN / 8);
         if !memory.is_zero(range.start, head)? {
             return Ok(false);
         }
@@ -53,11 +53,11 @@ impl Crew {
         range: Range<usize>,
         work: impl Fn(usize, usize) -> T + Sync,
     ) -> Vec<T> {
-        if self.0 == 1 || range.len() <= SHARE {
+        if self.0 == 1 || range.len() <= TASK_LEN {
             return vec![work(range.start, range.len())];
         }
-        let starts: Vec<_> = range.clone().step_by(SHARE).collect();
-        map_in_parallel(&starts, self.0, |&start| work(start, SHARE.min(range.end - start)))
+        let starts: Vec<_> = range.clone().step_by(TASK_LEN).collect();
+        map_in_parallel(&starts, self.0, |&start| work(start, TASK_LEN.min(range.end - start)))
     }
 }
 
@@ -67,20 +67,21 @@ mod tests {
     use crate::memory::{PageSize, Pages};
 
     #[test]
-    fn a_crew_of_any_size_finds_and_clears_the_same() {
-        let (page, len) = (PageSize::base().bytes(), 4 * SHARE);
+    fn any_number_of_workers_finds_and_clears_the_same() {
+        let (page, len) = (PageSize::base().bytes(), 4 * TASK_LEN);
         let memory = Memory::allocate(len, Pages::Plain).unwrap();
         // Data ends one share, begins another, and is absent where a third pair meets.
-        let (first, second) = (SHARE, 2 * SHARE + page);
+        let (first, second) = (TASK_LEN, 2 * TASK_LEN + page);
         let expected = [page..first, first + page..second, second + page..len - page];
-        for crew in [1, 2, 3, 64].map(Crew) {
+        for workers in [1, 2, 3, 64].map(ZeroWorkers) {
             for offset in [0, first, second, len - 1] {
                 memory.write_at(offset, &[1]).unwrap();
             }
-            assert_eq!(crew.zero_runs(&memory, page..len - page), expected);
-            assert!(!crew.is_zero(&memory, second + 1..len).unwrap());
-            crew.clear(&memory, 1..len - 1).unwrap();
-            let zero = [1..len - 1, 0..len - 1, 1..len].map(|r| crew.is_zero(&memory, r).unwrap());
+            assert_eq!(workers.zero_runs(&memory, page..len - page), expected);
+            assert!(!workers.is_zero(&memory, second + 1..len).unwrap());
+            workers.clear(&memory, 1..len - 1).unwrap();
+            let zero =
+                [1..len - 1, 0..len - 1, 1..len].map(|r| workers.is_zero(&memory, r).unwrap());
             assert_eq!(zero, [true, false, false]);
         }
     }
