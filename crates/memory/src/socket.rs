@@ -68,6 +68,15 @@ impl<'a> Source<'a> {
         })
     }
 
+    /// The first `count` bytes, or all if there are fewer.
+    #[must_use]
+    pub fn take(self, count: usize) -> Self {
+        Self(match self.0 {
+            Bytes::Slice(slice) => Bytes::Slice(slice.get(..count).unwrap_or(slice)),
+            Bytes::Memory(span) => Bytes::Memory(span.clip(span.range().part(0, count))),
+        })
+    }
+
     /// Copies the bytes to the end of `buffer`. Fails only for memory that cannot be backed.
     pub fn append_to(&self, buffer: &mut Vec<u8>) -> io::Result<()> {
         match self.0 {

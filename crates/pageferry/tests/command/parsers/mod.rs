@@ -3,6 +3,7 @@
 mod files;
 mod input;
 mod messages;
+mod tls;
 mod wire;
 
 /// The parsers of each fuzzer.

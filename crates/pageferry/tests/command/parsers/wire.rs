@@ -31,6 +31,7 @@ pub(super) const PARSERS: &[Parser] = &[
     },
     Parser { check: introduction, seeds: introductions },
     Parser { check: qemu, seeds: questions },
+    Parser { check: super::tls::records, seeds: super::tls::sessions },
 ];
 
 /// An MPA frame's header and private data.

@@ -4,6 +4,7 @@
 //! public key (RFC 7250), and accepts a peer that signs with any key of its file. The session's
 //! secrets come from an ephemeral exchange, so a stolen key file opens no recorded traffic.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
@@ -17,8 +18,8 @@ use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
-    CertificateError, ClientConfig, ClientConnection, Connection, DigitallySignedStruct,
-    DistinguishedName, Error, ServerConfig, ServerConnection, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
 };
 use zeroize::Zeroizing;
 
@@ -44,7 +45,7 @@ impl Identity {
         }))
     }
 
-    pub(super) fn client(self: Arc<Self>) -> Result<Connection, Error> {
+    pub(super) fn client(self: Arc<Self>) -> Result<ClientConfig, Error> {
         let own = Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.pairs[0].clone()));
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])?
@@ -52,12 +53,16 @@ impl Identity {
             .with_custom_certificate_verifier(self)
             .with_client_cert_resolver(own);
         config.resumption = Resumption::disabled();
-        // A name is required, but neither sent nor checked: the key is the identity.
-        let name = ServerName::from(std::net::Ipv4Addr::UNSPECIFIED);
-        Ok(ClientConnection::new(Arc::new(config), name)?.into())
+        config.enable_secret_extraction = true;
+        Ok(config)
     }
 
-    pub(super) fn server(self: Arc<Self>) -> Result<Connection, Error> {
+    /// A client needs a name for its server, but neither sends nor checks it: the key is the identity.
+    pub(super) fn server_name() -> ServerName<'static> {
+        Ipv4Addr::UNSPECIFIED.into()
+    }
+
+    pub(super) fn server(self: Arc<Self>) -> Result<ServerConfig, Error> {
         let own = Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.pairs[0].clone()));
         let mut config = ServerConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])?
@@ -65,7 +70,8 @@ impl Identity {
             .with_cert_resolver(own);
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(ServerConnection::new(Arc::new(config))?.into())
+        config.enable_secret_extraction = true;
+        Ok(config)
     }
 
     fn recognise(&self, shown: &CertificateDer<'_>) -> Result<(), Error> {

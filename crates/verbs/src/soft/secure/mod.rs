@@ -1,7 +1,14 @@
-//! Encryption: TLS 1.3 from rustls under every stream, with both ends proving a shared key.
+//! Encryption: TLS 1.3 under every stream, with both ends proving a shared key.
+//!
+//! Rustls does the handshake and derives all keys. Records are then sealed and opened here, in place.
 
+mod buffers;
+mod cipher;
+mod handshake;
 mod identity;
 mod key_file;
+mod record;
+mod session;
 mod tls;
 
 pub use key_file::{KeyError, KeyFile, Keyring};

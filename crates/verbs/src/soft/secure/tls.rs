@@ -1,36 +1,43 @@
-//! A TLS session on a non-blocking socket.
+//! TLS on a non-blocking socket.
 //!
-//! Payload is copied once into a private buffer before it is encrypted, as a guest may be changing
-//! it, and is placed only after its record has been verified.
+//! Payload is copied once at each end: into a private buffer before it is encrypted, as a guest may
+//! be changing it, and into its place after its record has been verified.
 
-use std::cell::RefCell;
-use std::io::{self, BufRead, IoSlice, Write};
-use std::ops::Range;
+use std::mem::replace;
 use std::os::fd::AsFd;
 
 use pageferry_memory::{Source, Target};
-use rustls::{AlertDescription, CertificateError, Connection};
+use rustls::{AlertDescription, CertificateError, Error};
 use socket2::Socket;
 
 use super::KeyFile;
+use super::buffers::{Incoming, Outgoing};
+use super::handshake::Handshake;
 use super::identity::Identity;
+use super::record::{CLOSE_NOTIFY, MAX_CONTENT_LEN, Refusal};
+use super::session::{Failure, Opened, Session, Sources};
 use crate::ConnectionError;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::stream::unless_blocked;
 
-/// Bytes encrypted for one system call, or read in one.
-const BURST: usize = 256 << 10;
-const FIRST_BUFFER: usize = 4 << 10;
+#[cfg(test)]
+mod tests;
 
-thread_local! {
-    static PLAIN: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+/// The most bytes that one `send` takes: few enough to stay in a core's own cache, and a little over
+/// half of a lane's batch, so that the batch's header does not cost a third call.
+const SEND_LEN: usize = 9 * MAX_CONTENT_LEN;
+
+enum Stage {
+    Handshake(Box<Handshake>),
+    Open(Box<Session>),
+    /// The keys are gone, and nothing more is sent or received.
+    Failed(Fault),
 }
 
 pub(in crate::soft) struct Tls {
-    session: Connection,
-    /// It grows while reads fill it, so that an idle connection stays small.
-    received: Vec<u8>,
-    unread: Range<usize>,
+    stage: Stage,
+    incoming: Incoming,
+    outgoing: Outgoing,
 }
 
 impl Tls {
@@ -40,25 +47,35 @@ impl Tls {
     pub(in crate::soft) fn new(key: &KeyFile, is_client: bool) -> Outcome<Self> {
         let keyring = key.read().map_err(|error| ConnectionError::Security(error.to_string()))?;
         let identity = Identity::new(&keyring).map_err(explain)?;
-        let mut session =
-            if is_client { identity.client() } else { identity.server() }.map_err(explain)?;
-        session.set_buffer_limit(None);
-        Ok(Self { session, received: vec![0; FIRST_BUFFER], unread: 0..0 })
+        let mut handshake = Handshake::new(identity, is_client).map_err(explain)?;
+        let (mut incoming, mut outgoing) = Default::default();
+        // A client's hello is then ready for `flush`.
+        handshake.advance(&mut incoming, &mut outgoing).map_err(explain)?;
+        Ok(Self { stage: Stage::Handshake(Box::new(handshake)), incoming, outgoing })
     }
 
     /// Takes the handshake as far as it can go now.
     pub(in crate::soft) fn shake_hands(&mut self, socket: &Socket) -> Outcome<Option<()>> {
         while self.flush(socket)?.is_some() {
-            if !self.session.is_handshaking() {
-                return Ok(Some(()));
-            }
-            if self.pull(socket)?.is_none() {
+            let Stage::Handshake(handshake) = &mut self.stage else {
+                return self.stage.session().map(|_| Some(()));
+            };
+            if read(&mut self.incoming, socket)?.is_none() {
                 break;
             }
+            let is_done = handshake.advance(&mut self.incoming, &mut self.outgoing);
+            self.incoming.release();
+            match is_done {
+                Ok(false) => {}
+                Ok(true) => self.stage.open(),
+                Err(error) => return Err(self.fail(socket, error.into())),
+            }
         }
+        self.incoming.release();
         Ok(None)
     }
 
+    /// Returns how many bytes it has copied. What the socket has not taken waits for `flush`.
     pub(in crate::soft) fn send(
         &mut self,
         socket: &Socket,
@@ -67,33 +84,29 @@ impl Tls {
         if self.flush(socket)?.is_none() {
             return Ok(None);
         }
-        let taken = PLAIN.with_borrow_mut(|plain| {
-            plain.clear();
-            for source in sources {
-                if plain.len() >= BURST {
-                    break;
-                }
-                source.append_to(plain).map_err(Fault::memory)?;
+        let (mut sources, mut taken) = (Sources::new(sources), 0);
+        while taken < SEND_LEN {
+            match self.stage.session()?.seal(&mut sources, &mut self.outgoing) {
+                Ok(0) => break,
+                Ok(len) => taken += len,
+                // What is sealed must be counted. The next call meets the same source first.
+                Err(Failure::Memory(_)) if taken > 0 => break,
+                Err(failure) => return Err(self.fail(socket, failure)),
             }
-            self.session.writer().write_all(plain).map_err(Fault::socket)?;
-            Outcome::Ok(plain.len())
-        })?;
+        }
         self.flush(socket)?;
         Ok(Some(taken))
     }
 
     pub(in crate::soft) fn flush(&mut self, socket: &Socket) -> Outcome<Option<()>> {
-        while self.session.wants_write() {
-            if unless_blocked(self.session.write_tls(&mut Quiet(socket)))?.is_none() {
-                return Ok(None);
-            }
-        }
-        Ok(Some(()))
+        unless_blocked(self.outgoing.flush(socket.as_fd()))
     }
 
     /// Tells the peer that the end which follows is ours, and no cut.
     pub(in crate::soft) fn finish(&mut self, socket: &Socket) -> Outcome<Option<()>> {
-        self.session.send_close_notify();
+        if let Stage::Open(session) = &mut self.stage {
+            session.close(CLOSE_NOTIFY, &mut self.outgoing).map_err(explain)?;
+        }
         self.flush(socket)
     }
 
@@ -103,84 +116,109 @@ impl Tls {
         socket: &Socket,
         targets: &mut [Target<'_>],
     ) -> Outcome<Option<usize>> {
+        let received = self.fill(socket, targets);
+        self.incoming.release();
+        received
+    }
+
+    fn fill(&mut self, socket: &Socket, targets: &mut [Target<'_>]) -> Outcome<Option<usize>> {
         let mut total = 0;
         for target in targets {
             while !target.is_empty() {
-                let mut reader = self.session.reader();
-                let len = match unless_blocked(reader.fill_buf())? {
-                    Some([]) => return Ok(Some(total)),
-                    Some(plain) => {
-                        let len = plain.len().min(target.len());
-                        target.fill_from(&plain[..len]).map_err(Fault::memory)?;
-                        len
+                let data = self.incoming.data();
+                let len = data.len().min(target.len());
+                if len > 0 {
+                    target.fill_from(&data[..len]).map_err(Fault::memory)?;
+                    *target = replace(target, Target::from(&mut [][..])).skip(len);
+                    self.incoming.consume_data(len);
+                    total += len;
+                    continue;
+                }
+                match self.stage.session()?.open(&mut self.incoming) {
+                    Ok(Opened::Record) => {}
+                    Ok(Opened::End) => return Ok(Some(total)),
+                    Ok(Opened::NeedsInput) => {
+                        if read(&mut self.incoming, socket)?.is_none() {
+                            return Ok((total > 0).then_some(total));
+                        }
                     }
-                    None => match self.pull(socket)? {
-                        Some(()) => continue,
-                        None => return Ok((total > 0).then_some(total)),
-                    },
-                };
-                reader.consume(len);
-                *target = std::mem::replace(target, Target::from(&mut [][..])).skip(len);
-                total += len;
+                    Err(failure) => return Err(self.fail(socket, failure)),
+                }
             }
         }
         Ok(Some(total))
     }
 
-    /// Gives the session some more of the peer's bytes.
-    fn pull(&mut self, socket: &Socket) -> Outcome<Option<()>> {
-        if self.unread.is_empty() {
-            if self.unread.end == self.received.len() {
-                self.received.resize(BURST.min(4 * self.received.len()), 0);
+    /// Ends the session, unless only memory is at fault, and tries to tell the peer why.
+    fn fail(&mut self, socket: &Socket, failure: Failure) -> Fault {
+        let fault = match failure {
+            Failure::Memory(error) => return Fault::memory(error),
+            Failure::Tls(error) => explain(error),
+            Failure::Refused(refusal) => {
+                if let Stage::Open(session) = &mut self.stage {
+                    let _ = session.close(refusal.alert(), &mut self.outgoing);
+                }
+                explain_refusal(refusal)
             }
-            let room = &mut [self.received.as_mut_slice().into()];
-            match unless_blocked(pageferry_memory::receive(socket.as_fd(), room))? {
-                None => return Ok(None),
-                Some(0) => return Err(Fault::cut_short()),
-                Some(len) => self.unread = 0..len,
-            }
-        }
-        let mut bytes = &self.received[self.unread.clone()];
-        self.unread.start += self.session.read_tls(&mut bytes).map_err(Fault::socket)?;
-        if let Err(error) = self.session.process_new_packets() {
-            // An alert may be waiting, which tells the peer why.
-            let _ = self.flush(socket);
-            return Err(explain(error));
-        }
-        Ok(Some(()))
+        };
+        let _ = self.flush(socket);
+        self.stage = Stage::Failed(fault.clone());
+        fault
     }
 }
 
-fn explain(error: rustls::Error) -> Fault {
+impl Stage {
+    fn session(&mut self) -> Outcome<&mut Session> {
+        match self {
+            Self::Handshake(_) => Err(explain(Error::HandshakeNotComplete)),
+            Self::Open(session) => Ok(session),
+            Self::Failed(fault) => Err(fault.clone()),
+        }
+    }
+
+    /// Goes on from a handshake that is done.
+    fn open(&mut self) {
+        *self = match replace(self, Self::Failed(Fault::cut_short())) {
+            Self::Handshake(handshake) => match Session::new(*handshake) {
+                Ok(session) => Self::Open(Box::new(session)),
+                Err(error) => Self::Failed(explain(error)),
+            },
+            other => other,
+        };
+    }
+}
+
+/// Reads once. The stream may end only behind a close_notify, after which nothing is read.
+fn read(incoming: &mut Incoming, socket: &Socket) -> Outcome<Option<()>> {
+    match unless_blocked(incoming.read(socket.as_fd()))? {
+        Some(0) => Err(Fault::cut_short()),
+        len => Ok(len.map(drop)),
+    }
+}
+
+fn explain(error: Error) -> Fault {
     let message = match error {
-        rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
+        Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
             "wrong key: the peer's key is not in this host's key file; give both ends the same file"
                 .into()
         }
-        rustls::Error::AlertReceived(AlertDescription::UnknownCA) => {
+        Error::AlertReceived(AlertDescription::UnknownCA) => {
             "wrong key: this host's key is not in the peer's key file; give both ends the same file"
                 .into()
         }
-        rustls::Error::DecryptError => "encrypted data was damaged or altered on its way".into(),
+        Error::DecryptError => "encrypted data was damaged or altered on its way".into(),
         other => format!("the encrypted connection failed: {other}"),
     };
     ConnectionError::Security(message).into()
 }
 
-/// Writes to a socket without raising SIGPIPE.
-struct Quiet<'a>(&'a Socket);
-
-impl Write for Quiet<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let sources: Vec<Source<'_>> = slices.iter().map(|slice| (&**slice).into()).collect();
-        pageferry_memory::send(self.0.as_fd(), &sources)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+fn explain_refusal(refusal: Refusal) -> Fault {
+    let what = match refusal {
+        // Lengths travel in clear, so a wrong one is most likely damage too.
+        Refusal::Damaged | Refusal::Oversized => return explain(Error::DecryptError),
+        Refusal::Unexpected => "an unexpected",
+        Refusal::Malformed => "a malformed",
+    };
+    let message = format!("the encrypted connection failed: the peer sent {what} TLS message");
+    ConnectionError::Security(message).into()
 }
