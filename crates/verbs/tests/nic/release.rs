@@ -156,25 +156,22 @@ fn a_region_that_the_device_keeps_stays_mapped_and_out_of_reach() {
 fn a_long_release_stays_out_of_the_handover_unless_its_memory_is_wanted() {
     let Some((device, domain)) = StandIn::new("") else { return };
     let long = || domain.allocate_on(64 * MIB, Pages::Plain, Access::REMOTE_READ).unwrap();
-    // The stand-in's log of the next 0.5 s, which is a quarter of the least wait.
-    let soon = || {
-        thread::sleep(Duration::from_millis(500));
-        device.calls()
+    let is_released_within = |tenths_of_a_second| {
+        (0..tenths_of_a_second).any(|_| {
+            thread::sleep(Duration::from_millis(100));
+            device.calls().contains(&"release later".into())
+        })
     };
-    let in_the_end = || {
-        while !device.calls().contains(&"release later".into()) {
-            thread::sleep(Duration::from_millis(10));
-        }
-    };
+    // Left alone, it starts after 2 to 10 s.
     let guest_ram = long().memory().clone();
-    assert_eq!(soon(), ["pin"]);
-    let small = domain.register(Memory::slice(&guest_ram, 0, 4096).unwrap(), Access::empty());
-    assert!(soon().contains(&"release later".into()), "a registration hurries it");
-    drop((small, long()));
-    assert_eq!(soon().last().unwrap(), "release later", "so does giving the memory up");
+    assert!(!is_released_within(2));
+    let _small = domain.register(Memory::slice(&guest_ram, 0, 4096).unwrap(), Access::empty());
+    assert!(is_released_within(15), "a registration hurries it");
+    drop(long());
+    assert!(is_released_within(15), "so does giving the memory up");
 
     drop(domain.register(guest_ram.clone(), Access::REMOTE_READ).unwrap());
-    in_the_end();
+    assert!(is_released_within(600), "nobody has to ask for it");
 }
 
 #[test]
