@@ -135,11 +135,11 @@ class Guest:
             both, end = [source, destination], time.monotonic() + WATCH_SECONDS
             teardown = longest_silence(both, PAUSE_SECONDS, lambda: time.monotonic() < end)
             later = longest_silence(both, LATER_PAUSE_SECONDS, lambda: any(map(Monitor.has_pinned_memory, both)))
-            return [teardown, later]
+        return [teardown, later]
 
     def __call__(self, setup: Setup, result: Result) -> None:
         result.facts["devices"] = " ".join(setup.devices)
-        wrappers = {"plain": [], "ours": [setup.pageferry, "run", "--device=nic", "--"]}
+        wrappers: dict[str, list[str]] = {"plain": [], "ours": [setup.pageferry, "run", "--device=nic", "--"]}
         length = min(self.bytes, 8 * TINY) if setup.quick else self.bytes
         flags = (os.MFD_HUGETLB | os.MFD_HUGE_2MB) if self.is_huge else 0
         with contextlib.ExitStack() as stack:
@@ -195,5 +195,5 @@ def headline(results: Results) -> str:
         device = max(result.facts.get("devices", "none").split(), key=lambda device: result[f"{device} ours"])
         return [GUESTS[name].title(), *(duration(result[f"{device} {way}"]) for way in ["plain", "ours"])]
 
-    names = ["teardown-tiny", "teardown-large", "teardown-busy-tiny", "teardown-busy"]
+    names = ["teardown-tiny", "teardown-4k", "teardown-busy-tiny", "teardown-busy"]
     return table(["Longest silence at the teardown", "Stock QEMU", "Under pageferry"], map(row, names))
