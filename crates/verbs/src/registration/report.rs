@@ -43,7 +43,7 @@ pub struct Refusal {
     pub in_prefetch: bool,
 }
 
-/// Everything about a region's registration, from [`Region::report`].
+/// Everything about a region's registration, from [`Region::report`](crate::Region::report).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RegionReport {
