@@ -25,6 +25,7 @@ import messages
 import migrations
 import plots
 import registration
+import relay
 import teardown
 from results import Case, Result, Results, Setup
 
@@ -34,6 +35,7 @@ RESULTS = FOLDER / "results.json"
 CACHE = Path("target/measure")
 SECTIONS: dict[str, Mapping[str, Case]] = {
     "migrations": migrations.GUESTS,
+    "relay": relay.GUESTS,
     "profile": {"profile": hotspots.measure},
     "engine": {"kvm": kvm.measure},
     "commands": {"files": commands.files, "start": commands.start},
@@ -127,6 +129,7 @@ def render(results: Results, output: Path) -> None:
         "headline": migrations.headline(results),
         **{figure: migrations.figures(results, figure) for figure in ["total", "blackout", "processor"]},
         "losses": migrations.losses(results) + failures(results),
+        "relay": relay.figures(results),
         "profile": hotspots.figures(results),
         "goals": goals.figures(results),
         "kvm": kvm.figures(results),

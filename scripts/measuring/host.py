@@ -96,12 +96,12 @@ def server(port: int, *command: Word) -> Iterator[None]:
 
 
 def limit_rate(rate: str) -> None:
-    """Of what goes to 127.1.0.0/16, where `bench migrate` has its destinations. Their answers do not queue."""
+    """Of what goes from the sources of `bench migrate` to its destinations. Their answers do not queue."""
     for line in [
         "qdisc add dev lo root handle 1: htb",
         "class add dev lo parent 1: classid 1:1 htb rate 1tbit quantum 65536 burst 8m cburst 8m",
         f"qdisc add dev lo parent 1:1 tbf rate {rate} burst 2m latency 20ms",
-        "filter add dev lo parent 1: protocol ip u32 match ip dst 127.1.0.0/16 flowid 1:1",
+        "filter add dev lo parent 1: protocol ip u32 match ip src 127.0.0.1/32 match ip dst 127.1.0.0/16 flowid 1:1",
     ]:
         run("tc", *line.split())
 

@@ -25,6 +25,7 @@ class Guest:
     backing: str = "2m"
     rounds: int = 5
     peers: str = "tcp multifd"
+    ours: str = " ".join(OURS)
     # Measured too, but no peer.
     others: str = "bare-tcp memcpy"
     channels: str = "2,4"
@@ -49,7 +50,7 @@ class Guest:
             report = setup.bench(
                 f"migrate {self.options} --backing={self.backing} --at-once={self.at_once} --compare-once"
                 f" --rounds={setup.rounds(self.rounds)} --channels={2 if setup.quick else self.channels}"
-                f" --max-downtime={self.downtime_ms}ms --timeout=15s {self.peers} {' '.join(OURS)} {self.others}",
+                f" --max-downtime={self.downtime_ms}ms --timeout=15s {self.peers} {self.ours} {self.others}",
                 *more,
             )
         result.facts["QEMU"] = report["qemu"]

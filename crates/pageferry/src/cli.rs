@@ -30,6 +30,8 @@ enum Command {
     Run(crate::run::Args),
     /// Move a guest from one QEMU to another, and say where it runs afterwards
     Migrate(crate::migrate::Args),
+    /// Carry this host's ordinary migrations, under any manager: encrypted, compressed, or by RDMA
+    Relay(crate::relay::Args),
     /// Write a new key file, for encrypted migration
     Keygen(crate::keygen::Args),
     /// Send a memory file to `pageferry receive`, holes kept
@@ -66,6 +68,10 @@ impl Command {
             Self::Demo(args) => crate::demo::run(args),
             Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
+            Self::Relay(args) => {
+                let host = crate::setup::relay::host_options(args.config.as_deref())?;
+                crate::relay::run(args, host)
+            }
             Self::Keygen(args) => crate::keygen::run(&args),
             Self::Send(args) => crate::transfer::send::run(&args),
             Self::Receive(args) => crate::transfer::receive::run(&args),

@@ -15,6 +15,7 @@ mod manual;
 pub mod migrate;
 pub mod output;
 pub mod qmp;
+pub mod relay;
 mod run;
 pub mod security;
 pub mod setup;

@@ -17,6 +17,11 @@ pub struct SecurityArgs {
 }
 
 impl SecurityArgs {
+    /// Whether either flag was given.
+    pub fn is_given(&self) -> bool {
+        self.key.is_some() || self.insecure
+    }
+
     /// Checks the key file, if there is one.
     pub fn load(&self) -> Result<Security, KeyError> {
         Ok(match &self.key {

@@ -27,6 +27,8 @@ pub fn free_port(host: IpAddr) -> std::io::Result<SocketAddr> {
 pub struct Transfer {
     /// Where the destination listens.
     pub uri: String,
+    /// Where the source connects, if not there.
+    pub via: Option<String>,
     /// The capabilities to switch on, on both sides.
     pub capabilities: Vec<&'static str>,
     /// The argument of `migrate-set-parameters`, for both sides.
@@ -47,6 +49,7 @@ impl Transfer {
     pub fn new(uri: String, capabilities: &[&'static str]) -> Self {
         Self {
             uri,
+            via: None,
             capabilities: capabilities.to_vec(),
             parameters: json!({"max-bandwidth": 1_u64 << 40}),
         }
@@ -66,7 +69,8 @@ impl Transfer {
     pub fn start(&self, source: &mut Qemu) -> anyhow::Result<Instant> {
         self.configure(source)?;
         let began = Instant::now();
-        let result = source.monitor.call("migrate", json!({"uri": self.uri}));
+        let result =
+            source.monitor.call("migrate", json!({"uri": self.via.as_ref().unwrap_or(&self.uri)}));
         result.with_context(|| format!("the source cannot connect: {}", source.log()))?;
         Ok(began)
     }

@@ -1,4 +1,4 @@
-//! The configuration file: a format version, and options of `pageferry run`.
+//! A configuration file: a format version, and options of `pageferry run` or `pageferry relay`.
 //!
 //! ```text
 //! format = 1
@@ -36,7 +36,7 @@ fn bare(value: &str) -> &str {
     in_quotes('"').or_else(|| in_quotes('\'')).unwrap_or(before_comment)
 }
 
-/// The options for `pageferry run` that `text` stands for, or what is wrong with it.
+/// The options that `text` stands for, or what is wrong with it.
 pub fn parse(text: &str) -> Result<Vec<String>, String> {
     let mut settings =
         text.lines().zip(1..).filter_map(|(line, number)| Some((setting(line)?, number)));
@@ -67,14 +67,24 @@ pub fn parse(text: &str) -> Result<Vec<String>, String> {
 
 /// `text` with the key file `key`, or with none in clear text. Every other line is kept.
 pub fn with_security(text: &str, key: Option<&str>) -> String {
-    let is_security =
-        |line: &&str| setting(line).is_some_and(|(name, _)| name == "key" || name == "insecure");
-    let mut chosen = Some(key.map_or("insecure = yes".into(), |key| format!("key = \"{key}\"")));
+    let line = key.map_or("insecure = yes".into(), |key| format!("key = \"{key}\""));
+    with_line(text, &["key", "insecure"], line)
+}
+
+/// `text` with `line` in place of the settings called `names`, or else at its end.
+pub fn with_line(text: &str, names: &[&str], line: String) -> String {
+    let is_replaced = |line| setting(line).is_some_and(|(name, _)| names.contains(&&*name));
+    let mut new = Some(line);
     let lines = text
         .lines()
-        .filter_map(|line| if is_security(&line) { chosen.take() } else { Some(line.into()) });
+        .filter_map(|line| if is_replaced(line) { new.take() } else { Some(line.into()) });
     let lines: Vec<String> = lines.collect();
-    lines.into_iter().chain(chosen).map(|line| line + "\n").collect()
+    lines.into_iter().chain(new).map(|line| line + "\n").collect()
+}
+
+/// What is wrong with a file's options, without the advice for a command line.
+pub fn cause(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
 }
 
 #[cfg(test)]

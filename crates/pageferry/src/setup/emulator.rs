@@ -42,8 +42,7 @@ pub(super) fn settings(text: &str, command: Vec<OsString>) -> anyhow::Result<cra
     let options = config::parse(text).map_err(anyhow::Error::msg)?.into_iter().map(OsString::from);
     let run =
         Run::try_parse_from(options.chain(["--".into()]).chain(command)).map_err(|error| {
-            let message = error.to_string();
-            let cause = message.lines().next().unwrap_or_default().trim_start_matches("error: ");
+            let cause = config::cause(&error);
             anyhow!("{cause}; its settings are the options in `pageferry run --help`")
         })?;
     Ok(run.args)

@@ -91,7 +91,12 @@ impl Manifest {
     }
 
     /// Puts `files` in place, or if one would replace somebody else's, none.
-    pub(super) fn install(&mut self, files: &[Wanted], report: &mut Report) -> anyhow::Result<()> {
+    pub(super) fn install<'a>(
+        &mut self,
+        files: impl IntoIterator<Item = &'a Wanted>,
+        report: &mut Report,
+    ) -> anyhow::Result<()> {
+        let files = Vec::from_iter(files);
         let is_foreign = |path: &Path| exists(path) && !self.created.contains(path);
         if let Some(file) = files.iter().find(|file| is_foreign(&file.path)) {
             bail!(

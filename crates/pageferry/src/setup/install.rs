@@ -12,7 +12,7 @@ use super::layout::{Layout, can_wrap};
 use super::report::Report;
 use super::virsh::{self, Guest};
 use super::xml::Confinement;
-use super::{Args, config, emulator, remaining};
+use super::{Args, config, emulator, relay, remaining};
 use crate::exit::UsageError;
 
 const RULES: [(&str, &str); 3] = [
@@ -38,7 +38,9 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
         let purpose = format!("starts {emulator} under pageferry");
         Wanted::new(layout.wrapper(emulator), layout.script(emulator), 0o755, &purpose)
     }));
-    manifest.install(&files, report)?;
+    let relay = relay::Plan::for_libvirt(&args.security, &options, layout)?;
+    manifest.install(files.iter().chain(&relay.files), report)?;
+    relay.start(layout, report)?;
     report.left_to_do.extend(remaining::for_old_settings(layout, &all_guests, report));
     let is_old_library = |path: &Path| {
         path.parent() == Some(Path::new(&layout.installed("")))

@@ -21,6 +21,11 @@ impl Layout {
         })
     }
 
+    /// False below `--root`, where the kernel must be left alone.
+    pub(super) fn is_this_host(&self) -> bool {
+        self.root.is_empty()
+    }
+
     pub(super) fn system(&self, path: &str) -> String {
         format!("{}{path}", self.root)
     }

@@ -1,4 +1,5 @@
-//! `pageferry setup libvirt`: makes libvirt start QEMU under `pageferry run`, by an emulator wrapper.
+//! `pageferry setup`: installs the relay, and makes libvirt start QEMU under `pageferry run`, by an
+//! emulator wrapper.
 
 mod apparmor;
 pub mod config;
@@ -6,6 +7,7 @@ pub mod emulator;
 mod files;
 mod install;
 mod layout;
+pub mod relay;
 mod remaining;
 mod report;
 mod undo;
@@ -25,7 +27,9 @@ use crate::security::SecurityArgs;
 /// What `pageferry setup` can set up.
 #[derive(Debug, clap::Subcommand)]
 pub enum Target {
-    /// Let this host's libvirt guests migrate with `virsh migrate --migrateuri rdma://HOST`
+    /// Run the relay as a service, so that every migration from or to this host goes through it
+    Relay(RelayArgs),
+    /// The same, and let libvirt's guests migrate with `virsh migrate --migrateuri rdma://HOST`
     Libvirt(Args),
 }
 
@@ -40,12 +44,30 @@ pub struct Args {
     /// Also wrap this QEMU, for guests that will arrive from other hosts; may be repeated
     #[arg(long, value_name = "PATH")]
     emulator: Vec<PathBuf>,
-    /// Show the changes, and make none
-    #[arg(long)]
-    dry_run: bool,
     /// Give guests their own emulators back, and remove all that was installed
     #[arg(long, conflicts_with_all = ["key", "insecure", "guest", "emulator"])]
     undo: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// The arguments of `pageferry setup relay`.
+#[derive(Debug, clap::Args)]
+pub struct RelayArgs {
+    #[command(flatten)]
+    options: crate::relay::Options,
+    /// Stop the relay, and remove its rule and its files
+    #[arg(long, conflicts_with_all = ["key", "insecure", "ports", "peers", "device", "relay_port", "stall_timeout"])]
+    undo: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+struct Common {
+    /// Show the changes, and make none
+    #[arg(long)]
+    dry_run: bool,
     /// Install below this folder instead of /, for tests
     #[arg(long, hide = true, default_value = "/")]
     root: PathBuf,
@@ -54,19 +76,21 @@ pub struct Args {
 }
 
 /// Makes or takes back the changes, and prints them with what is left to do.
-pub fn run(Target::Libvirt(args): Target) -> anyhow::Result<Exit> {
+pub fn run(target: Target) -> anyhow::Result<Exit> {
+    let (Target::Libvirt(Args { common, .. }) | Target::Relay(RelayArgs { common, .. })) = &target;
+    let layout = Layout::below(&common.root)?;
     let is_root = rustix::process::geteuid().is_root();
-    ensure!(is_root || args.root.parent().is_some(), "setting up libvirt needs root: use sudo");
-    let layout = Layout::below(&args.root)?;
-    let mut report = Report::new(args.dry_run);
-    let result = if args.undo {
-        undo::undo(&layout, &mut report)
-    } else {
-        install::install(&args, &layout, &mut report)
+    ensure!(is_root || !layout.is_this_host(), "setting up needs root: use sudo");
+    let mut report = Report::new(common.dry_run);
+    let result = match &target {
+        Target::Libvirt(args) if args.undo => undo::undo(&layout, &mut report),
+        Target::Libvirt(args) => install::install(args, &layout, &mut report),
+        Target::Relay(args) if args.undo => relay::undo(&layout, &mut report),
+        Target::Relay(args) => relay::install(args.options.clone(), &layout, &mut report),
     };
     // After a failure too, the operator must see what was changed before it.
     if result.is_ok() || !report.changes.is_empty() {
-        args.format.print(&report)?;
+        common.format.print(&report)?;
     }
     result.map(|()| Exit::Done)
 }

@@ -13,9 +13,9 @@ pub(super) struct Report {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Change {
-    /// `create`, `update`, `remove` or `redefine`.
+    /// `create`, `update`, `remove`, `redefine`, `start` or `stop`.
     pub action: &'static str,
-    /// A path, or a guest's name.
+    /// A path, or the name of a guest, a service or a table.
     pub subject: String,
     pub detail: String,
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::files::Manifest;
 use super::layout::Layout;
 use super::report::Report;
-use super::{quoted, remaining, virsh};
+use super::{quoted, relay, remaining, virsh};
 
 pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
@@ -27,5 +27,5 @@ pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     if manifest.paths().any(|path| path == Path::new(&layout.config())) {
         report.left_to_do.extend(remaining::after_undo(layout));
     }
-    manifest.remove(|_| true, report)
+    relay::remove(&mut manifest, |_| true, layout, report)
 }

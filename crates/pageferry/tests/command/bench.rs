@@ -28,9 +28,8 @@ fn race(line: &str) -> Vec<Value> {
 
 #[test]
 fn every_way_delivers_the_same_ram() {
-    let ways =
-        "tcp,multifd,multifd-zstd,multifd-tls,rdma,rdma-pin-all,command,engine,bare-tcp,memcpy";
-    assert_eq!(race(&format!("--size=16M --dirty=2MiB/s {ways}")).len(), 10);
+    let ways = "tcp,tcp-tls,multifd,multifd-zstd,multifd-tls,rdma,rdma-pin-all,command,relay,relay-multifd,engine,bare-tcp,memcpy";
+    assert_eq!(race(&format!("--size=16M --dirty=2MiB/s {ways}")).len(), 13);
 }
 
 #[test]

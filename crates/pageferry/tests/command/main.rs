@@ -12,6 +12,7 @@ mod nic;
 mod parsers;
 mod preflight;
 mod qemu;
+mod relay;
 mod setup;
 mod support;
 mod transfer;

@@ -6,6 +6,7 @@ mod heat;
 mod hosts;
 mod limits;
 mod qemu;
+mod relay;
 mod standings;
 mod ways;
 

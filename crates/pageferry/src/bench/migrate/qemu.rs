@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::course::{self, Course};
 use super::heat::{Lap, Track};
+use super::relay::Relays;
 use super::ways::Way;
 use crate::lab::{Qemu, Timing, Transfer, free_port};
 
@@ -23,24 +24,28 @@ pub(super) fn run(
     channels: usize,
     track: Track<'_>,
 ) -> anyhow::Result<Lap> {
-    let wrapper = if way.is_ours() { soft_device(course)? } else { Vec::new() };
+    let wrapper = if way.is_rdma() { soft_device(course)? } else { Vec::new() };
     let mut pair = Pair {
         source: Qemu::source(&course.machine, &wrapper)?,
         destination: Qemu::destination(&course.machine, &wrapper)?,
         address: free_port(course::destination_host())?,
         course,
     };
+    let relays = way.is_relayed().then(|| Relays::to(pair.address, course)).transpose()?;
     let ram = &pair.source.ram;
     course.content.pour(course.machine.ram_size(), |offset, bytes| ram.write(offset, bytes))?;
-    if way == Way::MultifdTls {
+    if way.is_tls() {
         pair.share_a_tls_key()?;
     }
 
     let compare = track.compare;
     let lap = track.run(|| {
         let before = pair.processor_time()?;
-        let timing =
-            if way == Way::Command { pair.by_command()? } else { pair.by_qmp(way, channels)? };
+        let timing = if way == Way::Command {
+            pair.by_command()?
+        } else {
+            pair.by_qmp(way, channels, relays.as_ref())?
+        };
         anyhow::Ok(Lap { processor_time: pair.processor_time()? - before, ..Lap::new(timing) })
     })?;
 
@@ -75,10 +80,16 @@ impl Pair<'_> {
         Ok(self.source.processor_time()? + self.destination.processor_time()?)
     }
 
-    fn by_qmp(&mut self, way: Way, channels: usize) -> anyhow::Result<Timing> {
+    fn by_qmp(
+        &mut self,
+        way: Way,
+        channels: usize,
+        relays: Option<&Relays>,
+    ) -> anyhow::Result<Timing> {
         let Self { source, destination, address, course } = self;
-        let scheme = if way.is_ours() { "rdma" } else { "tcp" };
+        let scheme = if way.is_rdma() { "rdma" } else { "tcp" };
         let mut transfer = Transfer::new(format!("{scheme}:{address}"), &[]);
+        transfer.via = relays.map(|relays| format!("tcp:{}", relays.entrance));
         transfer.parameters["downtime-limit"] = json!(course.max_downtime.as_millis());
         if way.is_multifd() {
             transfer.capabilities.push("multifd");
@@ -87,7 +98,7 @@ impl Pair<'_> {
         match way {
             Way::RdmaPinAll => transfer.capabilities.push("rdma-pin-all"),
             Way::MultifdZstd => transfer.parameters["multifd-compression"] = json!("zstd"),
-            Way::MultifdTls => transfer.parameters["tls-creds"] = json!("tls"),
+            way if way.is_tls() => transfer.parameters["tls-creds"] = json!("tls"),
             _ => {}
         }
         let copy = transfer.run(source, destination, course.timeout, &course.interrupt)?;

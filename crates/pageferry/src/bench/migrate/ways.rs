@@ -15,6 +15,8 @@ use super::{engine, limits, qemu};
 pub(super) enum Way {
     /// QEMU's own migration over one TCP connection
     Tcp,
+    /// The same, encrypted
+    TcpTls,
     /// QEMU's own migration over several
     Multifd,
     /// The same, compressed
@@ -27,6 +29,10 @@ pub(super) enum Way {
     RdmaPinAll,
     /// pageferry's soft device, driven by `pageferry migrate` with its defaults
     Command,
+    /// QEMU's own migration over one connection, through two of pageferry's relays
+    Relay,
+    /// The same over several
+    RelayMultifd,
     /// pageferry's engine for Rust VMMs, with a thread that writes as the guest does
     Engine,
     /// A limit: only the non-zero bytes, over plain sockets
@@ -37,11 +43,23 @@ pub(super) enum Way {
 
 impl Way {
     pub(super) fn is_ours(self) -> bool {
-        matches!(self, Self::Rdma | Self::RdmaPinAll | Self::Command | Self::Engine)
+        self.is_rdma() || self.is_relayed() || self == Self::Engine
+    }
+
+    pub(super) fn is_rdma(self) -> bool {
+        matches!(self, Self::Rdma | Self::RdmaPinAll | Self::Command)
+    }
+
+    pub(super) fn is_relayed(self) -> bool {
+        matches!(self, Self::Relay | Self::RelayMultifd)
+    }
+
+    pub(super) fn is_tls(self) -> bool {
+        matches!(self, Self::TcpTls | Self::MultifdTls)
     }
 
     pub(super) fn is_multifd(self) -> bool {
-        matches!(self, Self::Multifd | Self::MultifdZstd | Self::MultifdTls)
+        matches!(self, Self::Multifd | Self::MultifdZstd | Self::MultifdTls | Self::RelayMultifd)
     }
 
     fn is_limit(self) -> bool {

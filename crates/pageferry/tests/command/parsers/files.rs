@@ -1,6 +1,7 @@
 //! Files of the kernel, of libvirt and of our own.
 
 use pageferry::setup::config;
+use pageferry::setup::relay::libvirt_ports;
 use pageferry::setup::xml::{Confinement, Definition};
 use pageferry_verbs::Keyring;
 use pageferry_verbs::memory::{Memlock, parse_smaps};
@@ -14,6 +15,10 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: configuration, seeds: || texts(&[config::TEMPLATE, CONFIGURATION]) },
     Parser { check: definition, seeds: || texts(&[DOMAIN]) },
     Parser { check: confinement, seeds: || texts(&[CAPABILITIES]) },
+    Parser {
+        check: qemu_conf,
+        seeds: || texts(&["migration_port_min = 4000 # mine\nmigration_port_max=4100"]),
+    },
 ];
 
 const MAPS: &str =
@@ -96,4 +101,10 @@ fn confinement(bytes: &[u8]) -> Option<()> {
     let Confinement { group, models } = Confinement::parse(text(bytes)?).ok()?;
     assert!(group.is_none() || models.iter().any(|model| model == "dac"));
     Some(())
+}
+
+fn qemu_conf(bytes: &[u8]) -> Option<()> {
+    let ports = libvirt_ports(text(bytes)?);
+    assert_eq!(ports, libvirt_ports(&format!("#migration_port_min = 1\n{}", text(bytes)?)));
+    ports.map(drop)
 }

@@ -7,6 +7,7 @@ use pageferry::input::{self, Address, QmpAddress};
 use pageferry::lab::Mix;
 use pageferry::migrate::parse_ram_blocks;
 use pageferry::qmp::Message;
+use pageferry_relay::{Peers, Ports};
 use pageferry_verbs::Policy;
 use pageferry_verbs::memory::Pages;
 
@@ -21,10 +22,13 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: mix, seeds: || texts(&["1:1:1", "0 : 65535 : 0"]) },
     Parser { check: |bytes| reprint::<Pages>(bytes).map(drop), seeds: || texts(&["2 MiB", "THP"]) },
     Parser { check: |bytes| reprint::<Policy>(bytes).map(drop), seeds: || texts(&["On_Demand"]) },
+    Parser { check: |bytes| reprint::<Ports>(bytes).map(drop), seeds: || texts(&["1-65535", "7"]) },
+    Parser { check: |bytes| reprint::<Peers>(bytes).map(drop), seeds: || texts(PEERS) },
     Parser { check: qmp, seeds: || texts(QMP) },
     Parser { check: ram_blocks, seeds: || texts(&[RAM_BLOCKS]) },
 ];
 
+const PEERS: &[&str] = &["All", "none", "10.0.0.7/24, fd00::2", "::ffff:1.2.3.4"];
 const QMP: &[&str] = &[
     r#"{"QMP": {"version": {"qemu": {"minor": 2, "major": 7}}, "capabilities": ["oob"]}}"#,
     r#"{"return": {"status": "active", "ram": {"total": 1.5e9}}, "id": 7}"#,

@@ -1,14 +1,21 @@
-//! What the peer of a chunked transfer or of the migration engine says.
+//! What the peer of a chunked transfer, of the migration engine or of a relay says.
 
 use pageferry_migrate::vm_memory::GuestAddress;
 use pageferry_migrate::{GuestRange, Message};
+use pageferry_relay::Ports;
+use pageferry_relay::wire::{Answer, Hello, Notice, PIECE_LEN, Purpose, Ring, Verdict};
 use pageferry_verbs::chunked::{Chunk, Offer, Record, Terms};
 use pageferry_verbs::{DeviceAddr, RemoteAddr, RemoteKey};
 
 use super::Parser;
 
-pub(super) const PARSERS: &[Parser] =
-    &[Parser { check: record, seeds: records }, Parser { check: message, seeds: messages }];
+pub(super) const PARSERS: &[Parser] = &[
+    Parser { check: record, seeds: records },
+    Parser { check: message, seeds: messages },
+    Parser { check: hello, seeds: hellos },
+    Parser { check: answer, seeds: answers },
+    Parser { check: notice, seeds: notices },
+];
 
 fn encode(record: &Record<'_>) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -79,4 +86,48 @@ fn messages() -> Vec<Vec<u8>> {
     let layout = vec![GuestRange { start: GuestAddress(1 << 32), len: 4096 }; 2];
     let hello = Message::Hello { layout, description: b"vm" };
     [hello, Message::State(b"state"), Message::Commit].iter().map(Message::to_bytes).collect()
+}
+
+const RING: Ring =
+    Ring { start: RemoteAddr { addr: DeviceAddr(1 << 40), key: RemoteKey(7) }, len: 4 << 20 };
+
+fn check_ring(ring: Ring) {
+    assert!(ring.len as usize >= 2 * PIECE_LEN && (ring.len as usize).is_multiple_of(PIECE_LEN));
+}
+
+fn hello(bytes: &[u8]) -> Option<()> {
+    let hello = Hello::parse(bytes)?;
+    assert_eq!(Hello::parse(&[hello.to_bytes(), vec![0; 30]].concat()), Some(hello));
+    if let Purpose::Stream { ring, .. } = hello.purpose {
+        check_ring(ring);
+    }
+    Some(())
+}
+
+fn hellos() -> Vec<Vec<u8>> {
+    let purposes = [Purpose::Stream { port: 49152, ring: RING }, Purpose::Other(2)];
+    purposes.map(|purpose| Hello { version: 1, purpose }.to_bytes()).into()
+}
+
+fn answer(bytes: &[u8]) -> Option<()> {
+    let answer = Answer::parse(bytes)?;
+    assert_eq!(Answer::parse(&[answer.to_bytes(), vec![0; 30]].concat()), Some(answer));
+    if let Verdict::Accepted(ring) = answer.verdict {
+        check_ring(ring);
+    }
+    Some(())
+}
+
+fn answers() -> Vec<Vec<u8>> {
+    let verdicts = [Verdict::Accepted(RING), Verdict::Full];
+    verdicts.map(|verdict| Answer { version: 1, ports: Ports::LIBVIRT, verdict }.to_bytes()).into()
+}
+
+fn notice(bytes: &[u8]) -> Option<()> {
+    assert_eq!(Notice::parse(bytes)?.to_bytes(), bytes);
+    Some(())
+}
+
+fn notices() -> Vec<Vec<u8>> {
+    [Notice::Written(1 << 33), Notice::Finish].map(|notice| notice.to_bytes().into()).into()
 }

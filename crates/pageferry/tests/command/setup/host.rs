@@ -16,6 +16,8 @@ pub(super) const QEMU: &str = "usr/bin/qemu-system-x86_64";
 pub(super) struct Host {
     _folder: TempDir,
     root: PathBuf,
+    /// What is set up: `libvirt` at first.
+    pub target: &'static str,
 }
 
 impl Host {
@@ -24,7 +26,8 @@ impl Host {
             .permissions(fs::Permissions::from_mode(0o755))
             .tempdir()
             .unwrap();
-        let host = Self { root: folder.path().canonicalize().unwrap().join(name), _folder: folder };
+        let root = folder.path().canonicalize().unwrap().join(name);
+        let host = Self { root, target: "libvirt", _folder: folder };
         for folder in ["etc", "usr/bin", "var/lib", "libvirt/defined", "libvirt/running"] {
             fs::create_dir_all(host.path(folder)).unwrap();
         }
@@ -83,7 +86,7 @@ impl Host {
     pub(super) fn try_setup(&self, options: &[&str]) -> Output {
         Command::new("sh")
             .args(["-c", r#"umask 077; PATH=$PWD/libvirt:$PATH exec "$@""#, "sh"])
-            .args([PAGEFERRY, "setup", "libvirt", "--root=."])
+            .args([PAGEFERRY, "setup", self.target, "--root=."])
             .args(options)
             .current_dir(&self.root)
             .output()

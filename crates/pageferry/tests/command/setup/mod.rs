@@ -1,6 +1,7 @@
 //! `pageferry setup libvirt`: its files below a temporary root, and real QEMUs under its wrapper.
 
 mod host;
+mod relay;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};

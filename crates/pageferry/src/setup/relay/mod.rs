@@ -1,0 +1,170 @@
+//! `pageferry setup relay`: installs the relay as a service. It touches no guest.
+
+mod settings;
+mod systemd;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use pageferry_relay::{Peers, Ports, Rule};
+
+pub use self::settings::{host_options, libvirt_ports};
+use super::files::{Manifest, Wanted};
+use super::layout::Layout;
+use super::report::{Change, Report};
+use super::{config, quoted};
+use crate::relay::Options;
+use crate::security::SecurityArgs;
+
+/// A copy, as the service may not reach this program. SELinux lets services run from `libexec`.
+const PROGRAM: &str = "/usr/local/libexec/pageferry/pageferry";
+const KEY: &str = "/etc/pageferry/relay.key";
+const RULE: &str = "/etc/pageferry/relay.nft";
+const LIBVIRT_SETTINGS: &str = "/etc/libvirt/qemu.conf";
+
+/// What setting up is going to do, checked as far as it can be beforehand.
+pub(super) struct Plan {
+    pub files: Vec<Wanted>,
+    rule: Rule,
+    relay_port: u16,
+}
+
+impl Plan {
+    /// For a relay with `given`, and otherwise the host's present settings.
+    pub(super) fn new(given: Options, layout: &Layout) -> anyhow::Result<Self> {
+        let path = layout.system(settings::CONFIG);
+        let (mut text, saved) = settings::read(Path::new(&path))?;
+        let ports = match given.ports.or(saved.ports) {
+            Some(ports) => ports,
+            None => settings::read_libvirt_ports(&layout.system(LIBVIRT_SETTINGS))?,
+        };
+        let given = Options { ports: Some(ports), ..given };
+        let (relay, rule) = given.clone().or(saved).resolve()?;
+        if layout.is_this_host() {
+            rule.check()?;
+        }
+
+        let mut files = Vec::new();
+        let mut add = |path, content: Vec<u8>, mode, purpose: &str| {
+            files.push(Wanted::new(layout.system(path), content, mode, purpose));
+        };
+        let program = fs::read("/proc/self/exe").context("cannot read this program")?;
+        add(PROGRAM, program, 0o755, "a copy of this program, for the relay");
+        if let Some(key) = &given.security.key {
+            add(KEY, fs::read(key)?, 0o600, "a copy of the key, for the relay");
+            text = config::with_security(&text, Some(&layout.system(KEY)));
+        } else if given.security.insecure {
+            text = config::with_security(&text, None);
+        }
+        let text = settings::with_options(text, &given);
+        let options = config::parse(&text).map_err(anyhow::Error::msg)?;
+        add(settings::CONFIG, text.into(), 0o644, &options.join(" "));
+        add(RULE, rule.to_string().into(), 0o644, "turns migrations to the relay");
+        if systemd::is_running(layout) {
+            files.extend(systemd::units(layout, relay.stall_timeout));
+        }
+        Ok(Self { files, rule, relay_port: relay.port })
+    }
+
+    /// For a relay that covers libvirt's ports. Unless `security` is given or the relay has its
+    /// own, it takes that of `guest_options`, which are those of `pageferry run`.
+    pub(super) fn for_libvirt(
+        security: &SecurityArgs,
+        guest_options: &[String],
+        layout: &Layout,
+    ) -> anyhow::Result<Self> {
+        let (_, saved) = settings::read(Path::new(&layout.system(settings::CONFIG)))?;
+        let is_security = |word: &&String| word.starts_with("--key=") || *word == "--insecure";
+        let mut given =
+            settings::options(guest_options.iter().filter(is_security).cloned().collect())?;
+        if security.is_given() || saved.security.is_given() {
+            given.security = security.clone();
+        }
+        let needed = settings::read_libvirt_ports(&layout.system(LIBVIRT_SETTINGS))?;
+        let covers =
+            |ports: &Ports| ports.contains(needed.first()) && ports.contains(needed.last());
+        given.ports = saved.ports.filter(covers).or(Some(needed));
+        Self::new(given, layout)
+    }
+
+    /// Starts the relay, once its files are in place.
+    pub(super) fn start(&self, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+        if systemd::is_running(layout) {
+            // The key is read for each connection.
+            let read_at_start = |file: &&Wanted| file.path != Path::new(&layout.system(KEY));
+            let has_changed =
+                |file: &Wanted| report.changes.iter().any(|it| Path::new(&it.subject) == file.path);
+            systemd::start(self.files.iter().filter(read_at_start).any(has_changed), report)?;
+        } else {
+            let [rule, program] = [RULE, PROGRAM].map(|path| quoted(&layout.system(path)));
+            report.left_to_do.push(format!(
+                "There is no systemd here, so no relay was started. As root, run these now and at \
+                 every boot, the first before the network is up:\nnft --file {rule}\n{program} relay"
+            ));
+        }
+        let (ports, port) = (self.rule.ports, self.relay_port);
+        report.left_to_do.push(format!("Let the other hosts reach TCP port {port} of this one."));
+        report.left_to_do.push(match &self.rule.peers {
+            Peers::Only(networks) if networks.is_empty() => {
+                "This relay only receives, and migrations from this host are still in clear text. \
+                 Once every host has a relay:\npageferry setup relay --peers all"
+                    .into()
+            }
+            _ => format!(
+                "Set up every host to which guests may move: connections to ports {ports} of a host \
+                 without a relay now fail. If other software uses them, see --peers and --ports of \
+                 `pageferry setup relay`."
+            ),
+        });
+        Ok(())
+    }
+}
+
+pub(super) fn install(given: Options, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+    let mut manifest = Manifest::load(layout.manifest())?;
+    let plan = Plan::new(given, layout)?;
+    manifest.install(&plan.files, report)?;
+    plan.start(layout, report)
+}
+
+/// Takes back the relay, and those folders that hold no other file of ours.
+pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+    let mut manifest = Manifest::load(layout.manifest())?;
+    let files = [PROGRAM, KEY, RULE, settings::CONFIG].map(|path| layout.system(path));
+    let files = [&files[..], &systemd::unit_paths(layout)].concat();
+    let stays = |path: &&Path| !path.is_dir() && files.iter().all(|file| Path::new(file) != *path);
+    let staying: Vec<_> = manifest.paths().filter(stays).map(PathBuf::from).collect();
+    remove(&mut manifest, |path| staying.iter().all(|file| !file.starts_with(path)), layout, report)
+}
+
+/// Stops the relay, if it was set up, and removes what is `unwanted`.
+pub(super) fn remove(
+    manifest: &mut Manifest,
+    unwanted: impl Fn(&Path) -> bool,
+    layout: &Layout,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let is_installed =
+        |path: &String| manifest.paths().any(|listed| listed == Path::new(path) && listed.exists());
+    let has_service =
+        systemd::is_running(layout) && systemd::unit_paths(layout).iter().all(is_installed);
+    let table = Rule::TABLE;
+    if has_service {
+        systemd::stop(report)?;
+        let subject = format!("the nftables table {table}");
+        let detail = "migrations leave this host in clear text again".into();
+        report.change(Change { action: "remove", subject, detail }, || {
+            Ok(if layout.is_this_host() { Rule::unload() } else { Ok(()) }?)
+        })?;
+    }
+    if is_installed(&layout.system(RULE)) {
+        let by_hand = format!("Stop the relay, and then:\nnft delete table {table}");
+        let others = "Hosts that still have a relay can no longer move guests to this one.";
+        report
+            .left_to_do
+            .extend((!has_service).then_some(by_hand).into_iter().chain([others.into()]));
+    }
+    manifest.remove(unwanted, report)?;
+    if has_service { systemd::forget(report) } else { Ok(()) }
+}

@@ -1,0 +1,130 @@
+//! The devices on which a relay listens and dials.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use pageferry_verbs::{Device, Error, Listener, Security, SoftConfig};
+
+use crate::StartError;
+use crate::link::Sizes;
+
+/// Which device carries the streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// Without a key, a NIC to the hosts that it reaches. Otherwise the soft device.
+    Auto,
+    /// The soft device alone.
+    Soft,
+    /// The first usable NIC alone.
+    Nic,
+}
+
+/// How much a stream is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Width {
+    /// The first stream to a port, which may be a whole migration.
+    Wide,
+    /// A further one, such as a multifd channel. Its program spreads the work already.
+    Narrow,
+}
+
+impl Width {
+    /// A ring has to outlast a full link's sockets, or the soft device would not start compressing.
+    /// Staging is always full on such a link, and at switchover it is downtime.
+    pub(crate) fn sizes(self) -> Sizes {
+        match self {
+            Self::Wide => Sizes { ring_len: 4 << 20, staging_len: 512 << 10 },
+            Self::Narrow => Sizes { ring_len: 1 << 20, staging_len: 256 << 10 },
+        }
+    }
+
+    /// Few, as each lane holds bytes back and, once it compresses, takes over 1 MiB.
+    fn lanes(self) -> u8 {
+        match self {
+            Self::Wide => 2,
+            Self::Narrow => 1,
+        }
+    }
+}
+
+/// A device that listens.
+pub(crate) struct Port {
+    pub device: Device,
+    pub listener: Listener,
+}
+
+pub(crate) struct Devices {
+    nic: Option<Device>,
+    /// One for wide streams and one for narrow ones, as the number of lanes is a device's setting.
+    soft: Option<[Device; 2]>,
+}
+
+impl Devices {
+    pub(crate) fn open(
+        choice: DeviceChoice,
+        security: &Security,
+        stall_timeout: Duration,
+    ) -> Result<Self, StartError> {
+        let nic = match (choice, security) {
+            (DeviceChoice::Nic, _) => Some(Device::nic(None)?),
+            (DeviceChoice::Auto, Security::Insecure) => Device::nic(None).ok(),
+            _ => None,
+        };
+        let soft = |width: Width| {
+            let (security, lanes) = (security.clone(), Some(width.lanes()));
+            Device::soft(SoftConfig { security, stall_timeout, lanes, ..SoftConfig::default() })
+        };
+        let soft = (choice != DeviceChoice::Nic).then(|| [Width::Wide, Width::Narrow].map(soft));
+        Ok(Self { nic, soft })
+    }
+
+    /// The devices to try for a stream, best first.
+    pub(crate) fn for_stream(&self, width: Width) -> impl Iterator<Item = &Device> {
+        self.nic.iter().chain(self.soft.as_ref().map(|soft| &soft[width as usize]))
+    }
+
+    /// Listens on `port` of `host`, or else of all addresses.
+    pub(crate) fn listen(
+        &mut self,
+        host: Option<IpAddr>,
+        port: u16,
+    ) -> Result<Vec<Port>, StartError> {
+        let mut ports = Vec::new();
+        if let Some([wide, _]) = &self.soft {
+            ports = listen_on(wide, host, port)?;
+        }
+        match self.nic.as_ref().map(|nic| listen_on(nic, host, port)).transpose() {
+            Ok(more) => ports.extend(more.into_iter().flatten()),
+            Err(error) if ports.is_empty() => return Err(error),
+            // The kernel's siw wants the TCP port that the soft device has.
+            Err(error) => {
+                tracing::info!("using only the soft device: {error}");
+                self.nic = None;
+            }
+        }
+        Ok(ports)
+    }
+}
+
+fn listen_on(device: &Device, host: Option<IpAddr>, port: u16) -> Result<Vec<Port>, StartError> {
+    let listen = |host: IpAddr| {
+        let listener = device.listen(SocketAddr::new(host, port)).map_err(|error| match error {
+            Error::Socket { addr, source, .. } => StartError::Listen { addr, cause: source },
+            error => error.into(),
+        })?;
+        Ok(Port { device: device.clone(), listener })
+    };
+    if let Some(host) = host {
+        return Ok(vec![listen(host)?]);
+    }
+    // IPv6 may be switched off. Where it is on, its wildcard usually takes IPv4 too.
+    match (listen(Ipv6Addr::UNSPECIFIED.into()), listen(Ipv4Addr::UNSPECIFIED.into())) {
+        (Ok(six), Err(StartError::Listen { cause, .. }))
+            if cause.kind() == ErrorKind::AddrInUse =>
+        {
+            Ok(vec![six])
+        }
+        (six, four) => Ok(six.into_iter().chain([four?]).collect()),
+    }
+}

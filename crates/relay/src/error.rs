@@ -1,0 +1,113 @@
+//! What can go wrong, with the cause and the cure.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::Ports;
+use crate::wire::Verdict;
+
+/// Why a relay cannot start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum StartError {
+    #[error("cannot listen on {addr}: {cause}; {}", listening_cure(cause))]
+    Listen { addr: SocketAddr, cause: io::Error },
+    #[error("the ports {ports} include {port}, which the relay itself uses: leave it out")]
+    OwnPort { ports: Ports, port: u16 },
+    #[error("a NIC's traffic is not encrypted: drop --device nic, or --key")]
+    KeyOnNic,
+    #[error("cannot run nft: {0}; install the package nftables")]
+    NoNft(io::Error),
+    #[error("nft failed: {0}; it needs root, and a kernel with nftables and NAT")]
+    Nft(String),
+    #[error("cannot give up privilege: {0}")]
+    Privilege(io::Error),
+    #[error(transparent)]
+    Device(#[from] pageferry_verbs::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+fn listening_cure(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::PermissionDenied => "start the relay as root",
+        io::ErrorKind::AddrInUse => "a relay may be running already, as `ss -ltnp` would show",
+        _ => "check `ip address`, where the loopback interface has to be up",
+    }
+}
+
+/// Why a stream was not carried to its end. The programs at both ends then see a reset.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum StreamError {
+    #[error(
+        "no relay answers at {relay}: run `pageferry setup relay` on that host and open the port in \
+         its firewall; if it is no migration host, leave it out with --peers"
+    )]
+    NoRelay { relay: SocketAddr },
+    #[error(
+        "something other than a relay answers at {relay}: give both relays the same --relay-port"
+    )]
+    NotARelay { relay: SocketAddr },
+    #[error("the destination's relay serves only the ports {0}: give both relays the same --ports")]
+    PortNotServed(Ports),
+    #[error(
+        "nothing listens on that port at the destination: start its VMM first, and let it listen \
+         on the address that was called"
+    )]
+    NobodyListens,
+    #[error("a relay has all the streams that it takes: move fewer guests at once")]
+    Full,
+    #[error("a relay is stopping: try again once it has restarted")]
+    Stopping,
+    #[error("the destination's relay does not know this request: upgrade pageferry there")]
+    Unsupported,
+    #[error("the destination's relay failed, and its log says why")]
+    FailedThere,
+    #[error("the program on this host broke off ({0}): if that was not meant, see its log")]
+    BrokenHere(io::Error),
+    #[error("the program on the other host broke off: if that was not meant, see its log")]
+    BrokenThere,
+    #[error("the other relay went away: see its log, and migrate again once it runs")]
+    RelayGone,
+    #[error(
+        "this relay stood still for {0:.1?}, so the other may have given up: if the host is that \
+         busy, raise --stall-timeout on both"
+    )]
+    Frozen(Duration),
+    #[error("the other relay broke the protocol: {0}")]
+    Protocol(&'static str),
+    #[error(transparent)]
+    Device(#[from] pageferry_verbs::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl StreamError {
+    /// What it means when a relay that serves `ports` refuses a call with `verdict`.
+    pub(crate) fn refusal(verdict: Verdict, ports: Ports) -> Self {
+        match verdict {
+            Verdict::Unsupported => Self::Unsupported,
+            Verdict::PortNotServed => Self::PortNotServed(ports),
+            Verdict::NobodyListens => Self::NobodyListens,
+            Verdict::Full => Self::Full,
+            Verdict::Stopping => Self::Stopping,
+            Verdict::Failed | Verdict::Accepted(_) => Self::FailedThere,
+        }
+    }
+
+    /// How a call is refused for this reason.
+    pub(crate) fn verdict(&self) -> Verdict {
+        match self {
+            Self::Unsupported => Verdict::Unsupported,
+            Self::PortNotServed(_) => Verdict::PortNotServed,
+            Self::NobodyListens => Verdict::NobodyListens,
+            Self::Full => Verdict::Full,
+            Self::Stopping => Verdict::Stopping,
+            _ => Verdict::Failed,
+        }
+    }
+}

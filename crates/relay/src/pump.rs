@@ -1,0 +1,282 @@
+//! Moves bytes both ways between a program's socket and a link, and passes on how each way ends.
+
+use std::io::{self, ErrorKind};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use pageferry_verbs::memory;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use socket2::Socket;
+
+use crate::StreamError;
+use crate::link::{Arrival, Link};
+use crate::window::{Inbound, Outbound};
+use crate::wire::Notice;
+
+/// How long the last words of a program that has broken off may take to be passed on.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Makes the program see a reset, and not an orderly end, however this process lets go of `socket`.
+pub(crate) fn reset_on_close(socket: &Socket) -> io::Result<()> {
+    socket.set_linger(Some(Duration::ZERO))
+}
+
+/// How far one direction is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flow {
+    Open,
+    /// Its source has ended, and that has not been passed on.
+    Ending,
+    Ended,
+}
+
+pub(crate) struct Pump {
+    socket: Socket,
+    link: Link,
+    stall_timeout: Duration,
+    last_turn: Instant,
+    outbound: Outbound,
+    inbound: Inbound,
+    sending: Flow,
+    receiving: Flow,
+    said_done: bool,
+    heard_done: bool,
+    /// The socket's error, and until when it is still read.
+    broken: Option<(io::Error, Instant)>,
+    /// The socket is closed both ways, which `poll` reports whether it is asked or not.
+    hung_up: bool,
+}
+
+impl Pump {
+    /// `socket` does not block, and [resets on close](reset_on_close).
+    pub(crate) fn new(socket: Socket, link: Link, stall_timeout: Duration) -> Self {
+        Self {
+            outbound: Outbound::new(link.staging().len(), link.peer_ring_len()),
+            inbound: Inbound::new(link.ring().len()),
+            socket,
+            link,
+            stall_timeout,
+            last_turn: Instant::now(),
+            sending: Flow::Open,
+            receiving: Flow::Open,
+            said_done: false,
+            heard_done: false,
+            broken: None,
+            hung_up: false,
+        }
+    }
+
+    pub(crate) fn sent_bytes(&self) -> u64 {
+        self.outbound.posted()
+    }
+
+    pub(crate) fn received_bytes(&self) -> u64 {
+        self.inbound.delivered()
+    }
+
+    pub(crate) fn wire_bytes(&self) -> u64 {
+        self.link.connection().traffic().wire_bytes
+    }
+
+    /// Carries the stream to its end.
+    pub(crate) fn run(&mut self) -> Result<(), StreamError> {
+        match self.turn_until_done() {
+            // The peer disconnects once it has heard Done, and a NIC may then drop the peer's own.
+            Err(StreamError::RelayGone) if self.said_done => Ok(()),
+            Err(StreamError::BrokenThere) => {
+                self.link.connection().disconnect();
+                self.deliver_last_words()?;
+                Err(StreamError::BrokenThere)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn turn_until_done(&mut self) -> Result<(), StreamError> {
+        let mut readable = true;
+        loop {
+            self.take_arrivals()?;
+            self.check_awake()?;
+            if self.link.may_post() {
+                self.deliver()?;
+                if readable {
+                    self.forward()?;
+                }
+                self.announce_ends()?;
+            }
+            if self.said_done && self.heard_done && self.link.is_flushed() {
+                return Ok(());
+            }
+            readable = self.wait()?;
+        }
+    }
+
+    fn take_arrivals(&mut self) -> Result<(), StreamError> {
+        while let Some(arrival) = self.link.next()? {
+            let is_open = self.receiving == Flow::Open;
+            match arrival {
+                Arrival::Copied(position) => self.outbound.handle_copied(position),
+                Arrival::Notice(Notice::Written(position)) if is_open => {
+                    self.inbound.handle_written(position).map_err(StreamError::Protocol)?;
+                }
+                Arrival::Notice(Notice::Freed(position)) => {
+                    self.outbound.handle_freed(position).map_err(StreamError::Protocol)?;
+                }
+                Arrival::Notice(Notice::Finish) if is_open => self.receiving = Flow::Ending,
+                Arrival::Notice(Notice::Done) if !is_open => self.heard_done = true,
+                Arrival::Notice(Notice::Reset) => return Err(StreamError::BrokenThere),
+                Arrival::Notice(_) => return Err(StreamError::Protocol("a notice out of turn")),
+            }
+        }
+        Ok(())
+    }
+
+    /// A relay that was frozen may still hold the end of a migration that its source has since given
+    /// up. Passing that on could start the guest a second time. The peer counts from the last
+    /// heartbeat, so it may give up before the whole timeout is over.
+    fn check_awake(&mut self) -> Result<(), StreamError> {
+        let asleep = std::mem::replace(&mut self.last_turn, Instant::now()).elapsed();
+        if asleep > self.stall_timeout * 3 / 4 { Err(StreamError::Frozen(asleep)) } else { Ok(()) }
+    }
+
+    /// From the ring to the socket.
+    fn deliver(&mut self) -> Result<(), StreamError> {
+        if self.broken.is_some() {
+            return Ok(());
+        }
+        if let Err(error) = self.write_socket() {
+            self.note_broken(error);
+        }
+        self.inbound.free().map_or(Ok(()), |notice| self.link.send(notice))
+    }
+
+    fn write_socket(&mut self) -> io::Result<()> {
+        while let Some(range) = self.inbound.waiting() {
+            let sources = self.link.ring().sources(range.start, range.len());
+            let sources: Vec<_> = sources.into_iter().flatten().collect();
+            match memory::send(self.socket.as_fd(), &sources) {
+                Ok(len) => self.inbound.deliver(len),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
+        if self.receiving == Flow::Ending {
+            self.socket.shutdown(Shutdown::Write)?;
+            self.receiving = Flow::Ended;
+        }
+        Ok(())
+    }
+
+    /// From the socket to the peer's ring.
+    fn forward(&mut self) -> Result<(), StreamError> {
+        while let Some(room) = self.outbound.room().filter(|_| self.sending == Flow::Open) {
+            let len = self.read_socket(room.staging_offset, room.len);
+            let is_drained = len < room.len;
+            if len > 0 {
+                self.link.write(room, len, self.outbound.post(len))?;
+            }
+            if is_drained {
+                break;
+            }
+        }
+        self.outbound.announce().map_or(Ok(()), |notice| self.link.send(notice))
+    }
+
+    /// Stages as much of `wanted` bytes as the socket has.
+    fn read_socket(&mut self, offset: usize, wanted: usize) -> usize {
+        let mut filled = 0;
+        while filled < wanted && self.sending == Flow::Open {
+            let targets = self.link.staging().targets(offset + filled, wanted - filled);
+            let mut targets: Vec<_> = targets.into_iter().flatten().collect();
+            match memory::receive(self.socket.as_fd(), &mut targets) {
+                Ok(0) => self.sending = Flow::Ending,
+                Ok(len) => filled += len,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) => {
+                    self.note_broken(error);
+                    self.sending = Flow::Ending;
+                }
+            }
+        }
+        filled
+    }
+
+    fn note_broken(&mut self, error: io::Error) {
+        self.broken.get_or_insert((error, Instant::now() + GRACE));
+    }
+
+    fn announce_ends(&mut self) -> Result<(), StreamError> {
+        let is_read = self.sending != Flow::Open;
+        if let Some((error, _)) = self.broken.take_if(|(_, end)| is_read || *end <= Instant::now())
+        {
+            // The peer disconnects when it has the Reset. Doing so here could lose it.
+            if self.link.send(Notice::Reset).is_ok() {
+                let _ = self.link.connection().wait_ended(self.stall_timeout);
+            }
+            return Err(StreamError::BrokenHere(error));
+        }
+        if self.sending == Flow::Ending {
+            self.sending = Flow::Ended;
+            self.link.send(Notice::Finish)?;
+        }
+        if self.sending == Flow::Ended && self.receiving == Flow::Ended && !self.said_done {
+            // What the socket has not sent yet must outlive it.
+            self.socket.set_linger(None)?;
+            self.link.send(Notice::Done)?;
+            self.said_done = true;
+        }
+        Ok(())
+    }
+
+    /// Sleeps until there may be work, and returns whether the socket is worth reading.
+    fn wait(&mut self) -> io::Result<bool> {
+        let mut wanted = PollFlags::empty();
+        if self.link.may_post() {
+            wanted.set(PollFlags::IN, self.sending == Flow::Open && self.outbound.room().is_some());
+            wanted.set(PollFlags::OUT, self.broken.is_none() && self.inbound.waiting().is_some());
+        }
+        let mut watched =
+            [PollFd::new(&self.link, PollFlags::IN), PollFd::new(&self.socket, wanted)];
+        let count = if self.hung_up && wanted.is_empty() { 1 } else { 2 };
+        sleep_on(&mut watched[..count], (self.stall_timeout / 8).min(GRACE))?;
+        let seen = watched[1].revents();
+        self.hung_up |= seen.contains(PollFlags::HUP);
+        if seen.contains(PollFlags::ERR)
+            && let Some(error) = self.socket.take_error()?
+        {
+            self.note_broken(error);
+        }
+        // Without room the socket was not asked, and what has woken us may bring room.
+        Ok(!seen.is_empty() || !wanted.contains(PollFlags::IN))
+    }
+
+    /// A reset throws away what the socket has not sent, so this waits for that too.
+    fn deliver_last_words(&mut self) -> Result<(), StreamError> {
+        self.check_awake()?;
+        self.socket.set_tcp_notsent_lowat(1)?;
+        let deadline = Instant::now() + GRACE;
+        while self.write_socket().is_ok()
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            writable_within(self.socket.as_fd(), left)?;
+            if self.inbound.waiting().is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn writable_within(socket: BorrowedFd<'_>, timeout: Duration) -> io::Result<()> {
+    sleep_on(&mut [PollFd::new(&socket, PollFlags::OUT)], timeout)
+}
+
+/// Returns when a descriptor is ready, `timeout` is over, or a signal has come.
+pub(crate) fn sleep_on(watched: &mut [PollFd<'_>], timeout: Duration) -> io::Result<()> {
+    match poll(watched, Timespec::try_from(timeout).ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}

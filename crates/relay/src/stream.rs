@@ -1,0 +1,255 @@
+//! One stream, from its first packet to its report.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use pageferry_verbs::{ConnectRequest, Device};
+use socket2::{Domain, Socket, Type};
+
+use crate::devices::Width;
+use crate::link::{Link, Queues};
+use crate::pump::{Pump, reset_on_close};
+use crate::wire::{Answer, Hello, Purpose, Ring, VERSION, Verdict};
+use crate::{Settings, StreamError};
+
+/// What a socket to a program holds back, beyond the ring.
+const UNSENT_LEN: u32 = 128 << 10;
+
+/// Which host's program opened a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// This host's.
+    Outgoing,
+    /// The other's.
+    Incoming,
+}
+
+/// How a stream went.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// Which host's program opened it.
+    pub direction: Direction,
+    /// The other host.
+    pub peer: IpAddr,
+    /// The port that was called.
+    pub port: u16,
+    /// The name of the device that carried it, if one did.
+    pub device: Option<String>,
+    /// Bytes taken from this host's program.
+    pub sent_bytes: u64,
+    /// Bytes given to this host's program.
+    pub received_bytes: u64,
+    /// Bytes that the soft device sent for it. A NIC does not count them.
+    pub wire_bytes: u64,
+    /// How long it was open.
+    pub duration: Duration,
+    /// Why it did not come to an orderly end.
+    pub error: Option<StreamError>,
+}
+
+impl Report {
+    pub(crate) fn new(direction: Direction, peer: IpAddr, port: u16) -> Self {
+        Self {
+            direction,
+            peer: peer.to_canonical(),
+            port,
+            device: None,
+            sent_bytes: 0,
+            received_bytes: 0,
+            wire_bytes: 0,
+            duration: Duration::ZERO,
+            error: None,
+        }
+    }
+}
+
+/// A stream's place among those to one port, which are set up in the order in which they came.
+/// QEMU tells its main channel from a multifd or postcopy one by that order.
+pub(crate) struct Turn {
+    previous: Option<Ticket>,
+    _held: Sender<()>,
+}
+
+/// Lets the next stream wait until a [`Turn`] is dropped.
+pub(crate) struct Ticket(Receiver<()>);
+
+impl Turn {
+    pub(crate) fn after(previous: Option<Ticket>) -> (Self, Ticket) {
+        let (_held, ticket) = channel();
+        (Self { previous, _held }, Ticket(ticket))
+    }
+
+    /// The limit keeps calls to a host that is down from failing only one by one.
+    fn wait(&self, limit: Duration) {
+        if let Some(Ticket(previous)) = &self.previous {
+            let _ = previous.recv_timeout(limit);
+        }
+    }
+}
+
+/// A stream that has not been set up.
+pub(crate) enum Opening {
+    /// A connection of this host's program to `destination`.
+    Outgoing { socket: Socket, destination: SocketAddr },
+    /// Another relay's call.
+    Incoming { request: ConnectRequest, hello: Hello, device: Device },
+}
+
+impl Opening {
+    /// Its report so far.
+    pub(crate) fn report(&self) -> Report {
+        match self {
+            Self::Outgoing { destination, .. } => {
+                Report::new(Direction::Outgoing, destination.ip(), destination.port())
+            }
+            Self::Incoming { request, hello, .. } => {
+                let port = if let Purpose::Stream { port, .. } = hello.purpose { port } else { 0 };
+                Report::new(Direction::Incoming, request.peer_addr.ip(), port)
+            }
+        }
+    }
+
+    /// Turns it away for the reason `error`.
+    pub(crate) fn refuse(self, error: StreamError, settings: &Settings) -> Report {
+        let report = self.report();
+        match self {
+            Self::Outgoing { socket, .. } => _ = reset_on_close(&socket),
+            Self::Incoming { request, hello, .. } => reject(request, hello, &error, settings),
+        }
+        Report { error: Some(error), ..report }
+    }
+
+    /// Sets it up and carries it to its end. If it is outgoing, `devices` are tried in turn.
+    pub(crate) fn carry(
+        self,
+        turn: Turn,
+        devices: Vec<Device>,
+        width: Width,
+        settings: &Settings,
+    ) -> Report {
+        let (mut report, began) = (self.report(), Instant::now());
+        turn.wait(settings.stall_timeout);
+        let opened = match self {
+            Self::Outgoing { socket, destination } => {
+                dial(socket, destination, devices, width, settings)
+            }
+            Self::Incoming { request, hello, device } => {
+                answer(request, hello, device, width, settings)
+            }
+        };
+        drop(turn);
+        let outcome = opened.and_then(|(socket, link, device)| {
+            report.device = Some(device.attributes().name.clone());
+            let mut pump = Pump::new(socket, link, settings.stall_timeout);
+            let outcome = pump.run();
+            (report.sent_bytes, report.received_bytes) = (pump.sent_bytes(), pump.received_bytes());
+            report.wire_bytes = pump.wire_bytes();
+            outcome
+        });
+        Report { duration: began.elapsed(), error: outcome.err(), ..report }
+    }
+}
+
+type Opened = Result<(Socket, Link, Device), StreamError>;
+
+fn dial(
+    socket: Socket,
+    destination: SocketAddr,
+    devices: Vec<Device>,
+    width: Width,
+    settings: &Settings,
+) -> Opened {
+    prepare(&socket)?;
+    let mut relay = destination;
+    relay.set_port(settings.port);
+    let mut failure = StreamError::NoRelay { relay };
+    for device in devices {
+        let queues = Queues::new(&device, width.sizes()).map_err(StreamError::from);
+        match queues.and_then(|queues| queues.dial(&device, relay, destination.port())) {
+            Ok(link) => return Ok((socket, link, device)),
+            Err(error) => {
+                tracing::info!(
+                    "{} does not carry it to {relay}: {error}",
+                    device.attributes().name
+                );
+                failure = error;
+            }
+        }
+    }
+    Err(failure)
+}
+
+fn answer(
+    request: ConnectRequest,
+    hello: Hello,
+    device: Device,
+    width: Width,
+    settings: &Settings,
+) -> Opened {
+    let ready = reach_program(&request, hello, settings)
+        .and_then(|(socket, ring)| Ok((socket, ring, Queues::new(&device, width.sizes())?)));
+    match ready {
+        Ok((socket, peer_ring, queues)) => {
+            let answer = answer_to(hello, Verdict::Accepted(queues.ring()), settings);
+            let link = queues.accept(request, answer, peer_ring, settings.stall_timeout)?;
+            Ok((socket, link, device))
+        }
+        Err(error) => {
+            reject(request, hello, &error, settings);
+            Err(error)
+        }
+    }
+}
+
+/// Connects to the address that the caller reached, which is one of this host's, and to no other.
+fn reach_program(
+    request: &ConnectRequest,
+    hello: Hello,
+    settings: &Settings,
+) -> Result<(Socket, Ring), StreamError> {
+    let Purpose::Stream { port, ring } = hello.purpose else {
+        return Err(StreamError::Unsupported);
+    };
+    if !settings.ports.contains(port) {
+        return Err(StreamError::PortNotServed(settings.ports));
+    }
+    let mut program = request.local_addr;
+    program.set_ip(program.ip().to_canonical());
+    let mut own = program;
+    own.set_port(0);
+    program.set_port(port);
+    let socket = Socket::new(Domain::for_address(program), Type::STREAM, None)?;
+    reset_on_close(&socket)?;
+    socket.bind(&own.into())?;
+    // The caller's patience must outlast this wait, or it could not be told.
+    match socket.connect_timeout(&program.into(), settings.stall_timeout / 2) {
+        // Migration ports are ephemeral ones too, and TCP lets a socket connect to itself.
+        Ok(()) if socket.local_addr()?.as_socket() != Some(program) => prepare(&socket)?,
+        Err(error) if error.kind() != ErrorKind::ConnectionRefused => return Err(error.into()),
+        _ => return Err(StreamError::NobodyListens),
+    }
+    Ok((socket, ring))
+}
+
+fn answer_to(hello: Hello, verdict: Verdict, settings: &Settings) -> Answer {
+    Answer { version: hello.version.min(VERSION), ports: settings.ports, verdict }
+}
+
+fn reject(request: ConnectRequest, hello: Hello, error: &StreamError, settings: &Settings) {
+    // If the caller has gone, there is nobody to tell.
+    let _ = request.reject(&answer_to(hello, error.verdict(), settings).to_bytes());
+}
+
+/// Readies a socket to or from a program for a [`Pump`].
+fn prepare(socket: &Socket) -> io::Result<()> {
+    reset_on_close(socket)?;
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(UNSENT_LEN)?;
+    // It never leaves the host, where BBR's pacing only costs time. A refusal costs no more.
+    let _ = socket.set_tcp_congestion(b"reno");
+    Ok(())
+}
