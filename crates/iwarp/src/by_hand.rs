@@ -1,7 +1,7 @@
 //! Connecting queue pairs from exchanged GIDs and numbers, which iWARP does not define.
 //!
 //! A GID holds the address at which its device listens, and a random token. Of two queue pairs the
-//! one with the lower [`Party`] dials, with an [`Introduction`] as private data.
+//! one with the lower [`QueuePairName`] dials, with an [`Introduction`] as private data.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -44,12 +44,12 @@ pub fn decode_gid(gid: [u8; 16]) -> Option<(Token, SocketAddrV4)> {
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable,
 )]
 #[repr(C)]
-pub struct Party {
+pub struct QueuePairName {
     token: Token,
     number: [u8; 4],
 }
 
-impl Party {
+impl QueuePairName {
     /// Queue pair `number` of the device with `token`.
     pub fn new(token: Token, number: u32) -> Self {
         Self { token, number: U32::new(number).to_bytes() }
@@ -61,9 +61,9 @@ impl Party {
 #[repr(C)]
 pub struct Introduction {
     /// The end that dials.
-    pub from: Party,
+    pub from: QueuePairName,
     /// The end that answers.
-    pub to: Party,
+    pub to: QueuePairName,
 }
 
 impl Introduction {

@@ -4,9 +4,9 @@
 //! the peer. It goes alone only when the peer is, or soon will be, waiting for it.
 
 /// Credits worth a packet of their own while the peer streams Sends.
-const BATCH: u32 = 8;
+const CREDITS_IN_PACKET: u32 = 8;
 /// Receives announced without delay after the peer had to ask.
-const EAGER_SPELL: u32 = 64;
+const EAGER_RECEIVES: u32 = 64;
 
 /// The receiver's account of credits.
 #[derive(Debug, Default)]
@@ -24,11 +24,6 @@ impl Grants {
         self.eager = self.eager.saturating_sub(1);
     }
 
-    /// Takes back `count` receives, unless the peer has been told of them.
-    pub fn withdraw(&mut self, count: u32) -> bool {
-        self.unannounced.checked_sub(count).map(|left| self.unannounced = left).is_some()
-    }
-
     /// A Send of the peer used up a receive.
     pub fn consume(&mut self) {
         self.unused = self.unused.saturating_sub(1);
@@ -36,12 +31,13 @@ impl Grants {
 
     /// The peer has a Send waiting.
     pub fn want(&mut self) {
-        self.eager = EAGER_SPELL;
+        self.eager = EAGER_RECEIVES;
     }
 
     /// Whether credits should go out now, even alone.
     pub fn are_due(&self) -> bool {
-        self.unannounced > 0 && (self.eager > 0 || self.unannounced >= BATCH.max(self.unused))
+        self.unannounced > 0
+            && (self.eager > 0 || self.unannounced >= CREDITS_IN_PACKET.max(self.unused))
     }
 
     /// The credits to announce, if there are any.
@@ -78,6 +74,11 @@ impl Credits {
     pub fn add(&mut self, count: u32) {
         self.left = self.left.saturating_add(count);
         self.asked &= count == 0;
+    }
+
+    /// Whether the peer has lifted the need for credits.
+    pub fn are_unlimited(&self) -> bool {
+        self.left == Self::UNLIMITED
     }
 
     /// Takes a credit for one Send.

@@ -14,19 +14,21 @@ use crate::{Parsed, Place, Violation};
 
 /// The most lanes of one connection.
 pub const MAX_LANES: u8 = 16;
+/// The most lanes that a peer of version 1 gets. With more it would send long Sends over them, by
+/// two messages that no later version has.
+pub const MAX_LANES_OF_VERSION_1: u8 = 4;
 /// Bytes of target address that go to one lane before the next takes over.
 pub const STRIPE: usize = 256 << 10;
 /// A Write's last bytes, which show only after the rest of it and after all earlier Writes.
 pub const TAIL: usize = 64;
-/// No region has this key. A run with it is addressed by its offset in the message that is
-/// [open](crate::Control::Open).
-pub const WINDOW_KEY: u32 = 0;
 /// The most runs in a batch.
 pub const MAX_RUNS: usize = 1024;
 /// The most payload in a batch, compressed or not.
 pub const MAX_BATCH: usize = 1 << 20;
 /// A batch is at least this long.
-pub const MIN_BATCH_LEN: usize = size_of::<Header>() + size_of::<WireRun>();
+pub const MIN_BATCH_LEN: usize = HEADER_LEN + RUN_LEN;
+pub(crate) const HEADER_LEN: usize = size_of::<Header>();
+pub(crate) const RUN_LEN: usize = size_of::<WireRun>();
 
 /// What a lane must show to join a connection.
 pub type Secret = [u8; 16];

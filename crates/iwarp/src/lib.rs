@@ -18,6 +18,7 @@
 
 pub mod by_hand;
 pub mod credit;
+pub mod envelope;
 mod frame;
 mod inbound;
 pub mod lane;
@@ -30,12 +31,12 @@ mod violation;
 
 pub use frame::{MAX_FRAME_LEN, MAX_PAYLOAD};
 pub use inbound::{Content, Frame, Inbound};
-pub use message::{Atomic, Control, Long, Message};
+pub use message::{Atomic, Control, Message};
 pub use outbound::{OpenFrame, Outbound};
 pub use violation::{Refusal, Termination, Violation};
 
-/// The version of pageferry's extensions that this crate speaks.
-pub const VERSION: u8 = 1;
+/// The highest version of pageferry's extensions that this crate speaks.
+pub const VERSION: u8 = 2;
 
 /// A key and an address under it: an STag and a tagged offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

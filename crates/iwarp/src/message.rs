@@ -50,19 +50,6 @@ pub enum Control {
     Fence { ticket: u64 },
     /// The next Send carries this immediate value.
     SendImmediate(u32),
-    /// The lanes bring a message of `len` bytes next, under [`WINDOW_KEY`](crate::lane::WINDOW_KEY).
-    Open { kind: Long, len: u32 },
-    /// That message is complete. The fields are those of a Send.
-    Close { solicited: bool, immediate: Option<u32> },
-}
-
-/// A message that may travel on the lanes, though it is no Write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Long {
-    /// It fills the oldest receive.
-    Send,
-    /// It answers the oldest Read.
-    Answer,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -110,13 +97,7 @@ impl Message {
 
     /// Whether it is a request, which has a ticket.
     pub(crate) fn takes_turn(&self) -> bool {
-        matches!(
-            self,
-            Self::Read { .. }
-                | Self::Immediate { .. }
-                | Self::Atomic { .. }
-                | Self::Control(Control::Open { .. } | Control::Close { .. })
-        )
+        matches!(self, Self::Read { .. } | Self::Immediate { .. } | Self::Atomic { .. })
     }
 
     /// Calls `emit` with the opcode and the body.
@@ -207,10 +188,6 @@ impl Control {
             Self::Heartbeat { tickets } => (5, [0; 3], 0, tickets),
             Self::Fence { ticket } => (6, [0; 3], 0, ticket),
             Self::SendImmediate(value) => (7, [0; 3], value, 0),
-            Self::Open { kind, len } => (8, [(kind == Long::Answer).into(), 0, 0], len, 0),
-            Self::Close { solicited, immediate } => {
-                (9, [solicited.into(), immediate.is_some().into(), 0], immediate.unwrap_or(0), 0)
-            }
         };
         ControlBody { kind, small, count: count.into(), ticket: ticket.into() }
     }
@@ -226,12 +203,6 @@ impl Control {
             5 => Self::Heartbeat { tickets: ticket },
             6 => Self::Fence { ticket },
             7 => Self::SendImmediate(count),
-            8 if a <= 1 => {
-                Self::Open { kind: if a == 1 { Long::Answer } else { Long::Send }, len: count }
-            }
-            9 if a <= 1 && b <= 1 => {
-                Self::Close { solicited: a == 1, immediate: (b == 1).then_some(count) }
-            }
             _ => return Err(Violation::Malformed("a control message is of an unknown kind")),
         })
     }

@@ -1,25 +1,47 @@
-//! The few messages of QEMU's `rdma:` migration that the soft device understands.
+//! The messages of QEMU's `rdma:` migration that the soft device understands.
 //!
-//! Without `rdma-pin-all`, QEMU waits for a round trip before each MiB: either for its key, or to
-//! say that it is all zeros. A destination that registers whole blocks lists their keys at the
-//! start, and then the source's device knows every answer.
+//! The end that reads the stream sends READY for each message that it wants. Guest memory moves by
+//! RDMA Write, in rounds:
+//!
+//! ```text
+//! source                                          destination
+//!     ── stream bytes that open a round ─────────▶
+//!     ── register this MiB, or: it is all zeros ─▶       only without `rdma-pin-all`
+//!     ══ Writes ═════════════════════════════════▶
+//!     ── the round has finished ─────────────────▶
+//!     ── stream bytes that close it ─────────────▶       QEMU now decides whether to pause the guest
+//! ```
+//!
+//! A destination that registers whole blocks lists their keys at the start, and then the source's
+//! device knows the answer to both questions.
+
+use std::ops::Range;
 
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Place;
+use crate::setup::Terms;
 
 /// The length of both questions.
 pub const QUESTION_LEN: usize = size_of::<Header>() + size_of::<Register>();
-/// The start of a message, which says what it is.
-pub const HEADER_LEN: usize = size_of::<Header>();
+/// QEMU's longest message, in bytes.
+pub const MAX_MESSAGE_LEN: usize = 512 << 10;
 
+const ERROR: u32 = 1;
 const READY: u32 = 2;
 const QEMU_FILE: u32 = 3;
 const RAM_BLOCKS_RESULT: u32 = 5;
 const COMPRESS: u32 = 6;
 const REGISTER_REQUEST: u32 = 7;
 const REGISTER_RESULT: u32 = 8;
+const REGISTER_FINISHED: u32 = 9;
+
+/// In the stream: the mark of a section that is sent while the guest runs.
+const SECTION_PART: u8 = 2;
+/// In the stream: the words that come before and after a round's Writes.
+const HOOK: [u8; 8] = 0x80_u64.to_be_bytes();
+const END_OF_SECTION: [u8; 8] = 0x10_u64.to_be_bytes();
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -66,30 +88,61 @@ struct Compress {
     len: U64,
 }
 
-/// Turns a source's private data into that of one with `rdma-pin-all`. Only the destination acts
-/// on it: a source ignores the echo of what it did not ask for.
-pub fn ask_for_whole_blocks(private_data: &mut [u8]) {
-    if let [0, 0, 0, 1, 0, 0, 0, flags @ 0] = private_data {
+/// Whether a request with these terms is that of a QEMU, in the one version of its protocol that
+/// this module knows.
+pub fn is_handshake(terms: &Terms) -> bool {
+    matches!(terms.private_data[..], [0, 0, 0, 1, 0, 0, 0, 0 | 1]) && terms.read_depths(3) == (2, 0)
+}
+
+/// Turns QEMU's handshake into that of one with `rdma-pin-all`. Only the destination acts on it: a
+/// source ignores the echo of what it did not ask for.
+pub fn ask_for_whole_blocks(handshake: &mut Terms) {
+    if let Some(flags) = handshake.private_data.last_mut() {
         *flags = 1;
     }
 }
 
-/// What a message from the peer is about.
+/// The message by which a reader asks for the next.
+pub fn ready() -> Vec<u8> {
+    message(READY, &[])
+}
+
+/// What a message is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subject {
-    /// Bytes of the migration stream, or of the return path.
+pub enum Kind {
+    /// Its sender has failed or was cancelled, and disconnects next.
+    Error,
+    /// Its sender wants another message.
+    Ready,
+    /// Stream bytes that open a round while the guest runs. The last round is not one of these.
+    RoundOpens,
+    /// All Writes of a round have been posted.
+    RoundFinished,
+    /// Stream bytes that close a round.
+    RoundCloses,
+    /// Any other bytes of the migration stream, or of the return path.
     Stream,
     /// The list of [`Blocks`].
     Blocks,
+    /// Anything else.
+    Other,
 }
 
-impl Subject {
-    /// Of the message that starts with `header`, unless it is another.
-    pub fn of(header: &[u8]) -> Option<Self> {
-        match Header::read_from_prefix(header).ok()?.0.kind.get() {
-            QEMU_FILE => Some(Self::Stream),
-            RAM_BLOCKS_RESULT => Some(Self::Blocks),
-            _ => None,
+impl Kind {
+    /// Of a whole message.
+    pub fn of(message: &[u8]) -> Self {
+        let Ok((header, body)) = Header::read_from_prefix(message) else { return Self::Other };
+        match (header.kind.get(), body.last_chunk::<13>()) {
+            (ERROR, _) => Self::Error,
+            (READY, _) => Self::Ready,
+            (QEMU_FILE, Some([SECTION_PART, _, _, _, _, word @ ..])) if *word == HOOK => {
+                Self::RoundOpens
+            }
+            (QEMU_FILE, _) if body == END_OF_SECTION => Self::RoundCloses,
+            (QEMU_FILE, _) => Self::Stream,
+            (REGISTER_FINISHED, _) => Self::RoundFinished,
+            (RAM_BLOCKS_RESULT, _) => Self::Blocks,
+            _ => Self::Other,
         }
     }
 }
@@ -114,9 +167,16 @@ impl Blocks {
         Some(Self(<[Block]>::ref_from_bytes(list).ok()?.to_vec()))
     }
 
+    /// The addresses of each block at the destination.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.0
+            .iter()
+            .map(|block| block.addr.get()..block.addr.get().saturating_add(block.len.get()))
+    }
+
     /// `None` for anything that the destination has to see, and for anything in doubt.
     pub fn answer(&self, question: &[u8]) -> Option<Answer> {
-        let ready = message(READY, &[]);
+        let ready = ready();
         match split(question)? {
             (REGISTER_REQUEST, body) => {
                 let Register { block, position, .. } = Register::read_from_bytes(body).ok()?;

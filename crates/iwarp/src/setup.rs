@@ -18,6 +18,7 @@ const ENHANCED: u8 = 0x10;
 // Reserved bits, which a standard peer ignores or at most echoes.
 const OFFER: u8 = 0x01;
 const ACCEPTANCE: u8 = 0x02;
+const BEYOND_VERSION_1: u8 = 0x04;
 
 const DEPTH: u16 = 0x3fff;
 const HIGH: u16 = 0x8000;
@@ -68,7 +69,18 @@ pub struct Request {
     /// The standard part.
     pub terms: Terms,
     /// Whether the initiator speaks our extensions.
-    pub offer: bool,
+    pub offer: Offer,
+}
+
+/// What an initiator says of our extensions. Its Hello names the exact version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    /// It speaks plain iWARP.
+    None,
+    /// It speaks version 1 alone.
+    Version1,
+    /// It speaks version 2, and perhaps later ones.
+    Later,
 }
 
 /// The responder's frame.
@@ -108,13 +120,23 @@ pub struct Invitation {
 impl Request {
     /// The bytes to send.
     pub fn encode(&self) -> Vec<u8> {
-        self.terms.encode(REQUEST_KEY, if self.offer { OFFER } else { 0 }, &[])
+        let flags = match self.offer {
+            Offer::None => 0,
+            Offer::Version1 => OFFER,
+            Offer::Later => OFFER | BEYOND_VERSION_1,
+        };
+        self.terms.encode(REQUEST_KEY, flags, &[])
     }
 
     /// Parses the start of `bytes`, and never asks for more than the frame.
     pub fn parse(bytes: &[u8]) -> Result<Parsed<Self>, Violation> {
         Terms::parse(bytes, REQUEST_KEY, |flags, terms| {
-            Ok(Self { terms, offer: flags & OFFER != 0 })
+            let offer = match (flags & OFFER, flags & BEYOND_VERSION_1) {
+                (0, _) => Offer::None,
+                (_, 0) => Offer::Version1,
+                _ => Offer::Later,
+            };
+            Ok(Self { terms, offer })
         })
     }
 }

@@ -14,6 +14,7 @@ mod cm;
 mod events;
 mod object;
 mod process;
+mod qemu;
 mod settings;
 mod status;
 mod unsupported;

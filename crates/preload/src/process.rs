@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
 use pageferry_abi::boundary::complain;
-use pageferry_verbs::memory::PerProcess;
-use pageferry_verbs::{CompletionChannel, Device, Policy};
+use pageferry_verbs::memory::{HostRange, Memory, PerProcess};
+use pageferry_verbs::{CompletionChannel, Device, Policy, QemuGauges, QemuHost};
 use parking_lot::Mutex;
 
 use crate::boundary::{INVALID, Result};
-use crate::settings;
 use crate::status::Status;
 use crate::verbs::{Context, Pd, Qp};
+use crate::{qemu, settings};
 
 pub(crate) struct Process {
     pub(crate) device: Device,
@@ -38,7 +38,7 @@ impl Process {
 
     fn new() -> Result<Self, String> {
         settings::start_logging()?;
-        let config = settings::soft_config()?;
+        let config = settings::soft_config(&Qemu)?;
         let device = Device::soft(config.clone());
         Ok(Self {
             status: Status::new(device.clone(), &config.security),
@@ -69,6 +69,34 @@ impl Process {
     /// The channel of completion queues that C made without one. They are never armed.
     pub(crate) fn unread_channel(&self) -> Result<&CompletionChannel> {
         once(&self.unread_channel, || Ok(self.device.completion_channel()?))
+    }
+}
+
+/// The process, as the device sees it when it is a QEMU.
+#[derive(Debug)]
+struct Qemu;
+
+impl QemuHost for Qemu {
+    fn recognised(&self) {
+        if let Ok(process) = Process::current() {
+            process.status.qemu_connected();
+        }
+    }
+
+    fn progressed(&self) {
+        if let Ok(process) = Process::current() {
+            process.status.refresh();
+        }
+    }
+
+    fn gauges(&self) -> Option<QemuGauges> {
+        qemu::gauges()
+    }
+
+    fn guest_memory(&self, range: HostRange) -> Option<Memory> {
+        // SAFETY: the range is a block of guest RAM, to which Rust has no reference. QEMU keeps its
+        // blocks mapped until it has disconnected, and then the device drops this.
+        unsafe { Memory::foreign(range, Box::new(())) }.ok()
     }
 }
 

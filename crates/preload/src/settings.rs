@@ -5,11 +5,11 @@
 use std::env::{self, VarError};
 use std::io;
 
-use pageferry_verbs::{KeyFile, Security, SoftConfig};
+use pageferry_verbs::{KeyFile, QemuHost, Security, SoftConfig};
 use tracing::level_filters::LevelFilter;
 
 /// The device's settings, or what is wrong with them.
-pub(crate) fn soft_config() -> Result<SoftConfig, String> {
+pub(crate) fn soft_config(qemu_host: &'static dyn QemuHost) -> Result<SoftConfig, String> {
     let insecure = switch("PAGEFERRY_INSECURE")?.unwrap_or(false);
     let stall_timeout = variable("PAGEFERRY_STALL_TIMEOUT", "a time such as 10s", |text| {
         humantime::parse_duration(text).ok().filter(|time| !time.is_zero())
@@ -27,15 +27,9 @@ pub(crate) fn soft_config() -> Result<SoftConfig, String> {
     config.lanes = lanes.or(config.lanes);
     config.extensions = switch("PAGEFERRY_EXTENSIONS")?.unwrap_or(config.extensions);
     config.crc = switch("PAGEFERRY_CRC")?.unwrap_or(config.crc);
-    config.qemu_aware = switch("PAGEFERRY_QEMU_AWARE")?.unwrap_or_else(is_qemu);
+    config.qemu_aware = switch("PAGEFERRY_QEMU_AWARE")?.unwrap_or(true);
+    config.qemu_host = Some(qemu_host);
     Ok(config)
-}
-
-/// By the names that QEMU's own build and Red Hat's give it.
-fn is_qemu() -> bool {
-    let program = env::current_exe().unwrap_or_default();
-    let name = program.file_name().unwrap_or_default().as_encoded_bytes();
-    name.starts_with(b"qemu-system-") || name.starts_with(b"qemu-kvm")
 }
 
 /// Logs to standard error: bare warnings, unless `PAGEFERRY_LOG` asks for a log.

@@ -24,6 +24,8 @@ pub(crate) struct Status {
 #[derive(Default)]
 struct Facts {
     open_connections: usize,
+    /// How many connections so far have had the device's help for QEMU.
+    qemu_connections: usize,
     last_error: Option<String>,
     /// The file never shrinks, so that one write replaces all of it.
     file_len: usize,
@@ -37,7 +39,7 @@ impl Status {
         };
         let file = memfd_create("pageferry-status", MemfdFlags::CLOEXEC).ok();
         let status = Self { device, security, file, facts: Mutex::default() };
-        status.update(|_| {});
+        status.refresh();
         status
     }
 
@@ -63,6 +65,15 @@ impl Status {
         OpenConnection(self)
     }
 
+    pub(crate) fn qemu_connected(&self) {
+        self.update(|facts| facts.qemu_connections += 1);
+    }
+
+    /// Writes the device's counters as they are now.
+    pub(crate) fn refresh(&self) {
+        self.update(|_| {});
+    }
+
     fn update(&self, change: impl FnOnce(&mut Facts)) {
         let Some(file) = &self.file else { return };
         let mut facts = self.facts.lock();
@@ -75,6 +86,8 @@ impl Status {
             "wire_bytes": traffic.wire_bytes,
             "zero_bytes": traffic.zero_bytes,
             "compression_saved_bytes": traffic.compression_saved_bytes,
+            "unchanged_bytes": traffic.unchanged_bytes,
+            "qemu_connections": facts.qemu_connections,
             "open_connections": facts.open_connections,
             "last_error": facts.last_error,
         });

@@ -81,6 +81,13 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     fn allow(&self, _access: Access) -> Result<()> {
         Err(Error::Unsupported("narrowing a queue pair's access"))
     }
+    /// What a connection keeps hold of, if the device has that apart from the program's handle.
+    fn state_for_connection(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        None
+    }
+    /// From here on, the connection's Writes go to a guest's memory, which nothing else reads or
+    /// changes meanwhile. With `is_target` that is the writable memory of this queue pair's domain.
+    fn carry_migration(&self, _is_target: bool) {}
     fn fail(&self) -> Result<()>;
     fn reset(&self) -> Result<()>;
 }

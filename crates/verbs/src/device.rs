@@ -25,6 +25,8 @@ pub struct Traffic {
     pub zero_bytes: u64,
     /// Bytes that compression saved.
     pub compression_saved_bytes: u64,
+    /// Payload of a migration that was left out, as its target held it already.
+    pub unchanged_bytes: u64,
 }
 
 impl Device {

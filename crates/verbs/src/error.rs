@@ -112,6 +112,16 @@ pub enum ConnectionError {
     Abandoned,
     #[error("the peer made no progress for {0:?}: it is frozen, or the network is down")]
     Stalled(Duration),
+    #[error(
+        "no answer came within {0:?}: a firewall drops the port, the host is down or far away, or \
+         the program there is frozen"
+    )]
+    Unanswered(Duration),
+    #[error(
+        "small packets reach the peer but large ones are lost: give both hosts an MTU that the \
+         whole path carries"
+    )]
+    PacketsLost,
     #[error("the connection was lost: {}", io::Error::from_raw_os_error(*.errno))]
     Lost { errno: i32 },
     #[error("{0}")]
@@ -133,7 +143,7 @@ impl ConnectionError {
             Self::NobodyListens | Self::Rejected { .. } => libc::ECONNREFUSED,
             Self::Abandoned | Self::Terminated(_) => libc::ECONNRESET,
             Self::NoRoute { .. } => libc::EHOSTUNREACH,
-            Self::Stalled(_) => libc::ETIMEDOUT,
+            Self::Stalled(_) | Self::Unanswered(_) | Self::PacketsLost => libc::ETIMEDOUT,
             Self::Lost { errno } => *errno,
             Self::Security(_) | Self::Access(_) => libc::EACCES,
             Self::Protocol(_) => libc::EPROTO,

@@ -70,4 +70,4 @@ pub use registration::{
     Policy, Reason, Refusal, RegionReport, RegisterError, Registration, Strategy, plan,
 };
 pub use request::{Data, Operation, Request, RequestFlags};
-pub use soft::{KeyError, KeyFile, Keyring, Security, SoftConfig};
+pub use soft::{KeyError, KeyFile, Keyring, QemuGauges, QemuHost, Security, SoftConfig};

@@ -10,7 +10,10 @@ fn terms(inbound_reads: u16, outbound_reads: u16, ready: Option<Ready>) -> Terms
 
 #[test]
 fn a_request_has_the_bytes_of_rfc_6581() {
-    let request = Request { terms: terms(2, 3, Some(Ready::Write)), offer: false };
+    let request = Request {
+        terms: terms(2, 3, Some(Ready::Write)),
+        offer: pageferry_iwarp::setup::Offer::None,
+    };
     let bytes = b"MPA ID Req Frame\x10\x02\x00\x06\x80\x02\x80\x03hi";
     assert_eq!(request.encode(), bytes);
     assert_eq!(Request::parse(bytes), Ok(Parsed::Done(request, bytes.len())));

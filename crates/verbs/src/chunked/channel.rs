@@ -164,6 +164,11 @@ impl Channel {
         self.connection.disconnect();
     }
 
+    /// Tells the device that the Writes from here on go to memory that nothing else reads or changes.
+    pub(super) fn carry_migration(&self, is_target: bool) {
+        self.queues.queue_pair.backend.carry_migration(is_target);
+    }
+
     pub(super) fn domain(&self) -> &Domain {
         &self.queues.domain
     }

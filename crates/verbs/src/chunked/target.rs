@@ -43,6 +43,7 @@ impl<'a> Target<'a> {
         pinning: Pinning,
         zeroed: bool,
     ) -> Result<Self> {
+        channel.carry_migration(true);
         let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
         let (regions, notes) = Default::default();
         let parts = parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect();

@@ -83,6 +83,7 @@ impl<'a> Writer<'a> {
     /// Agrees on terms with the peer, which creates a [`Target`](super::Target).
     pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
         let terms = Terms::negotiate(channel, parts, pinning, false)?;
+        channel.carry_migration(false);
         Ok(Self {
             channel,
             parts: parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect(),

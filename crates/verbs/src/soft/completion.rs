@@ -7,11 +7,20 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::link::Link;
 use crate::{Completion, Mailbox, QueuePairNumber, Result, Status, Wake, backend};
 
 const POLLS_PER_YIELD: u32 = 16;
+/// In place of a count of empty polls: the program sleeps on this queue, and does not spin.
 const SLEEPS: u32 = u32::MAX;
+
+/// A connection that an empty poll can read, in place of the thread that would have to be woken.
+pub(super) trait Assist: Send + Sync {
+    fn is_welcome(&self) -> bool;
+    /// Reads what has arrived. The caller holds no lock.
+    fn read(&self);
+    /// Hands the reading back to the connection's own thread.
+    fn stop(&self);
+}
 
 /// Holds the identity and tag of each queue that announced itself.
 pub(super) struct Channel(Mailbox<(u64, u64)>);
@@ -84,7 +93,7 @@ pub(super) struct Queue {
     empty_polls: AtomicU32,
     state: Mutex<State>,
     /// The link that an empty poll reads, for as long as it welcomes that.
-    assisted: Mutex<Weak<Link>>,
+    assisted: Mutex<Option<Weak<dyn Assist>>>,
     channel: Arc<Channel>,
     identity: u64,
     tag: u64,
@@ -118,25 +127,31 @@ impl Queue {
     }
 
     /// Has empty polls read `link`, unless the program sleeps on this queue or reads another link.
-    pub(super) fn invite(&self, link: &Arc<Link>) -> bool {
+    pub(super) fn invite(&self, link: Weak<dyn Assist>) -> bool {
         let mut assisted = self.assisted.lock();
         let is_free = self.empty_polls.load(Ordering::Relaxed) != SLEEPS
-            && !assisted.upgrade().is_some_and(|other| other.welcomes_assistance());
+            && !assisted.as_ref().and_then(Weak::upgrade).is_some_and(|other| other.is_welcome());
         if is_free {
-            *assisted = Arc::downgrade(link);
+            *assisted = Some(link);
         }
         is_free
     }
 
-    fn assisted(&self) -> Option<Arc<Link>> {
-        self.assisted.lock().upgrade().filter(|link| link.welcomes_assistance())
+    fn assisted(&self) -> Option<Arc<dyn Assist>> {
+        self.assisted.lock().as_ref()?.upgrade().filter(|link| link.is_welcome())
+    }
+
+    pub(super) fn has_entries(&self) -> bool {
+        self.has_entries.load(Ordering::Acquire)
     }
 
     /// A program that spins here can keep the very thread that it waits for off the processor, for
     /// a whole time slice. So it does that thread's work, or makes way.
     #[inline(never)]
     fn spin(&self, polls: u32) {
-        self.assisted().inspect(|link| link.assist());
+        if let Some(link) = self.assisted() {
+            link.read();
+        }
         let next = if self.has_entries.load(Ordering::Relaxed) { 0 } else { polls + 1 };
         // Another thread may have armed the queue.
         let (order, count) = (Ordering::Relaxed, next % POLLS_PER_YIELD);
@@ -163,12 +178,12 @@ impl Queue {
 
 impl backend::CompletionQueue for Queue {
     fn poll(&self) -> Result<Option<Completion>> {
-        if !self.has_entries.load(Ordering::Acquire) {
+        if !self.has_entries() {
             match self.empty_polls.load(Ordering::Relaxed) {
                 SLEEPS => return Ok(None),
                 polls => self.spin(polls),
             }
-            if !self.has_entries.load(Ordering::Acquire) {
+            if !self.has_entries() {
                 return Ok(None);
             }
         }
@@ -179,8 +194,10 @@ impl backend::CompletionQueue for Queue {
     }
 
     fn arm(&self, wake: Wake) -> Result<()> {
-        if self.empty_polls.swap(SLEEPS, Ordering::Relaxed) != SLEEPS {
-            self.assisted().inspect(|link| link.end_assistance());
+        if self.empty_polls.swap(SLEEPS, Ordering::Relaxed) != SLEEPS
+            && let Some(link) = self.assisted()
+        {
+            link.stop();
         }
         let mut state = self.state.lock();
         state.armed = state.armed.max(Some(wake));
@@ -188,7 +205,7 @@ impl backend::CompletionQueue for Queue {
     }
 
     fn announce_leftovers(&self) {
-        if self.has_entries.load(Ordering::Acquire) {
+        if self.has_entries() {
             self.nudge();
         }
     }

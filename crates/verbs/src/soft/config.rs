@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use pageferry_iwarp::lane::MAX_LANES;
 
-use super::{KeyFile, reactor};
+use super::qemu_host::QemuHost;
+use super::reactor;
+use super::secure::KeyFile;
 use crate::{Error, Result};
 
 /// Whom the soft device talks to, and how.
@@ -61,9 +63,11 @@ pub struct SoftConfig {
     pub extensions: bool,
     /// Asks for a CRC on every frame, which also turns lanes off. A peer's wish is always followed.
     pub crc: bool,
-    /// The program is QEMU, whose migration the device then follows and speeds up. It is wrong for
-    /// any other program.
+    /// Follows and speeds up a migration, on each connection that begins with QEMU's handshake.
     pub qemu_aware: bool,
+    /// What lets such a migration keep its downtime limit at full speed. Without it the device has
+    /// to allow for any limit up to two seconds, and for any amount of dirty memory.
+    pub qemu_host: Option<&'static dyn QemuHost>,
 }
 
 impl Default for SoftConfig {
@@ -75,6 +79,7 @@ impl Default for SoftConfig {
             extensions: true,
             crc: false,
             qemu_aware: false,
+            qemu_host: None,
         }
     }
 }

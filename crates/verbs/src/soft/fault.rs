@@ -38,6 +38,10 @@ impl Fault {
         }
     }
 
+    pub(super) fn read_only() -> Self {
+        Self::local("a target is not writable")
+    }
+
     /// The peer closed a socket in the middle of something.
     pub(super) fn cut_short() -> Self {
         ConnectionError::Lost { errno: libc::ECONNRESET }.into()
@@ -67,5 +71,14 @@ impl From<Violation> for Fault {
             _ => ConnectionError::Protocol(violation.to_string()),
         };
         Self { tell: Some(violation.into()), ..error.into() }
+    }
+}
+
+/// `None` if a socket's call would have blocked.
+pub(super) fn unless_blocked<T>(result: io::Result<T>) -> Outcome<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        Err(error) => Err(Fault::socket(error)),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pageferry_iwarp::{Place, Refusal};
-use pageferry_memory::{Intent, Memory, prefault};
+use pageferry_memory::{HostAddr, Intent, Memory, prefault};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
@@ -14,8 +14,8 @@ use smallvec::SmallVec;
 
 use super::aliases::Views;
 use super::fault::{Fault, Outcome};
+use super::quota::Share;
 use super::revocable::{self, Revocable};
-use super::tally::Share;
 use crate::{Access, DeviceAddr, LocalKey, LocalSlice, RemoteKey, Result, backend};
 
 #[derive(Default)]
@@ -37,6 +37,7 @@ struct Region {
 pub(super) struct Registration {
     keys: Arc<Keys>,
     key: u32,
+    region: Arc<Region>,
     _share: Share,
 }
 
@@ -69,11 +70,11 @@ impl Keys {
         let region =
             Region { len: memory.len(), memory: Revocable::new(memory), addr: addr.0, access };
         loop {
-            let key = u32::from_ne_bytes(super::random()?);
-            // Key 0 is the window's, and to QEMU it means "not registered".
+            let key = u32::from_ne_bytes(super::shared::random()?);
+            // Programs take key 0 for no key at all.
             if let (1.., Entry::Vacant(slot)) = (key, self.regions.write().entry(key)) {
-                slot.insert(Arc::new(region));
-                return Ok(Registration { keys: self.clone(), key, _share: share });
+                let region = slot.insert(Arc::new(region)).clone();
+                return Ok(Registration { keys: self.clone(), key, region, _share: share });
             }
         }
     }
@@ -128,12 +129,16 @@ impl backend::Region for Registration {
     }
 }
 
+impl Registration {
+    pub(super) fn whole(&self) -> Slice {
+        Slice { region: self.region.clone(), offset: 0, len: self.region.len }
+    }
+}
+
 impl Drop for Registration {
     fn drop(&mut self) {
-        let region = self.keys.regions.write().remove(&self.key);
-        if let Some(region) = region {
-            region.memory.revoke();
-        }
+        self.keys.regions.write().remove(&self.key);
+        self.region.memory.revoke();
     }
 }
 
@@ -143,6 +148,11 @@ impl Slice {
             .memory
             .lease()
             .ok_or_else(|| Fault::local("a region was deregistered while in use"))
+    }
+
+    /// Where it starts in this process, unless its region is scattered or gone.
+    pub(super) fn host_addr(&self) -> Option<HostAddr> {
+        Some(HostAddr(self.lease().ok()?.range()?.start().0 + self.offset))
     }
 
     /// `range` must lie within the slice.

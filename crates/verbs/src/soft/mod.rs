@@ -1,88 +1,75 @@
-//! The soft device: iWARP over TCP.
+//! The soft device: iWARP over TCP. Each of these modules uses only those below it.
 //!
-//! A request is posted to [`queues`], which gives it tickets and hands it to a [`link`]. The link's
-//! writers copy it from registered memory to their sockets. The peer's readers check it against
-//! their [`keys`] and receive it straight into its target. [`setup`] makes links, and the threads
-//! of the [`reactor`] drive them.
+//! | module | its job |
+//! |---|---|
+//! | [`queue_pair`] | the program's handle |
+//! | [`setup`] | handshakes, which make links |
+//! | [`binding`] | ties a queue pair to its handshake or link |
+//! | [`link`] | sockets: a reader and a writer for each stream, driven by the [`reactor`]'s threads |
+//! | [`queues`] | holds the state machine under a lock, and carries out its events |
+//! | [`qemu`] | the policy for QEMU's connections |
+//! | [`stages`] | zeros, differences and compression on a lane |
+//! | [`dispatch`] | carries jobs to the writers' outboxes |
+//! | [`core`] | the state machine: queues, credits, order and closing |
 //!
-//! Locks are taken in this order: a lane's reader, a lane's writer, a queue pair's state, and then
-//! any one of the rest.
+//! Locks are taken in this order: a binding's carrier or a reader; writers, by their index; a queue
+//! pair's state or the sequencer; a shared receive queue; and last any one of the rest, which is
+//! held only for a moment and while nothing else is called but a task's wake-up.
 
 mod aliases;
+mod binding;
 mod completion;
 mod config;
+mod core;
+mod counters;
+mod dispatch;
 mod fault;
 mod keys;
 mod link;
+mod outbox;
+mod output;
+mod qemu;
+mod qemu_host;
+mod queue_pair;
 mod queues;
+mod quirks;
+mod quota;
 mod reactor;
 mod revocable;
 mod secure;
 mod setup;
+mod shared;
+mod shared_receives;
+mod stages;
 mod stream;
-mod tally;
 mod tcp_info;
 
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use pageferry_memory::{Intent, Memory, PageSize};
-use parking_lot::Mutex;
 
 pub use config::{Security, SoftConfig};
+pub use qemu_host::{QemuGauges, QemuHost};
 pub use secure::{KeyError, KeyFile, Keyring};
 
-use self::tally::{Meter, Quota};
+use self::binding::Binding;
+use self::queues::Queues;
+use self::shared::{MAX_PRIVATE_DATA, MAX_QUEUE_PAIRS, MAX_READS, MAX_REGIONS, Shared};
 use crate::backend::{self, own};
 use crate::{
     Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, QueuePairConfig,
     Result, Traffic, Transport,
 };
 
-const MAX_READS: u8 = 128;
-/// The most that the kernel's siw handles.
-const MAX_PRIVATE_DATA: u8 = 251;
-const MAX_REGIONS: u32 = 1 << 22;
-const MAX_QUEUE_PAIRS: u32 = 1 << 16;
-
-/// What all objects of one device share.
-struct Shared {
-    config: SoftConfig,
-    meter: Meter,
-    regions: Arc<Quota>,
-    queue_pairs: Arc<Quota>,
-    last_number: AtomicU32,
-    dials: Arc<setup::Line>,
-    rendezvous: Mutex<Option<Arc<setup::Rendezvous>>>,
-}
-
-impl Shared {
-    /// Opened when first needed, as most programs never connect by hand.
-    fn rendezvous(self: &Arc<Self>) -> Result<Arc<setup::Rendezvous>> {
-        match &mut *self.rendezvous.lock() {
-            Some(open) => Ok(open.clone()),
-            closed => Ok(closed.insert(Arc::new(setup::Rendezvous::open(self)?)).clone()),
-        }
-    }
-}
-
 pub(crate) struct Device {
     shared: Arc<Shared>,
+    rendezvous: Arc<setup::Rendezvous>,
     attributes: DeviceAttributes,
 }
 
 impl Device {
     pub(crate) fn new(config: SoftConfig) -> Self {
-        let shared = Shared {
-            config,
-            meter: Meter::default(),
-            regions: Quota::new("regions", MAX_REGIONS),
-            queue_pairs: Quota::new("queue pairs", MAX_QUEUE_PAIRS),
-            last_number: AtomicU32::new(0),
-            dials: Arc::default(),
-            rendezvous: Mutex::new(None),
-        };
         let attributes = DeviceAttributes {
             name: "pageferry0".into(),
             transport: Transport::Soft,
@@ -101,14 +88,8 @@ impl Device {
             max_reads: MAX_READS,
             max_private_data: MAX_PRIVATE_DATA,
         };
-        Self { shared: Arc::new(shared), attributes }
-    }
-}
-
-impl Drop for Device {
-    fn drop(&mut self) {
-        // Its port refers back to `shared`.
-        let _rendezvous = self.shared.rendezvous.lock().take();
+        let shared = Shared::new(config);
+        Self { rendezvous: setup::Rendezvous::new(&shared), shared, attributes }
     }
 }
 
@@ -118,15 +99,19 @@ impl backend::Device for Device {
     }
 
     fn traffic(&self) -> Traffic {
-        self.shared.meter.read()
+        self.shared.counters.sent()
     }
 
     fn gids(&self) -> Result<Vec<Gid>> {
-        Ok(self.shared.rendezvous()?.gids.clone())
+        self.rendezvous.gids()
     }
 
     fn domain(&self) -> Result<Arc<dyn backend::Domain>> {
-        Ok(Arc::new(Domain { device: self.shared.clone(), keys: Arc::default() }))
+        Ok(Arc::new(Domain {
+            device: self.shared.clone(),
+            rendezvous: self.rendezvous.clone(),
+            keys: Arc::default(),
+        }))
     }
 
     fn completion_channel(&self) -> Result<Arc<dyn backend::CompletionChannel>> {
@@ -149,6 +134,7 @@ impl backend::Device for Device {
 
 struct Domain {
     device: Arc<Shared>,
+    rendezvous: Arc<setup::Rendezvous>,
     keys: Arc<keys::Keys>,
 }
 
@@ -167,7 +153,9 @@ impl backend::Domain for Domain {
     }
 
     fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn backend::QueuePair>> {
-        Ok(Arc::new(queues::QueuePair::new(self.device.clone(), self.keys.clone(), config)?))
+        let (_share, rendezvous) = (self.device.queue_pairs.take()?, self.rendezvous.clone());
+        let binding = Binding::new(Queues::new(self.device.clone(), self.keys.clone(), config)?);
+        Ok(Arc::new(queue_pair::QueuePair { binding, rendezvous, _share }))
     }
 
     fn shared_receive_queue(
@@ -175,16 +163,6 @@ impl backend::Domain for Domain {
         depth: u32,
         _slices: u32,
     ) -> Result<Arc<dyn backend::SharedReceiveQueue>> {
-        Ok(Arc::new(queues::SharedReceives::new(self.keys.clone(), depth)))
+        Ok(Arc::new(shared_receives::SharedReceives::new(self.keys.clone(), depth)))
     }
-}
-
-/// Unguessable bytes.
-fn random<const N: usize>() -> std::io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // Requests of up to 256 bytes are never cut short.
-    rustix::io::retry_on_intr(|| {
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-    })?;
-    Ok(bytes)
 }

@@ -11,12 +11,21 @@ use parking_lot::Mutex;
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
-use super::fault::{Fault, Outcome};
+use super::fault::{Fault, Outcome, unless_blocked};
 use super::secure::Tls;
 use super::tcp_info::TcpInfo;
 
 /// The round trip within one site.
 const NEARBY: Duration = Duration::from_millis(1);
+
+/// How a step of a stream's reader or writer went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Flow {
+    Again,
+    /// An event or a wake-up comes when there is more to do.
+    Blocked,
+    Done,
+}
 
 pub(super) struct Stream {
     socket: Socket,
@@ -42,7 +51,7 @@ impl Stream {
     /// where the round trip is this short. Reno is the one algorithm that any user may choose.
     fn avoid_pacing_nearby(&self) {
         let paces = self.socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
-        if paces && TcpInfo::of(self.as_fd()).shortest_round_trip() < NEARBY {
+        if paces && self.info().shortest_round_trip() < NEARBY {
             // If it is refused, the stream is only slower.
             let _ = self.socket.set_tcp_congestion(b"reno");
         }
@@ -114,25 +123,13 @@ impl Stream {
         unless_blocked(self.socket.shutdown(Shutdown::Write))
     }
 
-    pub(super) fn is_unacknowledged_for(&self, time: Duration) -> bool {
-        TcpInfo::of(self.as_fd()).is_unacknowledged_for(time)
-    }
-
-    pub(super) fn time_on_link(&self) -> Duration {
-        TcpInfo::of(self.as_fd()).time_on_link()
+    pub(super) fn info(&self) -> TcpInfo {
+        TcpInfo::of(self.as_fd())
     }
 }
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
-    }
-}
-
-pub(super) fn unless_blocked<T>(result: io::Result<T>) -> Outcome<Option<T>> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        Err(error) => Err(Fault::socket(error)),
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::fmt::Debug;
 
-use pageferry_iwarp::by_hand::{Introduction, Party, decode_gid, encode_gid};
+use pageferry_iwarp::by_hand::{Introduction, QueuePairName, decode_gid, encode_gid};
 use pageferry_iwarp::lane::{Batch, Join, MAX_BATCH, MAX_RUNS, Run, STRIPE, TAIL};
 use pageferry_iwarp::order::{LaneOrder, Sequencer, WINDOW};
-use pageferry_iwarp::qemu::{Blocks, QUESTION_LEN, Subject};
-use pageferry_iwarp::setup::{Enhanced, Invitation, Ready, Reply, Request, Terms, Verdict};
+use pageferry_iwarp::qemu::{Blocks, Kind, QUESTION_LEN};
+use pageferry_iwarp::setup::{Enhanced, Invitation, Offer, Ready, Reply, Request, Terms, Verdict};
 use pageferry_iwarp::{
     Atomic, Content, Control, Destination, Frame, Inbound, MAX_FRAME_LEN, MAX_PAYLOAD, Message,
     Outbound, Parsed, Place, Segment, Violation,
@@ -18,7 +18,7 @@ use super::Parser;
 pub(super) const PARSERS: &[Parser] = &[
     Parser {
         check: request,
-        seeds: || terms().map(|terms| Request { terms, offer: true }.encode()).into(),
+        seeds: || terms().map(|terms| Request { terms, offer: Offer::Later }.encode()).into(),
     },
     Parser { check: reply, seeds: replies },
     Parser { check: |bytes| frames(bytes, false), seeds: || vec![conversation(false)] },
@@ -289,14 +289,17 @@ fn introduction(bytes: &[u8]) -> Option<()> {
 }
 
 fn introductions() -> Vec<Vec<u8>> {
-    vec![Introduction { from: Party::new([1; 9], 1), to: Party::new([2; 9], 2) }.encode()]
+    vec![
+        Introduction { from: QueuePairName::new([1; 9], 1), to: QueuePairName::new([2; 9], 2) }
+            .encode(),
+    ]
 }
 
 /// A question and then a list of blocks. Zeros never go outside the block that is asked about.
 fn qemu(bytes: &[u8]) -> Option<()> {
     let (question, list) = bytes.split_at_checked(QUESTION_LEN)?;
     let answer = Blocks::parse(list)?.answer(question)?;
-    assert_eq!(Subject::of(list), Some(Subject::Blocks));
+    assert_eq!(Kind::of(list), Kind::Blocks);
     if let Some((to, len)) = answer.zeros {
         let word =
             |bytes: &[u8], at: usize| u64::from_be_bytes(*bytes[at..].first_chunk().unwrap());

@@ -1,4 +1,4 @@
-//! Lets a program that spins on its completion queue read the first stream in that very call.
+//! Decides when a program that spins on its completion queue reads the first stream in that very call.
 //!
 //! Otherwise each message wakes one of our threads, which takes longer than its whole way here.
 //! While the program reads, our thread does not listen. It only looks up every millisecond, and
@@ -9,16 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use super::{FIRST, Link};
-use crate::soft::fault::{Fault, Outcome};
+use crate::soft::quota::{Quota, Share};
 use crate::soft::reactor;
-use crate::soft::tally::{Quota, Share};
 
-const CHECK_EVERY: Duration = Duration::from_millis(1);
-/// Messages in a row that make a dialogue. Each spell that is not worth its last, unattended
-/// millisecond doubles them.
-const FEWEST_MESSAGES: u32 = 32;
-const MOST_MESSAGES: u32 = 1 << 20;
+const CHECK_INTERVAL: Duration = Duration::from_millis(1);
+/// How many messages in a row make a dialogue. A period of assistance that is shorter than
+/// [`WORTHWHILE`] has not paid for its last, unattended millisecond, and doubles that number.
+const MESSAGES_IN_DIALOGUE: u32 = 32;
 const WORTHWHILE: Duration = Duration::from_millis(50);
 
 /// More threads than this cannot be spinning, and a poll of many queues must stay cheap.
@@ -45,6 +42,22 @@ impl Assistance {
         self.last_was_one_sided.store(true, Relaxed);
     }
 
+    pub(super) fn note_poll(&self) {
+        self.polled.store(true, Relaxed);
+    }
+
+    pub(super) fn is_welcome(&self) -> bool {
+        self.welcome.load(Acquire)
+    }
+
+    pub(super) fn is_in_dialogue(&self) -> bool {
+        self.messages() > 0
+    }
+
+    pub(super) fn stop(&self) {
+        self.welcome.store(false, Release);
+    }
+
     fn messages(&self) -> u32 {
         if self.last_was_one_sided.load(Relaxed) {
             self.messages.store(0, Relaxed);
@@ -53,79 +66,58 @@ impl Assistance {
     }
 }
 
-impl Link {
-    pub(in crate::soft) fn welcomes_assistance(&self) -> bool {
-        self.assistance.welcome.load(Acquire)
-    }
-
-    /// Reads what has arrived. The caller holds no lock.
-    pub(in crate::soft) fn assist(&self) {
-        self.assistance.polled.store(true, Relaxed);
-        if !self.read_for_task(FIRST) || self.assistance.messages() == 0 {
-            self.end_assistance();
-        }
-        if self.needs_kick() {
-            self.kick();
-        }
-    }
-
-    pub(in crate::soft) fn end_assistance(&self) {
-        self.assistance.welcome.store(false, Release);
-        self.first_task().wake();
-    }
-}
-
-/// The first stream's task decides when the program reads in its place.
+/// The first stream's task keeps this.
 pub(super) struct Supervisor {
     messages_wanted: u32,
-    spell: Option<Spell>,
-}
-
-struct Spell {
-    began: Instant,
-    next_check: Instant,
-    _share: Share,
+    /// While the program reads: since when, and when to check on it next.
+    period: Option<(Instant, Instant, Share)>,
 }
 
 impl Supervisor {
     pub(super) fn new() -> Self {
-        Self { messages_wanted: FEWEST_MESSAGES, spell: None }
+        Self { messages_wanted: MESSAGES_IN_DIALOGUE, period: None }
     }
 
-    pub(super) fn review(&mut self, link: &Arc<Link>, now: Instant) -> Outcome {
-        let (assistance, lane) = (&link.assistance, &link.lanes[FIRST]);
+    /// When to review next, if the program is reading.
+    pub(super) fn next_check(&self) -> Option<Instant> {
+        self.period.as_ref().map(|&(_, next_check, _)| next_check)
+    }
+
+    /// Returns whether a period has begun or ended. `invite` asks the completion queues to read.
+    pub(super) fn review(
+        &mut self,
+        assistance: &Assistance,
+        now: Instant,
+        is_closing: bool,
+        invite: impl FnOnce() -> bool,
+    ) -> bool {
         let messages = assistance.messages();
-        match &mut self.spell {
-            None if messages < self.messages_wanted => return Ok(()),
+        match &mut self.period {
+            None if messages < self.messages_wanted => return false,
             None => {
-                let Some(_share) = ASSISTED.take().ok().filter(|_| link.queues.invite(link)) else {
+                let Some(share) = ASSISTED.take().ok().filter(|_| invite()) else {
                     assistance.messages.store(0, Relaxed);
-                    return Ok(());
+                    return false;
                 };
-                self.spell = Some(Spell { began: now, next_check: now + CHECK_EVERY, _share });
+                self.period = Some((now, now + CHECK_INTERVAL, share));
                 assistance.polled.store(false, Relaxed);
             }
-            Some(spell) => {
-                let is_due = now >= spell.next_check;
-                if messages > 0
-                    && link.welcomes_assistance()
-                    && !link.closing.load(Acquire)
-                    && (!is_due || assistance.polled.swap(false, Relaxed))
-                {
-                    spell.next_check = if is_due { now + CHECK_EVERY } else { spell.next_check };
-                    lane.task.wake_at(spell.next_check);
-                    return Ok(());
+            Some((began, next_check, _)) => {
+                let is_due = now >= *next_check;
+                let is_polled = !is_due || assistance.polled.swap(false, Relaxed);
+                if messages > 0 && assistance.is_welcome() && !is_closing && is_polled {
+                    *next_check = if is_due { now + CHECK_INTERVAL } else { *next_check };
+                    return false;
                 }
-                self.messages_wanted = match now - spell.began >= WORTHWHILE {
-                    true => FEWEST_MESSAGES,
-                    false => MOST_MESSAGES.min(2 * self.messages_wanted),
+                self.messages_wanted = match now - *began >= WORTHWHILE {
+                    true => MESSAGES_IN_DIALOGUE,
+                    false => self.messages_wanted.saturating_mul(2),
                 };
-                self.spell = None;
+                self.period = None;
                 assistance.messages.store(0, Relaxed);
             }
         }
-        assistance.welcome.store(self.spell.is_some(), Release);
-        self.spell.as_ref().inspect(|spell| lane.task.wake_at(spell.next_check));
-        lane.task.heed_input(&lane.stream, self.spell.is_none()).map_err(Fault::socket)
+        assistance.welcome.store(self.period.is_some(), Release);
+        true
     }
 }

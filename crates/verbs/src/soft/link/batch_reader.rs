@@ -1,46 +1,22 @@
 //! Places the batches of one lane, beside the other lanes.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
-use pageferry_iwarp::lane::{Batch, Run, TAIL, WINDOW_KEY};
+use pageferry_iwarp::Violation;
+use pageferry_iwarp::lane::{MIN_BATCH_LEN, Run, TAIL};
 use pageferry_iwarp::order::LaneOrder;
-use pageferry_iwarp::{Refusal, Violation};
 use pageferry_memory::Target;
-use smallvec::SmallVec;
 
-use super::input::{Input, Next};
-use super::unpacker::Unpacker;
-use super::window::Opening;
-use super::{Flow, Link};
+use super::context::{Context, Tail, Tails};
+use super::input::{Input, Next, fill};
 use crate::Access;
 use crate::soft::fault::{Fault, Outcome};
-use crate::soft::keys::{Slice, Slices};
-use crate::soft::stream::Stream;
+use crate::soft::keys::Slice;
+use crate::soft::stages::Decoder;
+use crate::soft::stream::{Flow, Stream};
 
-/// Runs received in one system call.
-const GROUP: usize = 128;
-
-/// The last bytes of a Write, held back until its ticket takes effect.
-pub(super) struct Tail {
-    to: Slice,
-    bytes: [u8; TAIL],
-    /// Whether the byte before it has just been stored, which shows that its page is backed.
-    follows_body: bool,
-}
-
-pub(super) type Tails = SmallVec<[Tail; 1]>;
-
-impl Tail {
-    pub(super) fn store(&self) -> Outcome {
-        let (memory, bytes) = (self.to.lease()?, &self.bytes[..self.to.len]);
-        let stored = match self.follows_body {
-            true => memory.publish_after_receive(self.to.offset, bytes),
-            false => memory.publish(self.to.offset, bytes),
-        };
-        stored.map_err(Fault::memory)
-    }
-}
+const RUNS_IN_SYSTEM_CALL: usize = 128;
 
 /// A run that has been announced and checked.
 struct Due {
@@ -50,7 +26,6 @@ struct Due {
     to: Slice,
     tail: [u8; TAIL],
     arrived: usize,
-    _window: Option<Arc<Opening>>,
 }
 
 impl Due {
@@ -69,11 +44,15 @@ pub(super) struct BatchReader {
     tails: Tails,
     /// Reported together, as all lanes share the sequencer.
     finished: Vec<(u64, Tails)>,
-    unpacker: Unpacker,
+    decoder: Decoder,
+    /// The length of a compressed payload that has yet to arrive whole.
+    packed_len: Option<usize>,
+    /// What it unpacks to, and how much of that has been placed. Empty if the payload is plain.
+    unpacked: (Vec<u8>, usize),
 }
 
 impl BatchReader {
-    pub(super) fn new(index: usize) -> Self {
+    pub(super) fn new(index: usize, decoder: Decoder) -> Self {
         Self {
             index,
             order: LaneOrder::default(),
@@ -81,21 +60,29 @@ impl BatchReader {
             unchecked: VecDeque::new(),
             tails: Tails::new(),
             finished: Vec::new(),
-            unpacker: Unpacker::default(),
+            decoder,
+            packed_len: None,
+            unpacked: Default::default(),
         }
     }
 
     pub(super) fn step(
         &mut self,
-        link: &Link,
+        link: &Context,
         stream: &Stream,
         input: &mut Input,
     ) -> Outcome<Flow> {
         if self.due.is_empty() && self.unchecked.is_empty() {
-            match input.parse(stream, 0, Batch::parse)? {
-                Next::Item(batch) => {
-                    self.unpacker.expect(&batch);
-                    link.expect_reply();
+            match input.parse(stream, 0, |bytes| self.decoder.parse(bytes))? {
+                Next::Item(item) => {
+                    let Some(batch) = self.decoder.open(item, |run| disclose(link, run))? else {
+                        return Ok(Flow::Again);
+                    };
+                    (self.packed_len, self.unpacked.1) = (batch.compressed_len, 0);
+                    self.unpacked
+                        .0
+                        .resize(batch.compressed_len.map_or(0, |_| batch.payload_len()), 0);
+                    link.dispatcher.expect_reply();
                     self.unchecked = batch.runs.into();
                 }
                 Next::Blocked => return Ok(Flow::Blocked),
@@ -115,25 +102,27 @@ impl BatchReader {
                 self.receive(link, stream, input)?
             };
             let Some(arrived) = arrived else { return Ok(Flow::Blocked) };
-            link.signs.worked();
+            link.activity.progressed.raise();
             self.advance(link, arrived)?;
         }
         Ok(Flow::Again)
     }
 
     /// Makes runs due, and returns false if the first has to wait.
-    fn check(&mut self, link: &Link) -> Outcome<bool> {
+    fn check(&mut self, link: &Context) -> Outcome<bool> {
         while let Some(&run) = self.unchecked.front() {
             // A lane may say that it waits only when it has nothing else to do.
             let reach = |needs| match self.due.is_empty() {
                 true => link.reach(self.index, needs),
                 false => needs <= link.effective(),
             };
-            if run.to.key == WINDOW_KEY && !reach(run.after) {
-                break;
-            }
-            match resolve(link, &run) {
-                Ok((targets, window)) => self.admit(link, run, targets, window)?,
+            match link.queues.resolve(run.to, run.len, Access::REMOTE_WRITE) {
+                Ok(to) => {
+                    let by_address = self.order.admit(&run, link.effective())?;
+                    let needs =
+                        if link.queues.keys.has_aliases() { run.ticket } else { by_address };
+                    self.due.push_back(Due { run, needs, to, tail: [0; TAIL], arrived: 0 });
+                }
                 // It fails the connection only when all before it has taken effect.
                 Err(refusal) if reach(run.ticket) => return Err(Violation::Write(refusal).into()),
                 Err(_) => break,
@@ -143,37 +132,17 @@ impl BatchReader {
         Ok(!self.due.is_empty())
     }
 
-    fn admit(
-        &mut self,
-        link: &Link,
-        run: Run,
-        targets: Slices,
-        window: Option<Arc<Opening>>,
-    ) -> Outcome {
-        let by_address = self.order.admit(&run, link.effective())?;
-        let needs = if link.queues.keys.has_aliases() { run.ticket } else { by_address };
-        let held = if window.is_some() { 0 } else { run.held };
-        let mut left = run.len;
-        for to in targets {
-            left -= to.len;
-            let run = Run { len: to.len, held, last: run.last && left == 0, ..run };
-            let _window = window.clone();
-            self.due.push_back(Due { run, needs, to, tail: [0; TAIL], arrived: 0, _window });
-        }
-        Ok(())
-    }
-
     /// Receives into all the runs at the front that have payload and may start.
     fn receive(
         &mut self,
-        link: &Link,
+        link: &Context,
         stream: &Stream,
         input: &mut Input,
     ) -> Outcome<Option<usize>> {
         let effective = link.effective();
         let startable = |due: &&mut Due| !due.run.zero && due.needs <= effective;
         let mut group = Vec::new();
-        for due in self.due.iter_mut().take(GROUP).take_while(startable) {
+        for due in self.due.iter_mut().take(RUNS_IN_SYSTEM_CALL).take_while(startable) {
             let body = due.body();
             let Due { to, tail, arrived, run, .. } = due;
             let (to, arrived) = (&*to, *arrived);
@@ -182,14 +151,28 @@ impl BatchReader {
         }
         let mut targets = Vec::with_capacity(2 * group.len() + 1);
         for (memory, (offset, len), tail) in &mut group {
-            targets.extend(memory.targets(*offset, *len).ok_or_else(super::read_only)?);
+            targets.extend(memory.targets(*offset, *len).ok_or_else(Fault::read_only)?);
             targets.push(Target::from(&mut **tail));
         }
-        self.unpacker.place(stream, input, targets)
+        let (plain, placed_before) = &mut self.unpacked;
+        if plain.is_empty() {
+            return input.place(stream, targets, MIN_BATCH_LEN);
+        }
+        if let Some(len) = self.packed_len {
+            if !input.gather(stream, len, MIN_BATCH_LEN)? {
+                return Ok(None);
+            }
+            self.decoder.unpack(&input.buffered()[..len], plain)?;
+            input.consume(len);
+            self.packed_len = None;
+        }
+        let placed = fill(&mut targets, &plain[*placed_before..])?;
+        *placed_before += placed;
+        Ok(Some(placed))
     }
 
     /// Accounts for `arrived` bytes of the runs at the front, and finishes the pieces that they end.
-    fn advance(&mut self, link: &Link, mut arrived: usize) -> Outcome {
+    fn advance(&mut self, link: &Context, mut arrived: usize) -> Outcome {
         while arrived > 0
             && let Some(due) = self.due.front_mut()
         {
@@ -212,11 +195,12 @@ impl BatchReader {
     }
 }
 
-fn resolve(link: &Link, run: &Run) -> Result<(Slices, Option<Arc<Opening>>), Refusal> {
-    match run.to.key {
-        WINDOW_KEY => link.window.resolve(run).map(|(targets, window)| (targets, Some(window))),
-        _ => Ok(([link.queues.resolve(run.to, run.len, Access::REMOTE_WRITE)?].into(), None)),
-    }
+/// The target of `run`, if the peer may learn its digests. Through an alias, another lane could
+/// change it after that.
+fn disclose(link: &Context, run: &Run) -> Option<Slice> {
+    let queues = &link.queues;
+    let may_learn = queues.is_migration_target.load(SeqCst) && !queues.keys.has_aliases();
+    queues.resolve(run.to, run.len, Access::REMOTE_WRITE).ok().filter(|_| may_learn)
 }
 
 /// Clears the body of a zero run, and returns the run's length.

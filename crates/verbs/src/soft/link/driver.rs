@@ -1,133 +1,42 @@
-//! The task of each stream, and how a link ends.
+//! The task of each stream.
 //!
 //! Closing lets go of the program's memory, sends what has completed, half-closes every stream and
 //! reads each to its end: closing a socket with unread input would reset it and lose data.
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use pageferry_iwarp::Control;
 
 use super::assist::Supervisor;
-use super::kick::MAX_HOLD;
-use super::watchdog::{Situation, Watchdog};
-use super::{BATCHES_IN_TURN, FIRST, Flow, Link, exit};
+use super::exit;
+use super::reader::BATCHES_IN_TURN;
+use super::streams::Link;
 use crate::ConnectionError;
-use crate::ConnectionEvent;
-use crate::backend::Handler;
+use crate::soft::core::{Core, FIRST_STREAM, Observation, Step, Watchdog};
+use crate::soft::counters::Counter;
+use crate::soft::dispatch::MAX_HOLD;
 use crate::soft::fault::Fault;
+use crate::soft::quirks::DISCONNECT_LINGERS;
+use crate::soft::stream::Flow;
 
-/// How long the peer's disconnect is kept from a program that has not polled its last receive.
-/// QEMU fails a migration whose disconnect it happens to notice first.
-const LINGER: Duration = Duration::from_millis(200);
-
-pub(super) struct Ending {
-    /// Taken when the end is reported.
-    handler: Option<Handler<ConnectionEvent>>,
-    /// The first one counts.
-    fault: Option<Fault>,
-    /// The peer's Terminate, which counts once its lanes have been placed.
-    last_word: Option<Fault>,
-    exiting: bool,
-    streams_left: usize,
-}
-
-impl Ending {
-    pub(super) fn new(handler: Handler<ConnectionEvent>, streams: usize) -> Self {
-        Self {
-            handler: Some(handler),
-            fault: None,
-            last_word: None,
-            exiting: false,
-            streams_left: streams,
-        }
-    }
-}
-
-impl Link {
-    /// Has the link fail soon. Safe under any lock.
-    pub(in crate::soft) fn raise(&self, fault: Fault) {
-        self.ending.lock().fault.get_or_insert(fault);
-        self.sound_alert();
-    }
-
-    /// The peer has ended the first stream with `fault`. Writes that completed there before it may
-    /// still be on the lanes.
-    pub(super) fn note_last_word(&self, fault: Fault) {
-        self.ending.lock().last_word = Some(fault);
-    }
-
-    /// Has the link close soon, and returns how long that may take.
-    pub(super) fn leave(&self) -> Duration {
-        self.ending.lock().exiting = true;
-        self.sound_alert();
-        self.queues.device.config.patience() * 2
-    }
-
-    /// Once this returns, the link touches neither the program's memory nor its queues. Returns
-    /// the link's first fault. The caller holds no lock.
-    pub(in crate::soft) fn close(&self, fault: Option<Fault>) -> Option<Fault> {
-        let fault = {
-            let mut ending = self.ending.lock();
-            // It explains a write that fails because the peer has gone.
-            ending.fault = ending.last_word.take().or(ending.fault.take()).or(fault);
-            ending.fault.clone()
-        };
-        self.closing.store(true, Release);
-        self.lanes.iter().for_each(|lane| drop(lane.reader.lock()));
-        let mut writers: Vec<_> = self.lanes.iter().map(|lane| lane.writer.lock()).collect();
-        let oldest_incomplete = self.queues.oldest_incomplete();
-        let tell = fault.as_ref().and_then(|fault| fault.tell);
-        let mut drains = fault.is_none() || tell.is_some();
-        for (writer, lane) in writers.iter_mut().zip(&self.lanes) {
-            drains &= writer.close(lane, oldest_incomplete, tell);
-        }
-        drop(writers);
-        self.aborted.fetch_or(!drains, AcqRel);
-        self.lanes.iter().for_each(|lane| lane.task.wake());
-        fault
-    }
-
-    /// Ends the link from one of its own tasks, and tells the program at once.
-    fn end(&self, fault: Option<Fault>) {
-        // Two lanes can fault at once, and the second must not cut the first one's Terminate off.
-        if self.closing.load(Acquire) && fault.as_ref().is_some_and(|fault| fault.tell.is_none()) {
-            self.close(fault.clone());
-            self.aborted.store(true, Release);
-            self.lanes.iter().for_each(|lane| lane.task.wake());
-        }
-        self.queues.end(self.life, fault.as_ref());
-        self.report_end();
-    }
-
-    fn report_end(&self) {
-        let mut ending = self.ending.lock();
-        let (handler, error) =
-            (ending.handler.take(), ending.fault.as_ref().map(|fault| fault.error.clone()));
-        drop(ending);
-        handler.inspect(|handler| handler(ConnectionEvent::Ended(error)));
-    }
-}
-
-pub(super) fn start(link: &Arc<Link>) {
-    for (index, lane) in link.lanes.iter().enumerate() {
-        let watchdog = Watchdog::new(link.queues.device.config.patience(), link.terms.peer_timeout);
-        let mut driver = Driver {
-            link: link.clone(),
-            index,
-            watchdog,
-            supervisor: Supervisor::new(),
-            holds_until: None,
-            lingers_until: None,
-            finished: false,
-        };
-        lane.task.start(async move {
-            let lane = &driver.link.lanes[index];
-            if let Err(error) = lane.task.watch(&lane.stream) {
-                driver.link.end(Some(Fault::socket(error)));
+pub(in crate::soft) fn start(link: &Arc<Link>) {
+    exit::opened(link);
+    let running = Arc::new(AtomicUsize::new(link.streams.len()));
+    for index in 0..link.streams.len() {
+        let keeper = (index == FIRST_STREAM).then(|| Timekeeper::new(link));
+        let mut driver =
+            Driver { link: link.clone(), index, keeper, running: running.clone(), finished: false };
+        link.context.dispatcher.task(index).start(async move {
+            let link = &driver.link;
+            if let Err(error) =
+                link.context.dispatcher.task(index).watch(&link.streams[index].stream)
+            {
+                link.end(Some(Fault::socket(error)));
             }
             poll_fn(|_| driver.turn()).await;
         });
@@ -137,135 +46,160 @@ pub(super) fn start(link: &Arc<Link>) {
 struct Driver {
     link: Arc<Link>,
     index: usize,
-    /// Only the first stream's task uses these four.
-    supervisor: Supervisor,
-    watchdog: Watchdog,
-    holds_until: Option<Instant>,
-    lingers_until: Option<Instant>,
+    keeper: Option<Timekeeper>,
+    /// How many of the link's drivers are left.
+    running: Arc<AtomicUsize>,
     finished: bool,
 }
 
 impl Driver {
     fn turn(&mut self) -> Poll<()> {
-        if self.link.aborted.load(Acquire) {
+        let (link, dispatcher) = (&self.link, &self.link.context.dispatcher);
+        if link.aborted.load(Acquire) {
             self.finished = true;
             return Poll::Ready(());
         }
-        let read = self.link.read(self.index).unwrap_or_else(|fault| {
-            self.link.end(Some(fault));
+        let read = link.read(self.index).unwrap_or_else(|fault| {
+            link.end(Some(fault));
             Flow::Again
         });
-        if self.index == FIRST {
-            // Input comes first: it may explain a failed write, or be the last that the peer sent.
-            self.attend(read);
+        // Input comes first: it may explain a failed write, or be the last that the peer sent.
+        if let Some(keeper) = &mut self.keeper {
+            keeper.attend(link, read);
         }
-        let written = self.write();
-        let link = &self.link;
-        if link.needs_kick() {
+        dispatcher.note_awake(self.index);
+        let mut steps = (0..BATCHES_IN_TURN).map(|_| link.write(self.index));
+        let written = steps.find(|&flow| flow != Flow::Again).unwrap_or(Flow::Again);
+        if dispatcher.needs_kick() {
             link.kick();
         }
         if read == Flow::Again || written == Flow::Again {
-            link.lanes[self.index].task.wake();
+            dispatcher.task(self.index).wake();
         }
         // The first stream's task stays to the last, as it keeps the deadlines.
-        let may_go = || self.index != FIRST || link.ending.lock().streams_left == 1;
+        let may_go = self.keeper.is_none() || self.running.load(Acquire) == 1;
         self.finished =
-            read == Flow::Done && written == Flow::Done && link.closing.load(Acquire) && may_go();
+            read == Flow::Done && written == Flow::Done && link.closing.load(Acquire) && may_go;
         if self.finished { Poll::Ready(()) } else { Poll::Pending }
-    }
-
-    fn write(&self) -> Flow {
-        let (link, lane) = (&*self.link, &self.link.lanes[self.index]);
-        link.forget_kick(self.index);
-        let mut steps = (0..BATCHES_IN_TURN).map(|_| lane.writer.lock().step(link, lane));
-        steps.find(|&flow| flow != Flow::Again).unwrap_or(Flow::Again)
-    }
-
-    /// Looks after the whole link.
-    fn attend(&mut self, read: Flow) {
-        let now = Instant::now();
-        if (read != Flow::Again || now >= self.watchdog.next_tick)
-            && self.link.alert.swap(false, AcqRel)
-            || self.lingers_until.is_some()
-        {
-            self.look_for_end(now);
-        }
-        if now >= self.watchdog.next_tick {
-            self.tick(now);
-        }
-        if let Err(fault) = self.supervisor.review(&self.link, now) {
-            self.link.raise(fault);
-        }
-        if self.link.is_holding() && now >= *self.holds_until.get_or_insert(now + MAX_HOLD) {
-            self.holds_until = None;
-            self.link.stop_holding();
-        }
-        self.link.first_task().wake_at(self.holds_until.unwrap_or(self.watchdog.next_tick));
-    }
-
-    fn look_for_end(&mut self, now: Instant) {
-        let link = &*self.link;
-        let (fault, exiting) = {
-            let ending = link.ending.lock();
-            (ending.fault.clone(), ending.exiting)
-        };
-        let outcome = link.sequencer.lock().outcome();
-        let lingers_until = self.lingers_until.take().unwrap_or(now + LINGER);
-        match (fault, outcome) {
-            // A fault that is told to the peer is drained like a disconnect.
-            (Some(fault), _) if fault.tell.is_some() && link.closing.load(Acquire) => {
-                link.report_end()
-            }
-            (Some(fault), _) => link.end(Some(fault)),
-            _ if link.closing.load(Acquire) => {}
-            _ if exiting => link.queues.end(link.life, None),
-            (None, Some(Err(violation))) => link.end(Some(violation.into())),
-            (None, Some(Ok(()))) if now < lingers_until && link.queues.has_unpolled_receives() => {
-                self.lingers_until = Some(lingers_until);
-                link.first_task().wake_at(now + LINGER / 100);
-            }
-            (None, Some(Ok(()))) => link.end(None),
-            (None, None) => {}
-        }
-    }
-
-    fn tick(&mut self, now: Instant) {
-        let link = &*self.link;
-        let situation = Situation {
-            must_answer: link.terms.extended
-                || link.lanes[FIRST].stream.is_unacknowledged_for(self.watchdog.period),
-            expecting: link.signs.peer_tickets() > link.effective()
-                || link.sequencer.lock().is_expecting(),
-            hung_up: link.first_task().saw_hangup(),
-            closing: link.closing.load(Acquire),
-        };
-        if self.watchdog.tick(now, &link.signs, situation) {
-            link.end(Some(ConnectionError::Stalled(self.watchdog.timeout).into()));
-        } else if link.terms.extended && !situation.closing && link.controls.lock().is_empty() {
-            link.say(Control::Heartbeat { tickets: link.tickets.load(Relaxed) });
-        }
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let link = &self.link;
+        let (link, dispatcher) = (&self.link, &self.link.context.dispatcher);
         if !self.finished {
             link.end(Some(ConnectionError::Local("an internal error in pageferry".into()).into()));
         }
         // A forked child may hold the socket too, which would keep it open and watched.
-        let lane = &link.lanes[self.index];
-        let _ = lane.task.unwatch(&lane.stream);
-        let _ = lane.stream.socket().shutdown(std::net::Shutdown::Both);
-        let mut ending = link.ending.lock();
-        ending.streams_left -= 1;
-        let was_last = ending.streams_left == 0;
-        drop(ending);
-        if was_last {
+        let stream = &link.streams[self.index].stream;
+        let _ = dispatcher.task(self.index).unwatch(stream);
+        let _ = stream.socket().shutdown(std::net::Shutdown::Both);
+        if self.running.fetch_sub(1, AcqRel) == 1 {
             link.end(None);
+            tracing::debug!("a connection has ended:{}", dispatcher.counters);
             exit::closed(link);
         } else {
-            link.first_task().wake();
+            dispatcher.task(FIRST_STREAM).wake();
+        }
+    }
+}
+
+/// The timers of a whole link, which the first stream's task keeps.
+struct Timekeeper {
+    supervisor: Supervisor,
+    watchdog: Watchdog,
+    watchdog_at: Instant,
+    holds_until: Option<Instant>,
+    qemu_at: Option<Instant>,
+    is_lingering: bool,
+}
+
+impl Timekeeper {
+    fn new(link: &Link) -> Self {
+        let watchdog =
+            Watchdog::new(link.context.queues.device.config.patience(), link.peer_timeout);
+        let (supervisor, watchdog_at) = (Supervisor::new(), Instant::now() + watchdog.period);
+        Self {
+            supervisor,
+            watchdog,
+            watchdog_at,
+            holds_until: None,
+            qemu_at: None,
+            is_lingering: false,
+        }
+    }
+
+    fn attend(&mut self, link: &Arc<Link>, read: Flow) {
+        let (now, context) = (Instant::now(), &link.context);
+        let (dispatcher, task) = (&context.dispatcher, context.dispatcher.task(FIRST_STREAM));
+        if (read != Flow::Again || now >= self.watchdog_at) && dispatcher.take_alert()
+            || self.is_lingering
+        {
+            self.look_for_end(link, now);
+        }
+        if now >= self.watchdog_at {
+            self.watchdog_at = now + self.watchdog.period;
+            self.check_peer(link);
+        }
+        let is_closing = link.closing.load(Acquire);
+        if self.supervisor.review(&context.assistance, now, is_closing, || link.invite_polls()) {
+            let is_assisted = self.supervisor.next_check().is_some();
+            dispatcher.counters.add(Counter::AssistedPeriods, is_assisted.into());
+            if let Err(error) = task.heed_input(&link.streams[FIRST_STREAM].stream, !is_assisted) {
+                dispatcher.raise(Fault::socket(error));
+            }
+        }
+        if dispatcher.is_holding() && now >= *self.holds_until.get_or_insert(now + MAX_HOLD) {
+            self.holds_until = None;
+            dispatcher.stop_holding();
+        }
+        if self.qemu_at.is_none_or(|at| now >= at) {
+            self.qemu_at =
+                (!is_closing).then(|| context.queues.tick(now, || link.reading())).flatten();
+        }
+        let lingers_until = self.is_lingering.then(|| now + DISCONNECT_LINGERS / 100);
+        let alarms = [self.holds_until, self.qemu_at, lingers_until, self.supervisor.next_check()];
+        task.wake_at(alarms.into_iter().flatten().fold(self.watchdog_at, Instant::min));
+    }
+
+    fn look_for_end(&mut self, link: &Link, now: Instant) {
+        let context = &link.context;
+        let inbound = context.sequencer.lock().outcome();
+        let needs_linger = context.terms.confirms_writes || context.queues.is_qemus();
+        let is_behind = needs_linger && context.queues.receives.has_entries();
+        let linger = if is_behind { DISCONNECT_LINGERS } else { Duration::ZERO };
+        let step = context.dispatcher.shutdown.lock().poll(now, inbound, linger);
+        self.is_lingering = matches!(step, Step::Linger);
+        match step {
+            Step::Nothing | Step::Linger => {}
+            Step::Drain => link.drain(None),
+            Step::End(fault) => link.end(fault),
+        }
+    }
+
+    fn check_peer(&mut self, link: &Link) {
+        let (context, dispatcher) = (&link.context, &link.context.dispatcher);
+        let (activity, has_heartbeats) = (&context.activity, context.terms.version > 0);
+        let seen = Observation {
+            heard: activity.heard.take(),
+            progressed: activity.progressed.take(),
+            wrote: activity.wrote.take(),
+            awaits_receive: activity.awaits_receive.load(Relaxed),
+            must_answer: has_heartbeats
+                || link.streams[FIRST_STREAM]
+                    .stream
+                    .info()
+                    .is_unacknowledged_for(self.watchdog.period),
+            expecting: activity.peer_tickets.load(Relaxed) > context.effective()
+                || context.sequencer.lock().is_expecting(),
+            hung_up: dispatcher.task(FIRST_STREAM).saw_hangup(),
+            closing: link.closing.load(Acquire),
+        };
+        if self.watchdog.tick(seen) {
+            link.end(Some(ConnectionError::Stalled(self.watchdog.timeout).into()));
+        } else if has_heartbeats && !seen.closing && dispatcher.controls.lock().is_empty() {
+            let tickets = context.queues.with_core(Core::tickets);
+            dispatcher.send_control(Control::Heartbeat { tickets });
         }
     }
 }

@@ -7,7 +7,8 @@ use std::sync::{Arc, Once, Weak};
 use pageferry_memory::PerProcess;
 use parking_lot::{Condvar, Mutex};
 
-use super::Link;
+use super::streams::Link;
+use crate::soft::core::FIRST_STREAM;
 
 /// The open links by their first task, and the signal that one has closed.
 static OPEN: PerProcess<(Mutex<Links>, Condvar)> = PerProcess::new();
@@ -17,12 +18,15 @@ pub(super) fn opened(link: &Arc<Link>) {
     static HOOK: Once = Once::new();
     // SAFETY: `drain` is a function without arguments that lives as long as this code is loaded.
     HOOK.call_once(|| _ = unsafe { libc::atexit(drain) });
-    OPEN.get().0.lock().insert(link.first_task().id(), Arc::downgrade(link));
+    OPEN.get()
+        .0
+        .lock()
+        .insert(link.context.dispatcher.task(FIRST_STREAM).id(), Arc::downgrade(link));
 }
 
 pub(super) fn closed(link: &Link) {
     let (open, closed) = OPEN.get();
-    open.lock().remove(&link.first_task().id());
+    open.lock().remove(&link.context.dispatcher.task(FIRST_STREAM).id());
     closed.notify_all();
 }
 

@@ -1,26 +1,29 @@
 //! Acts on the frames of the first stream, strictly in order.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use pageferry_iwarp::lane::TAIL;
 use pageferry_iwarp::{
-    Atomic, Content, Control, Destination, Frame, Inbound, Long, Message, Place, Segment,
-    Termination, Violation,
+    Atomic, Content, Control, Destination, Frame, Inbound, Message, Place, Segment, Termination,
+    Violation,
 };
 
+use super::context::{Context, Tails};
 use super::input::{Input, Next};
-use super::outbox::{Cargo, Errand};
-use super::{FIRST, Flow, Link, Tails};
+use crate::soft::core::{Answer, Core, Delivery, FIRST_STREAM, Job, Local, Transfer};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::keys::{Slices, cut, publish};
-use crate::soft::queues::{Answer, Delivery};
-use crate::soft::stream::Stream;
+use crate::soft::quirks::PERFTEST_CREDIT_BYTES;
+use crate::soft::shared::MAX_READS;
+use crate::soft::stream::{Flow, Stream};
 use crate::{Access, Completed, ConnectionError, Status};
 
 /// Payload from this length on goes straight from the socket to its place.
-const DIRECT: usize = 8 << 10;
+const MIN_DIRECT_BYTES: usize = 8 << 10;
 /// Bytes read ahead among short frames, to take many in one system call.
-const AHEAD_OF_SHORT: usize = 32 << 10;
-/// And behind a long one: enough for the short frame that ends a 64 KiB message.
-const AHEAD_OF_LONG: usize = 1 << 10;
+const READ_AHEAD_OF_SHORT_BYTES: usize = 32 << 10;
+/// Bytes read ahead behind a long frame: enough for the short frame that ends a 64 KiB message.
+const READ_AHEAD_OF_LONG_BYTES: usize = 1 << 10;
 
 pub(super) struct FrameReader {
     inbound: Inbound,
@@ -46,14 +49,15 @@ struct Placing {
 
 impl FrameReader {
     pub(super) fn new(inbound: Inbound) -> Self {
-        Self { inbound, state: State::Between, ahead: AHEAD_OF_LONG, was_long: false }
+        Self { inbound, state: State::Between, ahead: READ_AHEAD_OF_LONG_BYTES, was_long: false }
     }
 
     pub(super) fn step(
         &mut self,
-        link: &Link,
+        link: &Context,
         stream: &Stream,
         input: &mut Input,
+        await_writers: &dyn Fn(),
     ) -> Outcome<Flow> {
         if matches!(self.state, State::Between) {
             match input.parse(stream, self.ahead, |bytes| self.inbound.parse(bytes))? {
@@ -63,7 +67,7 @@ impl FrameReader {
             }
         }
         if let State::Parsed(frame) = self.state {
-            match self.begin(link, frame)? {
+            match self.begin(link, frame, await_writers)? {
                 Some(_) if matches!(frame.content, Content::Message(Message::Terminate(_))) => {
                     return Ok(Flow::Done);
                 }
@@ -78,22 +82,27 @@ impl FrameReader {
             if !placing.place(link, stream, input, self.ahead)? {
                 return Ok(Flow::Blocked);
             }
-            placing.conclude(link)?;
+            placing.conclude(link, await_writers)?;
             self.state = State::Between;
         }
         Ok(Flow::Again)
     }
 
     /// The state that follows a frame's header, or `None` if the frame has to wait.
-    fn begin(&mut self, link: &Link, Frame { content, ticket }: Frame) -> Outcome<Option<State>> {
-        if ticket.is_some_and(|ticket| !link.reach(FIRST, ticket)) {
+    fn begin(
+        &mut self,
+        link: &Context,
+        Frame { content, ticket }: Frame,
+        await_writers: &dyn Fn(),
+    ) -> Outcome<Option<State>> {
+        if ticket.is_some_and(|ticket| !link.reach(FIRST_STREAM, ticket)) {
             return Ok(None);
         }
-        link.expect_reply();
+        link.dispatcher.expect_reply();
         let (segment, trailer) = match content {
             Content::Segment(segment, trailer) => (segment, trailer),
             Content::Message(message) => {
-                if !act(link, message)? {
+                if !act(link, message, await_writers)? {
                     return Ok(None);
                 }
                 finish(link, ticket)?;
@@ -107,13 +116,15 @@ impl FrameReader {
                 [link.queues.resolve(to, len, Access::REMOTE_WRITE).map_err(Violation::Write)?]
                     .into(),
             ),
-            Destination::Response(to) => {
-                Some(link.queues.answer_buffer(Answer::Read { to, len, last })?)
-            }
+            Destination::Response(to) => Some(answer_buffer(link, Answer::Read { to, len, last })?),
             Destination::Receive { offset, .. } => receive_buffer(link, offset, len)?,
         };
-        let is_long = len >= DIRECT;
-        self.ahead = if is_long || self.was_long { AHEAD_OF_LONG } else { AHEAD_OF_SHORT };
+        let is_long = len >= MIN_DIRECT_BYTES;
+        self.ahead = if is_long || self.was_long {
+            READ_AHEAD_OF_LONG_BYTES
+        } else {
+            READ_AHEAD_OF_SHORT_BYTES
+        };
         self.was_long = is_long;
         Ok(target
             .map(|target| State::Placing(Placing { segment, trailer, ticket, target, placed: 0 })))
@@ -124,14 +135,14 @@ impl Placing {
     /// Returns whether the whole frame has been used.
     fn place(
         &mut self,
-        link: &Link,
+        link: &Context,
         stream: &Stream,
         input: &mut Input,
         ahead: usize,
     ) -> Outcome<bool> {
         let Segment { len, last, .. } = self.segment;
         // The kernel's copy may store in any order, so a message's last bytes are stored by us.
-        let body = if len < DIRECT {
+        let body = if len < MIN_DIRECT_BYTES {
             0
         } else if last {
             len - TAIL
@@ -144,11 +155,11 @@ impl Placing {
             let mut targets = Vec::with_capacity(2);
             for (slice, memory) in slices.iter().zip(&leases) {
                 targets
-                    .extend(memory.targets(slice.offset, slice.len).ok_or_else(super::read_only)?);
+                    .extend(memory.targets(slice.offset, slice.len).ok_or_else(Fault::read_only)?);
             }
             let Some(placed) = input.place(stream, targets, ahead)? else { return Ok(false) };
             self.placed += placed;
-            link.signs.worked();
+            link.activity.progressed.raise();
         }
         let rest = len - body;
         if !input.gather(stream, rest + self.trailer, ahead)? {
@@ -156,47 +167,47 @@ impl Placing {
         }
         publish(cut(&self.target, body..len), &input.buffered()[..rest])?;
         input.consume(rest + self.trailer);
-        link.signs.worked();
+        link.activity.progressed.raise();
         Ok(true)
     }
 
-    fn conclude(&self, link: &Link) -> Outcome {
+    fn conclude(&self, link: &Context, await_writers: &dyn Fn()) -> Outcome {
         let Segment { destination, len, last: true } = self.segment else { return Ok(()) };
         match destination {
             Destination::Write(_) => {
                 link.assistance.note_one_sided();
-                link.queues.written(len);
+                if len == PERFTEST_CREDIT_BYTES {
+                    link.queues.requests.nudge();
+                }
             }
             Destination::Response(_) => answered(link)?,
             Destination::Receive { offset, solicited, immediate } => {
                 deliver(
                     link,
                     Delivery { kind: Completed::Receive, len: offset + len, immediate, solicited },
-                )?;
+                    await_writers,
+                );
             }
         }
         finish(link, self.ticket)
     }
 }
 
-fn finish(link: &Link, ticket: Option<u64>) -> Outcome {
+fn finish(link: &Context, ticket: Option<u64>) -> Outcome {
     ticket.map_or(Ok(()), |ticket| link.finish([(ticket, Tails::new())]))
 }
 
 /// Returns false if the message has to wait for a receive.
-fn act(link: &Link, message: Message) -> Outcome<bool> {
+fn act(link: &Context, message: Message, await_writers: &dyn Fn()) -> Outcome<bool> {
     match message {
         Message::Read { sink, len, source } => serve_read(link, sink, len as usize, source)?,
         Message::Atomic { id, at, operation } => {
             link.assistance.note_one_sided();
             let result = Message::AtomicResult { id, old: apply(link, at, operation)? };
-            link.answer(Errand::Message(result), Cargo::Inline(&[]))?;
+            answer(link, Transfer::Message(result), Slices::new(), 0)?;
         }
         Message::AtomicResult { id, old } => {
-            publish(
-                link.queues.answer_buffer(Answer::Atomic { id })?.into_iter(),
-                &old.to_ne_bytes(),
-            )?;
+            publish(answer_buffer(link, Answer::Atomic { id })?.into_iter(), &old.to_ne_bytes())?;
             answered(link)?;
         }
         Message::Immediate { value, len, solicited } => {
@@ -204,28 +215,18 @@ fn act(link: &Link, message: Message) -> Outcome<bool> {
                 return Ok(false);
             }
             let (kind, len) = (Completed::ReceiveWrite, len as usize);
-            deliver(link, Delivery { kind, len, immediate: Some(value), solicited })?;
+            deliver(link, Delivery { kind, len, immediate: Some(value), solicited }, await_writers);
         }
-        Message::Control(Control::Open { kind, len }) => {
-            let len = len as usize;
-            let buffer = match kind {
-                Long::Send => receive_buffer(link, 0, len)?,
-                Long::Answer => Some(link.queues.answer_buffer(Answer::whole_read(len))?),
-            };
-            let Some(buffer) = buffer else { return Ok(false) };
-            link.window.open(kind, buffer, len)?;
+        Message::Terminate(cause) => {
+            let fault = terminated(link, cause);
+            link.dispatcher.shutdown.lock().note_last_word(fault);
         }
-        Message::Control(Control::Close { solicited, immediate }) => match link.window.close()? {
-            (Long::Send, len) => {
-                deliver(link, Delivery { kind: Completed::Receive, len, immediate, solicited })?
-            }
-            (Long::Answer, _) => answered(link)?,
-        },
-        Message::Terminate(cause) => link.note_last_word(terminated(link, cause)),
-        Message::Control(Control::Heartbeat { tickets }) => link.signs.peer_has_issued(tickets),
+        Message::Control(Control::Heartbeat { tickets }) => {
+            link.activity.peer_tickets.store(tickets, Relaxed)
+        }
         Message::Control(Control::Fence { .. } | Control::SendImmediate(_)) => {}
         Message::Control(control @ (Control::Credit(_) | Control::Want)) => {
-            link.queues.control(control)?
+            link.queues.with_core(|core| core.handle_control(control));
         }
         Message::Control(Control::Hello { .. } | Control::Welcome { .. }) => {
             return Err(Violation::Opcode.into());
@@ -234,38 +235,49 @@ fn act(link: &Link, message: Message) -> Outcome<bool> {
     Ok(true)
 }
 
-fn receive_buffer(link: &Link, offset: usize, len: usize) -> Outcome<Option<Slices>> {
-    let buffer = link.queues.receive_buffer(offset, len)?;
-    link.signs.set_starved(buffer.is_none());
+fn receive_buffer(link: &Context, offset: usize, len: usize) -> Outcome<Option<Slices>> {
+    let buffer = link.queues.receive_buffer(offset, len, &link.dispatcher)?;
+    link.activity.awaits_receive.store(buffer.is_none(), Relaxed);
     Ok(buffer)
 }
 
-fn deliver(link: &Link, delivery: Delivery) -> Outcome {
-    link.window.check_closed(Long::Send)?;
+fn deliver(link: &Context, delivery: Delivery, await_writers: &dyn Fn()) {
     link.assistance.note_completion();
-    link.settle_sends();
-    link.queues.deliver(delivery)
+    // This may be the reply to a Send that a writer has sent and not yet reported.
+    if link.queues.with_core(|core| core.has_send_under_way()) {
+        await_writers();
+    }
+    link.queues.with_core(|core| core.deliver(delivery));
 }
 
-fn answered(link: &Link) -> Outcome {
-    link.window.check_closed(Long::Answer)?;
-    link.assistance.note_completion();
-    link.queues.answered()
+fn answer_buffer(link: &Context, answer: Answer) -> Outcome<Slices> {
+    link.queues.with_core(|core| {
+        core.answer_buffer(answer).map(|(sink, range)| cut(sink, range).collect())
+    })
 }
 
-fn serve_read(link: &Link, sink: Place, len: usize, source: Place) -> Outcome {
+fn answered(link: &Context) -> Outcome {
+    link.assistance.note_completion();
+    link.queues.with_core(Core::answered)
+}
+
+fn serve_read(link: &Context, sink: Place, len: usize, source: Place) -> Outcome {
     let resolve = || link.queues.resolve(source, len, Access::REMOTE_READ);
     let slice = (len > 0).then(resolve).transpose().map_err(Violation::Read)?;
     link.assistance.note_one_sided();
-    if link.carries_on_lanes(len)
-        && slice.clone().is_some_and(|slice| link.queues.answer_on_lanes(slice))
-    {
-        return Ok(());
-    }
-    link.answer(Errand::Response(sink), Cargo::Registered(slice.as_slice(), len))
+    answer(link, Transfer::Response(sink), slice.into_iter().collect(), len)
 }
 
-fn apply(link: &Link, at: Place, operation: Atomic) -> Outcome<u64> {
+/// Queues the answer to a Read or an atomic.
+fn answer(link: &Context, transfer: Transfer, source: Slices, len: usize) -> Outcome {
+    if link.dispatcher.outbox(FIRST_STREAM).lock().answers >= MAX_READS.into() {
+        return Err(Violation::TooManyReads.into());
+    }
+    let job = Job { request: None, transfer, payload: Local::Registered(source), len };
+    link.dispatcher.enqueue(FIRST_STREAM, job).map(drop)
+}
+
+fn apply(link: &Context, at: Place, operation: Atomic) -> Outcome<u64> {
     if !at.addr.is_multiple_of(8) {
         return Err(Violation::Misaligned.into());
     }
@@ -280,8 +292,8 @@ fn apply(link: &Link, at: Place, operation: Atomic) -> Outcome<u64> {
 
 /// Only a request that awaits an answer is still incomplete when its refusal comes, and can take
 /// the blame.
-fn terminated(link: &Link, cause: Termination) -> Fault {
-    let status = match link.queues.awaits_answer() {
+fn terminated(link: &Context, cause: Termination) -> Fault {
+    let status = match link.queues.with_core(Core::awaits_answer) {
         true if cause.refuses_read() => Status::RemoteAccess,
         true if cause.refuses_write() && link.terms.confirms_writes => Status::RemoteAccess,
         true if cause.refuses_operation() => Status::RemoteInvalidRequest,

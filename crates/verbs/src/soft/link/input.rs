@@ -22,18 +22,18 @@ pub(super) struct Input {
     /// Whether a short read shows that the socket is empty, which saves asking it again.
     trust_short_reads: bool,
     drained: bool,
-    heard: bool,
+    received_bytes: usize,
 }
 
 impl Input {
     /// Starts a turn. After a hang-up no further event comes, so the socket is read to its end.
-    pub(super) fn wake(&mut self, trust_short_reads: bool) {
+    pub(super) fn begin_turn(&mut self, trust_short_reads: bool) {
         (self.trust_short_reads, self.drained) = (trust_short_reads, false);
     }
 
-    /// Whether anything has arrived since the last call.
-    pub(super) fn take_heard(&mut self) -> bool {
-        std::mem::take(&mut self.heard)
+    /// How much has arrived since the last call.
+    pub(super) fn take_received_bytes(&mut self) -> usize {
+        std::mem::take(&mut self.received_bytes)
     }
 
     pub(super) fn buffered(&self) -> &[u8] {
@@ -102,7 +102,8 @@ impl Input {
         if got == 0 {
             return Err(Fault::cut_short());
         }
-        (self.end, self.heard) = (got.saturating_sub(wanted), true);
+        self.end = got.saturating_sub(wanted);
+        self.received_bytes += got;
         Ok(Some(got.min(wanted)))
     }
 
@@ -114,7 +115,7 @@ impl Input {
         let got = stream.receive(&mut [(&mut self.buffer[self.end..][..len]).into()])?;
         if let Some(got @ 1..) = got {
             self.end += got;
-            self.heard = true;
+            self.received_bytes += got;
             self.drained = self.trust_short_reads && got < len;
         }
         Ok(got)

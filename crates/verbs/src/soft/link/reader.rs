@@ -1,19 +1,29 @@
 //! The receiving half of a stream: from its socket, through a decoder, into memory.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Acquire;
+use std::time::Instant;
 
 use super::batch_reader::BatchReader;
+use super::context::Context;
 use super::frame_reader::FrameReader;
 use super::input::Input;
-use super::{BATCHES_IN_TURN, FIRST, FRAMES_IN_TURN, Flow, Lane, Link};
+use crate::soft::core::FIRST_STREAM;
+use crate::soft::counters::Counter;
 use crate::soft::fault::{Fault, Outcome};
+use crate::soft::stream::{Flow, Stream};
+
+/// Frames, or batches, that one stream handles before the others of its thread get a turn.
+const FRAMES_IN_TURN: usize = 256;
+pub(super) const BATCHES_IN_TURN: usize = 4;
 
 pub(super) enum Decoder {
     Frames(FrameReader),
-    Batches(BatchReader),
+    Batches(Box<BatchReader>),
 }
 
 pub(super) struct Reader {
+    index: usize,
     input: Input,
     decoder: Decoder,
     ended: bool,
@@ -22,67 +32,64 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(decoder: Decoder) -> Self {
-        Self { input: Input::default(), decoder, ended: false, fault: None }
+    pub(super) fn new(index: usize, decoder: Decoder) -> Self {
+        Self { index, input: Input::default(), decoder, ended: false, fault: None }
     }
 
-    fn turn(&mut self, link: &Link, index: usize) -> Outcome<Flow> {
+    /// `await_writers` returns once each writer has reported what it has sent so far.
+    pub(super) fn turn(
+        &mut self,
+        link: &Context,
+        stream: &Stream,
+        closing: &AtomicBool,
+        await_writers: &dyn Fn(),
+    ) -> Outcome<Flow> {
         if self.ended {
             return Ok(Flow::Done);
         }
-        let lane = &link.lanes[index];
-        self.input.wake(!lane.task.saw_hangup());
+        let (counters, lane_began) =
+            (&link.dispatcher.counters, (self.index != FIRST_STREAM).then(Instant::now));
+        self.input.begin_turn(!link.dispatcher.task(self.index).saw_hangup());
         let mut flow = Flow::Again;
-        for _ in 0..if index == FIRST { FRAMES_IN_TURN } else { BATCHES_IN_TURN } {
-            flow = self.step(link, lane)?;
+        for _ in 0..if lane_began.is_some() { BATCHES_IN_TURN } else { FRAMES_IN_TURN } {
+            flow = match closing.load(Acquire) {
+                true => discard(link, stream)?,
+                false => self.step(link, stream, await_writers)?,
+            };
             if flow != Flow::Again {
                 break;
             }
         }
-        if self.input.take_heard() {
-            link.signs.heard();
-            // A lane carries nothing but requests, even while a compressed batch trickles in.
-            if index != FIRST {
-                link.signs.worked();
+        let received = self.input.take_received_bytes();
+        if received > 0 {
+            counters.add(Counter::WireBytesIn, received);
+            link.activity.heard.raise();
+            if let Some(began) = lane_began {
+                // A lane has no heartbeats, so any byte is progress, even within a compressed batch.
+                link.activity.progressed.raise();
+                counters.add_time(Counter::PlacingMicros, began.elapsed());
             }
         }
         if flow == Flow::Done {
             self.ended = true;
-            link.sequencer.lock().end(index);
-            link.sound_alert();
+            link.sequencer.lock().end(self.index);
+            link.dispatcher.alert();
         }
         Ok(flow)
     }
 
-    fn step(&mut self, link: &Link, lane: &Lane) -> Outcome<Flow> {
-        if link.closing.load(Acquire) {
-            let discarded = lane.stream.discard()?.inspect(|_| link.signs.heard());
-            return Ok(discarded
-                .map_or(Flow::Blocked, |len| if len == 0 { Flow::Done } else { Flow::Again }));
-        }
+    fn step(&mut self, link: &Context, stream: &Stream, await_writers: &dyn Fn()) -> Outcome<Flow> {
         self.fault.clone().map_or(Ok(()), Err)?;
         match &mut self.decoder {
-            Decoder::Frames(reader) => reader.step(link, &lane.stream, &mut self.input),
-            Decoder::Batches(reader) => reader.step(link, &lane.stream, &mut self.input),
+            Decoder::Frames(reader) => reader.step(link, stream, &mut self.input, await_writers),
+            Decoder::Batches(reader) => reader.step(link, stream, &mut self.input),
         }
         .inspect_err(|fault| self.fault = Some(fault.clone()))
     }
 }
 
-impl Link {
-    /// One turn, for the stream's own task, which ends the link on a fault.
-    pub(super) fn read(&self, index: usize) -> Outcome<Flow> {
-        self.lanes[index].reader.lock().turn(self, index)
-    }
-
-    /// One turn, for any other thread. Returns false if the stream needs its task.
-    pub(super) fn read_for_task(&self, index: usize) -> bool {
-        let Some(mut reader) = self.lanes[index].reader.try_lock() else { return true };
-        let flow = reader.turn(self, index);
-        // What is left may all be in our buffer, for which no event comes if this was the last poll.
-        if matches!(flow, Ok(Flow::Again)) {
-            self.lanes[index].task.wake();
-        }
-        matches!(flow, Ok(Flow::Again | Flow::Blocked))
-    }
+fn discard(link: &Context, stream: &Stream) -> Outcome<Flow> {
+    let Some(len) = stream.discard()? else { return Ok(Flow::Blocked) };
+    link.activity.heard.raise();
+    Ok(if len == 0 { Flow::Done } else { Flow::Again })
 }

@@ -2,21 +2,24 @@
 
 use pageferry_iwarp::{Message, Outbound, Termination};
 
-use super::batcher::Batcher;
-use super::outbox::Outbox;
-use super::output::Output;
-use super::{Flow, Lane, Link, framer};
-use crate::Traffic;
+use super::context::Context;
+use super::framer;
+use crate::soft::core::Serial;
+use crate::soft::counters::Counter;
+use crate::soft::dispatch::Dispatcher;
 use crate::soft::fault::Outcome;
-use crate::soft::queues::Serial;
+use crate::soft::outbox::Outbox;
+use crate::soft::output::Output;
+use crate::soft::stages;
+use crate::soft::stream::{Flow, Stream};
 
 pub(super) enum Encoder {
     Frames(Outbound),
-    Batches(Box<Batcher>),
+    Batches(Box<stages::Encoder>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum Phase {
     Open,
     /// Sends what has completed, then perhaps a Terminate, and ends the stream.
     Draining(Option<Termination>),
@@ -26,104 +29,108 @@ enum Stage {
 }
 
 pub(super) struct Writer {
+    index: usize,
     encoder: Encoder,
-    /// Swapped with the lane's outbox whenever it runs empty, so that posting never waits for us.
+    /// Jobs taken from the stream's outbox, so that posting never waits for the writer.
     backlog: Outbox,
     output: Output,
     copied: Vec<Serial>,
-    stage: Stage,
+    phase: Phase,
 }
 
 impl Writer {
-    pub(super) fn new(encoder: Encoder) -> Self {
-        Self {
-            encoder,
-            backlog: Outbox::default(),
-            output: Output::default(),
-            copied: Vec::new(),
-            stage: Stage::Open,
-        }
+    pub(super) fn new(index: usize, encoder: Encoder) -> Self {
+        let (backlog, output, copied) = Default::default();
+        Self { index, encoder, backlog, output, copied, phase: Phase::Open }
     }
 
-    /// Sends once. Requests are reported under the same lock, which [`Link::settle_sends`] needs.
-    pub(super) fn step(&mut self, link: &Link, lane: &Lane) -> Flow {
-        let flow = self.try_step(link, lane);
+    pub(super) fn stages(&self) -> Option<&stages::Encoder> {
+        if let Encoder::Batches(stages) = &self.encoder { Some(stages) } else { None }
+    }
+
+    /// Sends once, and reports the requests that this has copied out.
+    pub(super) fn step(&mut self, link: &Context, stream: &Stream) -> Flow {
+        let flow = self.try_step(link, stream);
         if !self.copied.is_empty() {
-            link.queues.copied(&self.copied);
-            self.copied.clear();
+            link.queues
+                .with_core(|core| self.copied.drain(..).for_each(|serial| core.copied(serial)));
         }
         flow.unwrap_or_else(|fault| {
-            self.stage = Stage::Broken;
-            link.raise(fault);
+            self.phase = Phase::Broken;
+            link.dispatcher.raise(fault);
             Flow::Done
         })
     }
 
-    fn try_step(&mut self, link: &Link, lane: &Lane) -> Outcome<Flow> {
-        if matches!(self.stage, Stage::Finished | Stage::Broken) {
+    fn try_step(&mut self, link: &Context, stream: &Stream) -> Outcome<Flow> {
+        if matches!(self.phase, Phase::Finished | Phase::Broken) {
             return Ok(Flow::Done);
         }
-        let mut traffic =
-            if self.output.is_empty() { self.encode(link, lane)? } else { Traffic::default() };
         if self.output.is_empty() {
-            return self.idle(lane);
+            self.encode(&link.dispatcher, stream)?;
         }
-        let sent = self.output.send(&lane.stream, &self.backlog.gathered, &mut self.copied)?;
-        if let Encoder::Batches(batcher) = &mut self.encoder {
-            batcher.compressor.observe(sent);
+        if self.output.is_empty() {
+            return self.idle(stream);
         }
-        traffic.wire_bytes = sent.unwrap_or(0) as u64;
-        link.count(traffic);
-        Ok(match sent {
-            None => Flow::Blocked,
-            Some(_) if self.output.is_empty() && !self.has_work(link, lane) => self.idle(lane)?,
-            Some(_) => Flow::Again,
-        })
+        let sent = self
+            .output
+            .send(&self.backlog.copies, &mut self.copied, |sources| stream.send(sources))?;
+        if let Encoder::Batches(stages) = &mut self.encoder {
+            stages.note_sent(sent, self.output.is_empty() && self.backlog.jobs.is_empty());
+        }
+        let Some(len) = sent else {
+            link.dispatcher.counters.count(Counter::SocketWaits);
+            return Ok(Flow::Blocked);
+        };
+        link.dispatcher.counters.add(Counter::WireBytes, len);
+        link.activity.wrote.raise();
+        // Saying that there is no more spares a thread that has borrowed the writer the waking of its task.
+        let has_work = !self.output.is_empty()
+            || !self.backlog.jobs.is_empty()
+            || self.phase != Phase::Open
+            || link.dispatcher.outbox(self.index).lock().released
+            || match &self.encoder {
+                Encoder::Frames(_) => !link.dispatcher.controls.lock().is_empty(),
+                Encoder::Batches(stages) => stages.has_answers(),
+            };
+        if has_work { Ok(Flow::Again) } else { self.idle(stream) }
     }
 
-    fn encode(&mut self, link: &Link, lane: &Lane) -> Outcome<Traffic> {
-        if self.backlog.jobs.is_empty() {
-            self.backlog.clear();
-            let mut outbox = lane.outbox.lock();
-            if outbox.released {
-                std::mem::swap(&mut self.backlog, &mut outbox);
-            }
-        }
-        match &mut self.encoder {
-            Encoder::Batches(batcher) => {
-                batcher.encode(&lane.stream, &mut self.backlog, &mut self.output, &mut self.copied)
-            }
-            Encoder::Frames(outbound) => {
-                match &mut self.stage {
-                    Stage::Draining(tell) if self.backlog.jobs.is_empty() => {
-                        let last_word = tell.take().map(Message::Terminate);
-                        last_word
-                            .inspect(|message| outbound.message(&mut self.output.own, message));
-                    }
-                    _ => (link.controls.lock().drain(..)).for_each(|control| {
-                        outbound.message(&mut self.output.own, &Message::Control(control))
-                    }),
-                }
-                framer::encode(outbound, &mut self.backlog, &mut self.output)
-            }
-        }
-    }
-
-    fn has_work(&self, link: &Link, lane: &Lane) -> bool {
-        !self.backlog.jobs.is_empty()
-            || self.stage != Stage::Open
-            || lane.outbox.lock().released
-            || matches!(self.encoder, Encoder::Frames(_)) && !link.controls.lock().is_empty()
-    }
-
-    fn idle(&mut self, lane: &Lane) -> Outcome<Flow> {
-        if lane.stream.flush()?.is_none()
-            || self.stage == Stage::Open
-            || lane.stream.finish()?.is_none()
+    fn encode(&mut self, dispatcher: &Dispatcher, stream: &Stream) -> Outcome {
+        if self.backlog.jobs.is_empty()
+            || self.stages().is_some_and(stages::Encoder::sends_differences)
         {
+            self.backlog.refill(&mut dispatcher.outbox(self.index).lock());
+        }
+        let (backlog, output) = (&mut self.backlog, &mut self.output);
+        let outbound = match &mut self.encoder {
+            Encoder::Batches(stages) => {
+                return stages
+                    .encode(backlog, output, &mut self.copied, || stream.info().time_on_link());
+            }
+            Encoder::Frames(outbound) => outbound,
+        };
+        match &mut self.phase {
+            Phase::Draining(tell) if backlog.jobs.is_empty() => {
+                if let Some(cause) = tell.take() {
+                    outbound.message(&mut output.own, &Message::Terminate(cause));
+                }
+            }
+            _ => {
+                for control in dispatcher.controls.lock().drain(..) {
+                    outbound.message(&mut output.own, &Message::Control(control));
+                }
+            }
+        }
+        dispatcher.counters.add(Counter::PayloadBytes, framer::encode(outbound, backlog, output)?);
+        Ok(())
+    }
+
+    fn idle(&mut self, stream: &Stream) -> Outcome<Flow> {
+        if stream.flush()?.is_none() || self.phase == Phase::Open || stream.finish()?.is_none() {
             return Ok(Flow::Blocked);
         }
-        self.stage = Stage::Finished;
+        self.phase = Phase::Finished;
         Ok(Flow::Done)
     }
 
@@ -131,18 +138,20 @@ impl Writer {
     /// the stream can be drained.
     pub(super) fn close(
         &mut self,
-        lane: &Lane,
+        dispatcher: &Dispatcher,
         oldest_incomplete: Serial,
         tell: Option<Termination>,
     ) -> bool {
-        if self.stage == Stage::Open {
+        if self.phase == Phase::Open {
+            if let Encoder::Batches(stages) = &mut self.encoder {
+                stages.close();
+            }
             self.backlog.keep_completed(oldest_incomplete);
-            lane.outbox.lock().keep_completed(oldest_incomplete);
+            dispatcher.outbox(self.index).lock().keep_completed(oldest_incomplete);
             // The batch under way is finished from a copy: completed requests may lie behind it.
-            let copy =
-                self.output.flatten(&self.backlog.gathered, &mut Vec::new(), &mut Vec::new());
-            self.stage = if copy.is_ok() { Stage::Draining(tell) } else { Stage::Broken };
+            let copy = self.output.flatten(&self.backlog.copies, &mut Vec::new(), &mut Vec::new());
+            self.phase = if copy.is_ok() { Phase::Draining(tell) } else { Phase::Broken };
         }
-        self.stage != Stage::Broken
+        self.phase != Phase::Broken
     }
 }

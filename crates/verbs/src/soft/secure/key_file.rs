@@ -98,7 +98,8 @@ impl KeyFile {
             io::ErrorKind::AlreadyExists => KeyError::Exists { path: path.into() },
             _ => KeyError::Uncreatable { path: path.into(), cause },
         };
-        let digits = Zeroizing::new(hex::encode(Key::new(crate::soft::random().map_err(failed)?)));
+        let digits =
+            Zeroizing::new(hex::encode(Key::new(crate::soft::shared::random().map_err(failed)?)));
         let mut file = OpenOptions::new()
             .write(true)
             .create_new(true)

@@ -17,8 +17,7 @@ use super::identity::Identity;
 use super::record::{CLOSE_NOTIFY, MAX_CONTENT_LEN, Refusal};
 use super::session::{Failure, Opened, Session, Sources};
 use crate::ConnectionError;
-use crate::soft::fault::{Fault, Outcome};
-use crate::soft::stream::unless_blocked;
+use crate::soft::fault::{Fault, Outcome, unless_blocked};
 
 #[cfg(test)]
 mod tests;

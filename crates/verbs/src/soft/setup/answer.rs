@@ -1,38 +1,23 @@
 //! The responder's half of the handshake, from the program's decision on.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pageferry_iwarp::setup::{Invitation, Reply, Request, Verdict};
-use pageferry_iwarp::{Control, Inbound, Outbound, VERSION, Violation};
+use pageferry_iwarp::setup::{Invitation, Offer, Reply, Verdict};
+use pageferry_iwarp::{Control, VERSION, Violation};
 
-use super::port::OpenPort;
-use super::talk::Talk;
-use super::{Connection, Wishes, begin, claim_lanes, conclude, greeting, keep_alive, milliseconds};
+use super::handshake::Handshake;
+use super::port::Caller;
+use super::socket::keep_alive;
+use super::terms::{self, OwnedParams, claim_lanes, greeting, milliseconds};
 use crate::backend::{self, Handler};
+use crate::soft::binding::{Binding, Connection};
 use crate::soft::fault::{Fault, Outcome};
-use crate::soft::link::{Parts, Terms};
-use crate::soft::stream::Stream;
-use crate::soft::tally::Share;
-use crate::soft::{MAX_READS, random};
+use crate::soft::link::Parts;
+use crate::soft::qemu;
+use crate::soft::quirks::SIW_READS_OUR_REPLY;
+use crate::soft::shared::{MAX_PRIVATE_DATA, random};
 use crate::{ConnectParams, ConnectionEvent, Error, Greeting, Result};
-
-/// The kernel's siw drops a connection if a frame arrives before it has read our reply, and it
-/// never says when it has. So we let it speak first, or wait this long.
-const SIW_READS_REPLY: Duration = Duration::from_millis(200);
-
-/// A peer whose request has arrived.
-pub(super) struct Caller {
-    /// Taken by the answer.
-    pub(super) stream: Option<Stream>,
-    pub(super) request: Request,
-    pub(super) local_addr: SocketAddr,
-    pub(super) peer_addr: SocketAddr,
-    /// Its lanes need the port, even if the program stops listening.
-    pub(super) port: Arc<OpenPort>,
-    pub(super) _share: Share,
-}
 
 impl backend::Caller for Caller {
     fn accept(
@@ -42,17 +27,21 @@ impl backend::Caller for Caller {
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
         let device = self.port.device().clone();
-        let (task, owner) = begin(&device, queue_pair, handler)?;
-        let connection = Connection::new(&owner, self.local_addr);
-        let (talk, wishes) = (Talk::new(&task, &device), Wishes::from(params));
-        task.start(async move {
+        let qemu = qemu::Peer::recognise(&device.config, &self.request.terms, self.peer_addr, true);
+        let attempt = Binding::of(queue_pair, &device)?.begin(qemu, handler)?;
+        let connection = Connection(attempt.clone(), self.local_addr);
+        let (handshake, params) =
+            (Handshake::new(&attempt.task, &device), OwnedParams::from(params));
+        attempt.task.clone().start(async move {
             let mut established = false;
             let report = |greeting| {
                 established = true;
-                (owner.handler)(ConnectionEvent::Established(greeting));
+                (attempt.handler)(ConnectionEvent::Established(greeting));
             };
-            let parts = self.answer(&talk, &wishes, report).await;
-            conclude(owner, established, parts.map(|parts| (parts, None)));
+            let parts = self.answer(&handshake, &params, report).await;
+            if let Err(fault) = parts.and_then(|parts| attempt.start_link(parts, None)) {
+                attempt.fail(fault, established);
+            }
         });
         Ok(Box::new(connection))
     }
@@ -61,7 +50,7 @@ impl backend::Caller for Caller {
         Error::check_limit(
             "the private data's length",
             private_data.len() as u64,
-            crate::soft::MAX_PRIVATE_DATA.into(),
+            MAX_PRIVATE_DATA.into(),
         )?;
         self.refuse(private_data);
         Ok(())
@@ -69,68 +58,56 @@ impl backend::Caller for Caller {
 }
 
 impl Caller {
-    fn refuse(&mut self, private_data: &[u8]) {
-        let Some(stream) = self.stream.take() else { return };
-        let terms = self.request.terms.answer(false, MAX_READS, MAX_READS, private_data);
-        // A new socket has room for it; and if the peer has gone, there is nobody to tell.
-        let _ =
-            stream.send(&[Reply { terms, verdict: Verdict::Rejected }.encode().as_slice().into()]);
-    }
-
-    /// Calls `established` before the peer can know it: QEMU connects its return path at once,
-    /// and the destination must see the two connections in order.
+    /// Calls `established` before the peer can know it, so that a second connection of the peer's
+    /// cannot reach the program first.
     pub(super) async fn answer(
         mut self,
-        talk: &Talk,
-        wishes: &Wishes,
+        handshake: &Handshake,
+        params: &OwnedParams,
         established: impl FnOnce(Greeting),
     ) -> Outcome<Parts> {
-        let config = &talk.device.config;
+        let config = &handshake.device.config;
         let first = self.stream.take().expect("a caller is answered once");
-        talk.watch(&first)?;
+        handshake.watch(&first)?;
         let theirs = Greeting { private_data: Vec::new(), ..greeting(&self.request.terms) };
-        let Wishes { private_data, responder_resources, initiator_depth } = wishes;
+        let OwnedParams { private_data, responder_resources, initiator_depth } = params;
         let terms = self.request.terms.answer(
             config.crc,
             *responder_resources,
             *initiator_depth,
             private_data,
         );
-        let (crc, extended) = (terms.crc, self.request.offer && config.extensions);
-        let mut parts = Parts {
-            terms: Terms {
-                extended,
-                confirms_writes: false,
-                max_reads: theirs.initiator_depth.min(*initiator_depth),
-                peer_timeout: config.patience(),
-            },
-            streams: Vec::new(),
-            inbound: Inbound::new(crc, extended),
-            outbound: Outbound::new(crc),
-            lanes_share: None,
-        };
+        let (crc, offer) = (terms.crc, self.request.offer);
+        let extended = offer != Offer::None && config.extensions;
+        let max_reads = theirs.initiator_depth.min(*initiator_depth);
+        let mut parts = terms::parts(config, false, crc, extended, max_reads);
 
         if extended {
-            let (most, share) = claim_lanes(&talk.device, crc);
+            let (most, share) = claim_lanes(config, crc, offer == Offer::Version1);
             let invitation = Invitation {
                 version: VERSION,
                 lanes: most,
                 secret: random().map_err(Fault::socket)?,
             };
-            let invited = self.port.invite(&invitation, &talk.task);
-            talk.send(&first, &Reply { terms, verdict: Verdict::Extended(invitation) }.encode())
+            let invited = self.port.invite(&invitation, &handshake.task);
+            handshake
+                .send(&first, &Reply { terms, verdict: Verdict::Extended(invitation) }.encode())
                 .await?;
-            let (lanes, stall_ms) = match talk.hear(&first, &mut parts.inbound).await? {
-                Control::Hello { version: 1..=VERSION, lanes, stall_ms } if lanes <= most => {
+            let (lanes, stall_ms) = match handshake.hear(&first, &mut parts.inbound).await? {
+                Control::Hello { version: version @ 1..=VERSION, lanes, stall_ms }
+                    if lanes <= most =>
+                {
+                    (parts.terms.version, parts.terms.lanes, parts.secret) =
+                        (version, lanes.into(), invitation.secret);
                     (lanes, stall_ms)
                 }
                 _ => return Err(Violation::Version.into()),
             };
-            parts.terms.peer_timeout = Duration::from_millis(stall_ms.into());
+            parts.peer_timeout = Duration::from_millis(stall_ms.into());
             parts.lanes_share = share.filter(|_| lanes > 0);
-            parts.streams = talk
+            parts.streams = handshake
                 .until(|| match invited.take(lanes) {
-                    None if talk.task.saw_hangup() => Err(Fault::cut_short()),
+                    None if handshake.task.saw_hangup() => Err(Fault::cut_short()),
                     joined => Ok(joined),
                 })
                 .await?;
@@ -138,23 +115,21 @@ impl Caller {
             drop((invited, self));
             established(theirs);
             let welcome = Control::Welcome { stall_ms: milliseconds(config.patience()) };
-            talk.say(&first, &mut parts.outbound, welcome).await?;
+            handshake.say(&first, &mut parts.outbound, welcome).await?;
         } else {
             let announces_ready = terms.enhanced.is_some_and(|enhanced| enhanced.ready.is_some());
             keep_alive(&first, config.patience())?;
             drop(self);
             established(theirs);
-            talk.send(&first, &Reply { terms, verdict: Verdict::Standard }.encode()).await?;
-            talk.pause(&first, if announces_ready { config.patience() } else { SIW_READS_REPLY })
+            handshake.send(&first, &Reply { terms, verdict: Verdict::Standard }.encode()).await?;
+            handshake
+                .pause(
+                    &first,
+                    if announces_ready { config.patience() } else { SIW_READS_OUR_REPLY },
+                )
                 .await?;
         }
-        parts.streams.insert(0, talk.release(first)?);
+        parts.streams.insert(0, handshake.release(first)?);
         Ok(parts)
-    }
-}
-
-impl Drop for Caller {
-    fn drop(&mut self) {
-        self.refuse(&[]);
     }
 }

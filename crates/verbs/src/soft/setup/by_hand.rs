@@ -8,32 +8,67 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pageferry_iwarp::by_hand::{Introduction, Party, Token, decode_gid, encode_gid};
+use pageferry_iwarp::by_hand::{Introduction, QueuePairName, Token, decode_gid, encode_gid};
 use parking_lot::Mutex;
 
-use super::answer::Caller;
-use super::talk::Talk;
-use super::{Endpoint, Wishes, conclude, dial, port};
+use super::dial;
+use super::endpoint::Endpoint;
+use super::handshake::Handshake;
+use super::port::{self, Caller};
+use super::terms::OwnedParams;
+use crate::soft::binding::Binding;
+use crate::soft::config::Security;
 use crate::soft::fault::Outcome;
-use crate::soft::link::{Owner, Parts};
+use crate::soft::link::Parts;
 use crate::soft::queues::Queues;
 use crate::soft::reactor::Task;
-use crate::soft::{Security, Shared, random};
+use crate::soft::shared::{Shared, random};
 use crate::{ConnectParams, ConnectionError, Error, Gid, QueuePairNumber, Result, Status};
 
 /// The queue pairs that wait to be called, and the caller that has come for each.
 type Seats = Mutex<HashMap<Introduction, (Arc<Task>, Option<Caller>)>>;
 
-/// A device's port for such connections.
+/// A device's port for such connections. It is opened when first needed, as most programs have none.
 pub(in crate::soft) struct Rendezvous {
+    device: Arc<Shared>,
+    port: Mutex<Option<Arc<Port>>>,
+}
+
+impl Rendezvous {
+    pub(in crate::soft) fn new(device: &Arc<Shared>) -> Arc<Self> {
+        Arc::new(Self { device: device.clone(), port: Mutex::new(None) })
+    }
+
+    fn port(&self) -> Result<Arc<Port>> {
+        match &mut *self.port.lock() {
+            Some(open) => Ok(open.clone()),
+            closed => Ok(closed.insert(Arc::new(Port::open(&self.device)?)).clone()),
+        }
+    }
+
+    pub(in crate::soft) fn gids(&self) -> Result<Vec<Gid>> {
+        Ok(self.port()?.gids.clone())
+    }
+
+    pub(in crate::soft) fn connect(
+        &self,
+        binding: &Arc<Binding>,
+        peer: Gid,
+        number: QueuePairNumber,
+    ) -> Result<()> {
+        self.port()?.connect(binding, peer, number)
+    }
+}
+
+struct Port {
     token: Token,
-    pub(in crate::soft) gids: Vec<Gid>,
+    gids: Vec<Gid>,
     seats: Arc<Seats>,
     _listening: port::Listening,
 }
 
-impl Rendezvous {
-    pub(in crate::soft) fn open(device: &Arc<Shared>) -> Result<Self> {
+impl Port {
+    fn open(device: &Arc<Shared>) -> Result<Self> {
         let (bound, mut ips) = match device.config.security {
             Security::LoopbackOnly => (Ipv4Addr::LOCALHOST, Vec::new()),
             _ => (Ipv4Addr::UNSPECIFIED, outward_addresses()?),
@@ -58,12 +93,8 @@ impl Rendezvous {
         Ok(Self { token, gids, seats, _listening })
     }
 
-    pub(in crate::soft) fn connect(
-        &self,
-        queues: &Arc<Queues>,
-        peer: Gid,
-        number: QueuePairNumber,
-    ) -> Result<()> {
+    fn connect(&self, binding: &Arc<Binding>, peer: Gid, number: QueuePairNumber) -> Result<()> {
+        let queues = &binding.queues;
         let (token, addr) = decode_gid(peer.0)
             .ok_or(Error::Invalid("that is no GID of a pageferry soft device"))?;
         queues.device.config.security.permit("connect to", addr.into())?;
@@ -74,23 +105,20 @@ impl Rendezvous {
             .filter_map(|gid| decode_gid(gid.0))
             .any(|(_, own)| own.ip() == addr.ip());
         let addr = if is_here { SocketAddrV4::new(Ipv4Addr::LOCALHOST, addr.port()) } else { addr };
-        let (here, there) = (Party::new(self.token, queues.number.0), Party::new(token, number.0));
-        let task = Task::new()?;
-        let life = queues.begin(&task)?;
-        let owner = Owner {
-            queues: queues.clone(),
-            life,
-            meter: Arc::default(),
-            handler: Arc::new(|_| {}),
-        };
+        let (here, there) =
+            (QueuePairName::new(self.token, queues.number.0), QueuePairName::new(token, number.0));
+        let attempt = binding.begin(None, Arc::new(|_| {}))?;
+        let task = attempt.task.clone();
         let role = if here < there {
             Role::Dial(addr.into(), Introduction { from: here, to: there })
         } else {
             Role::Answer(Seat::take(&self.seats, Introduction { from: there, to: here }, &task))
         };
         task.clone().start(async move {
-            let parts = role.persist(&task, &owner.queues).await;
-            conclude(owner, false, parts.map(|parts| (parts, None)));
+            let parts = role.persist(&task, &attempt.binding.queues).await;
+            if let Err(fault) = parts.and_then(|parts| attempt.start_link(parts, None)) {
+                attempt.fail(fault, false);
+            }
         });
         Ok(())
     }
@@ -147,7 +175,7 @@ impl Role {
         let mut needed_since = None;
         loop {
             let pause = (began.elapsed() / 8).clamp(Duration::from_millis(1), patience / 8);
-            let fault = match self.attempt(&Talk::new(task, &queues.device), pause).await {
+            let fault = match self.attempt(&Handshake::new(task, &queues.device), pause).await {
                 Ok(mut parts) => {
                     // Programs that connect by hand were written for InfiniBand, and may tell the
                     // peer by another path that a completed Write has arrived.
@@ -156,7 +184,8 @@ impl Role {
                 }
                 Err(fault) => fault,
             };
-            needed_since = needed_since.or_else(|| queues.has_requests().then(Instant::now));
+            needed_since = needed_since
+                .or_else(|| queues.with_core(|core| core.has_requests()).then(Instant::now));
             let hopeless =
                 task.is_cancelled() || matches!(fault.error, ConnectionError::Security(_));
             if hopeless || needed_since.is_some_and(|since: Instant| since.elapsed() >= patience) {
@@ -166,22 +195,22 @@ impl Role {
     }
 
     /// If it fails, it has taken at least `pause`, or dealt with a caller.
-    async fn attempt(&self, talk: &Talk, pause: Duration) -> Outcome<Parts> {
+    async fn attempt(&self, handshake: &Handshake, pause: Duration) -> Outcome<Parts> {
         match self {
             Self::Dial(peer, introduction) => {
-                let wishes = Wishes::from(&ConnectParams::new(&introduction.encode()));
+                let params = OwnedParams::from(&ConnectParams::new(&introduction.encode()));
                 let dialled =
-                    dial::from(talk, (Ipv4Addr::UNSPECIFIED, 0).into(), *peer, &wishes).await;
+                    dial::from(handshake, (Ipv4Addr::UNSPECIFIED, 0).into(), *peer, &params).await;
                 if dialled.is_err() {
-                    Talk::new(&talk.task, &talk.device).sleep(pause).await?;
+                    Handshake::new(&handshake.task, &handshake.device).sleep(pause).await?;
                 }
                 Ok(dialled?.0)
             }
             Self::Answer(seat) => {
-                let caller = talk.within(pause, || Ok(seat.caller())).await?;
+                let caller = handshake.within(pause, || Ok(seat.caller())).await?;
                 let caller =
-                    caller.ok_or(ConnectionError::Stalled(talk.device.config.patience()))?;
-                caller.answer(talk, &Wishes::from(&ConnectParams::new(&[])), drop).await
+                    caller.ok_or(ConnectionError::Stalled(handshake.device.config.patience()))?;
+                caller.answer(handshake, &OwnedParams::from(&ConnectParams::new(&[])), drop).await
             }
         }
     }

@@ -4,92 +4,93 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use pageferry_iwarp::lane::{Join, Secret};
-use pageferry_iwarp::setup::{self, Enhanced, REQUEST_KEY, Ready, Reply, Request, Verdict};
-use pageferry_iwarp::{
-    Control, Destination, Inbound, Outbound, Place, Segment, VERSION, Violation,
-};
+use pageferry_iwarp::setup::{self, Enhanced, Offer, REQUEST_KEY, Ready, Reply, Request, Verdict};
+use pageferry_iwarp::{Control, Destination, Outbound, Place, Segment, VERSION, Violation};
 use socket2::Socket;
 
-use super::talk::{Talk, all};
-use super::{
-    Wishes, bound_socket, claim_lanes, greeting, inet, keep_alive, key_at_one_end, milliseconds,
-};
+use super::handshake::{Handshake, all};
+use super::socket::{bound_socket, inet, keep_alive};
+use super::terms::{self, OwnedParams, claim_lanes, greeting, key_at_one_end, milliseconds};
+use crate::soft::config::SoftConfig;
 use crate::soft::fault::{Fault, Outcome};
-use crate::soft::link::{Parts, Terms};
+use crate::soft::link::Parts;
+use crate::soft::quirks::{PERFTEST_REDIAL_PAUSES_MS, SIW_SETTLES_AFTER_REPLYING};
 use crate::soft::secure::Tls;
 use crate::soft::stream::Stream;
 use crate::{ConnectionError, Greeting};
 
-/// The kernel's siw replies before it is ready, and misses a frame that comes too soon.
-const SIW_SETTLES: Duration = Duration::from_millis(50);
-
-pub(super) fn start_connecting(talk: &Talk, socket: &Socket, peer: SocketAddr) -> Outcome {
+pub(super) fn start_connecting(
+    handshake: &Handshake,
+    socket: &Socket,
+    peer: SocketAddr,
+) -> Outcome {
     // If it is refused, a relay on this host carries the connection as it does any other.
-    let _ = socket.set_priority(talk.device.config.security.dial_priority());
+    let _ = socket.set_priority(handshake.device.config.security.dial_priority());
     match socket.connect(&peer.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(Fault::socket(error)),
         _ => Ok(()),
     }
 }
 
-fn connecting(talk: &Talk, local: SocketAddr, peer: SocketAddr) -> Outcome<Socket> {
+fn connecting(handshake: &Handshake, local: SocketAddr, peer: SocketAddr) -> Outcome<Socket> {
     let socket = bound_socket(local).map_err(Fault::socket)?;
-    start_connecting(talk, &socket, peer).map(|()| socket)
+    start_connecting(handshake, &socket, peer).map(|()| socket)
 }
 
 pub(super) async fn from(
-    talk: &Talk,
+    handshake: &Handshake,
     local: SocketAddr,
     peer: SocketAddr,
-    wishes: &Wishes,
+    params: &OwnedParams,
 ) -> Outcome<(Parts, Greeting)> {
-    dial(talk, reach(talk, connecting(talk, local, peer)?).await?, peer, wishes).await
+    dial(handshake, reach(handshake, connecting(handshake, local, peer)?).await?, peer, params)
+        .await
 }
 
-/// Dials again for a moment if nobody listens: qperf and perftest tell their client to connect
-/// just before they listen, and count on its being slower than we are.
+/// Dials again for a moment if nobody listens.
 pub(super) async fn reach_patiently(
-    talk: &Talk,
+    handshake: &Handshake,
     connecting_first: Outcome<Socket>,
     local: SocketAddr,
     peer: SocketAddr,
 ) -> Outcome<Stream> {
-    let mut reached = async { reach(talk, connecting_first?).await }.await;
-    for pause in [1, 2, 4, 8, 16, 32, 64].map(Duration::from_millis) {
+    let mut reached = async { reach(handshake, connecting_first?).await }.await;
+    for pause in PERFTEST_REDIAL_PAUSES_MS.map(Duration::from_millis) {
         if !matches!(&reached, Err(Fault { error: ConnectionError::NobodyListens, .. })) {
             break;
         }
         // Keeps our port from being given away meanwhile.
         let _reserved = bound_socket(local).map_err(Fault::socket)?;
-        talk.sleep(pause).await?;
-        reached = async { reach(talk, connecting(talk, local, peer)?).await }.await;
+        handshake.sleep(pause).await?;
+        reached = async { reach(handshake, connecting(handshake, local, peer)?).await }.await;
     }
     reached
 }
 
-/// `first` has just connected.
-pub(super) async fn dial(
-    talk: &Talk,
-    first: Stream,
-    peer: SocketAddr,
-    wishes: &Wishes,
-) -> Outcome<(Parts, Greeting)> {
-    let config = &talk.device.config;
-    let first = secure(talk, first).await?;
+pub(super) fn request(config: &SoftConfig, params: &OwnedParams) -> Request {
     let enhanced = Enhanced {
-        inbound_reads: wishes.responder_resources.into(),
-        outbound_reads: wishes.initiator_depth.into(),
-        // QEMU's destination speaks first, which only peer-to-peer mode allows.
+        inbound_reads: params.responder_resources.into(),
+        outbound_reads: params.initiator_depth.into(),
+        // Only peer-to-peer mode lets the responder speak first.
         ready: Some(Ready::Write),
     };
-    let terms = setup::Terms {
-        crc: config.crc,
-        enhanced: Some(enhanced),
-        private_data: wishes.private_data.clone(),
-    };
-    talk.send(&first, &Request { terms, offer: config.extensions }.encode()).await?;
+    let (crc, private_data) = (config.crc, params.private_data.clone());
+    let offer = if config.extensions { Offer::Later } else { Offer::None };
+    Request { terms: setup::Terms { crc, enhanced: Some(enhanced), private_data }, offer }
+}
 
-    let Reply { terms: theirs, verdict } = talk.receive(&first, Reply::parse).await?;
+/// `first` has just connected.
+pub(super) async fn dial(
+    handshake: &Handshake,
+    first: Stream,
+    peer: SocketAddr,
+    params: &OwnedParams,
+) -> Outcome<(Parts, Greeting)> {
+    let config = &handshake.device.config;
+    let first = secure(handshake, first).await?;
+    handshake.send(&first, &request(config, params).encode()).await?;
+
+    let Reply { terms: theirs, verdict } = handshake.receive(&first, Reply::parse).await?;
     let invitation = match verdict {
         Verdict::Standard => None,
         Verdict::Extended(invitation) if config.extensions && invitation.version > 0 => {
@@ -102,37 +103,32 @@ pub(super) async fn dial(
         }
     };
     let (crc, greeting) = (config.crc || theirs.crc, greeting(&theirs));
-    let mut parts = Parts {
-        terms: Terms {
-            extended: invitation.is_some(),
-            confirms_writes: false,
-            max_reads: wishes.initiator_depth.min(greeting.initiator_depth),
-            peer_timeout: config.patience(),
-        },
-        streams: Vec::new(),
-        inbound: Inbound::new(crc, invitation.is_some()),
-        outbound: Outbound::new(crc),
-        lanes_share: None,
-    };
+    let max_reads = params.initiator_depth.min(greeting.initiator_depth);
+    let mut parts = terms::parts(config, true, crc, invitation.is_some(), max_reads);
 
     if let Some(invitation) = invitation {
-        let (wanted, share) = claim_lanes(&talk.device, crc);
+        let version = VERSION.min(invitation.version);
+        let (wanted, share) = claim_lanes(config, crc, version == 1);
         let (lanes, stall_ms) = (wanted.min(invitation.lanes), milliseconds(config.patience()));
-        let hello = Control::Hello { version: VERSION.min(invitation.version), lanes, stall_ms };
-        talk.say(&first, &mut parts.outbound, hello).await?;
+        let hello = Control::Hello { version, lanes, stall_ms };
+        (parts.terms.version, parts.terms.lanes, parts.secret) =
+            (version, lanes.into(), invitation.secret);
+        handshake.say(&first, &mut parts.outbound, hello).await?;
         let local = inet(&first.socket().local_addr().map_err(Fault::socket)?);
         parts.streams =
-            all((0..lanes).map(|lane| join(talk, local, peer, invitation.secret, lane))).await?;
+            all((0..lanes).map(|lane| join(handshake, local, peer, invitation.secret, lane)))
+                .await?;
         parts.lanes_share = share.filter(|_| lanes > 0);
-        let Control::Welcome { stall_ms } = talk.hear(&first, &mut parts.inbound).await? else {
+        let Control::Welcome { stall_ms } = handshake.hear(&first, &mut parts.inbound).await?
+        else {
             return Err(Violation::Opcode.into());
         };
-        parts.terms.peer_timeout = Duration::from_millis(stall_ms.into());
+        parts.peer_timeout = Duration::from_millis(stall_ms.into());
     } else {
         keep_alive(&first, config.patience())?;
-        talk.pause(&first, SIW_SETTLES).await?;
+        handshake.pause(&first, SIW_SETTLES_AFTER_REPLYING).await?;
         match theirs.enhanced.and_then(|enhanced| enhanced.ready) {
-            Some(Ready::Write) => talk.send(&first, &ready_to_receive(crc)).await?,
+            Some(Ready::Write) => handshake.send(&first, &ready_to_receive(crc)).await?,
             Some(Ready::Read) => {
                 return Err(
                     Violation::Malformed("it wants a first message that was not offered").into()
@@ -141,34 +137,41 @@ pub(super) async fn dial(
             None => {}
         }
     }
-    parts.streams.insert(0, talk.release(first)?);
+    parts.streams.insert(0, handshake.release(first)?);
     Ok((parts, greeting))
 }
 
 /// Waits until `socket` is connected and, with a key, the peer has proved that it has it.
-async fn reach(talk: &Talk, socket: Socket) -> Outcome<Stream> {
-    let stream = talk.adopt(socket)?;
-    talk.until(|| match stream.socket().take_error() {
-        Ok(None) => Ok(stream.socket().peer_addr().ok().map(drop)),
-        Ok(Some(error)) | Err(error) => Err(Fault::socket(error)),
-    })
-    .await?;
+async fn reach(handshake: &Handshake, socket: Socket) -> Outcome<Stream> {
+    let stream = handshake.adopt(socket)?;
+    handshake
+        .until(|| match stream.socket().take_error() {
+            Ok(None) => Ok(stream.socket().peer_addr().ok().map(drop)),
+            Ok(Some(error)) | Err(error) => Err(Fault::socket(error)),
+        })
+        .await?;
     // The priority was for the firewall. Data keeps the host's usual traffic class.
     let _ = stream.socket().set_priority(0);
     Ok(stream)
 }
 
 /// Starts encryption, if there is a key.
-async fn secure(talk: &Talk, mut stream: Stream) -> Outcome<Stream> {
-    if let Some(key) = talk.device.config.security.key() {
+async fn secure(handshake: &Handshake, mut stream: Stream) -> Outcome<Stream> {
+    if let Some(key) = handshake.device.config.security.key() {
         stream.encrypt(Tls::new(key, true)?);
-        talk.until(|| stream.flush()).await?;
-        match talk.until(|| stream.peek()).await {
+        handshake.until(|| stream.flush()).await?;
+        match handshake.until(|| stream.peek()).await {
             Ok(Some(byte)) if byte == REQUEST_KEY[0] => return Err(key_at_one_end(true)),
-            Ok(Some(_)) => talk.until(|| stream.shake_hands()).await?,
+            Ok(Some(_)) => handshake.until(|| stream.shake_hands()).await?,
             Ok(None) | Err(Fault { error: ConnectionError::Lost { .. }, .. }) => {
                 let why = "the peer hung up on encryption: is it pageferry, and can it read its key file?";
                 return Err(ConnectionError::Security(why.into()).into());
+            }
+            // The first message is the only large one of a handshake.
+            Err(Fault { error: ConnectionError::Unanswered(_), .. })
+                if stream.info().is_unacknowledged_for(Duration::ZERO) =>
+            {
+                return Err(ConnectionError::PacketsLost.into());
             }
             Err(fault) => return Err(fault),
         }
@@ -177,7 +180,7 @@ async fn secure(talk: &Talk, mut stream: Stream) -> Outcome<Stream> {
 }
 
 async fn join(
-    talk: &Talk,
+    handshake: &Handshake,
     mut local: SocketAddr,
     peer: SocketAddr,
     secret: Secret,
@@ -189,11 +192,12 @@ async fn join(
         ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
         _ => fault,
     };
-    let stream =
-        async { reach(talk, connecting(talk, local, peer)?).await }.await.map_err(refused)?;
-    let stream = secure(talk, stream).await?;
-    talk.send(&stream, &Join::encode(secret, lane)).await?;
-    talk.release(stream)
+    let stream = async { reach(handshake, connecting(handshake, local, peer)?).await }
+        .await
+        .map_err(refused)?;
+    let stream = secure(handshake, stream).await?;
+    handshake.send(&stream, &Join::encode(secret, lane)).await?;
+    handshake.release(stream)
 }
 
 /// An empty Write. Tickets mean nothing to a standard peer, so it need not be counted.

@@ -16,24 +16,25 @@ use pageferry_iwarp::{Parsed, Violation};
 use parking_lot::Mutex;
 use socket2::Socket;
 
-use super::answer::Caller;
-use super::line::{Line, Turn};
-use super::talk::Talk;
-use super::{inet, key_at_one_end};
+use super::handshake::Handshake;
+use super::socket::inet;
+use super::terms::key_at_one_end;
 use crate::ConnectionError;
 use crate::backend::Handler;
-use crate::soft::Shared;
 use crate::soft::fault::{Fault, Outcome};
+use crate::soft::qemu;
+use crate::soft::quirks::{HandshakeOrder, Turn};
+use crate::soft::quota::{Quota, Share};
 use crate::soft::reactor::Task;
 use crate::soft::secure::Tls;
+use crate::soft::shared::{MAX_READS, Shared};
 use crate::soft::stream::Stream;
-use crate::soft::tally::Quota;
 
 /// Connections that have not yet said who they are. Further ones wait in the kernel's backlog.
 const MAX_NEWCOMERS: usize = 128;
 /// When there are that many, one gives way once it has been silent, or slow, for this long.
-const SILENT: Duration = Duration::from_millis(50);
-const SLOW: Duration = Duration::from_millis(500);
+const MAX_SILENCE: Duration = Duration::from_millis(50);
+const MAX_SLOWNESS: Duration = Duration::from_millis(500);
 /// Callers that the program has not answered.
 const MAX_CALLERS: u32 = 4096;
 const BACKLOG: i32 = 4096;
@@ -44,13 +45,41 @@ struct Port {
     socket: Mutex<Option<Socket>>,
     /// The handler runs under this lock, so it never runs after listening has stopped.
     program: Mutex<Option<(Handler<Caller>, Arc<OpenPort>)>>,
-    invited: Mutex<HashMap<Secret, Party>>,
+    invited: Mutex<HashMap<Secret, JoinedLanes>>,
     callers: Arc<Quota>,
     warned: Mutex<Option<Instant>>,
 }
 
+/// A peer whose request has arrived.
+pub(super) struct Caller {
+    /// Taken by the answer.
+    pub(super) stream: Option<Stream>,
+    pub(super) request: Request,
+    pub(super) local_addr: SocketAddr,
+    pub(super) peer_addr: SocketAddr,
+    /// Its lanes need the port, even if the program stops listening.
+    pub(super) port: Arc<OpenPort>,
+    pub(super) _share: Share,
+}
+
+impl Caller {
+    pub(super) fn refuse(&mut self, private_data: &[u8]) {
+        let Some(stream) = self.stream.take() else { return };
+        let terms = self.request.terms.answer(false, MAX_READS, MAX_READS, private_data);
+        // A new socket has room for it; and if the peer has gone, there is nobody to tell.
+        let _ =
+            stream.send(&[Reply { terms, verdict: Verdict::Rejected }.encode().as_slice().into()]);
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.refuse(&[]);
+    }
+}
+
 /// The lanes that have come for one invitation.
-struct Party {
+struct JoinedLanes {
     lanes: Vec<Option<Stream>>,
     host: Arc<Task>,
 }
@@ -81,8 +110,9 @@ pub(super) fn listen(
         warned: Mutex::new(None),
     });
     *port.program.lock() = Some((handler, Arc::new(OpenPort(port.clone()))));
-    let mut door = Door { port: port.clone(), newcomers: VecDeque::new(), line: Arc::default() };
-    port.task.start(poll_fn(move |_| door.turn()));
+    let mut acceptor =
+        Acceptor { port: port.clone(), newcomers: VecDeque::new(), order: Arc::default() };
+    port.task.start(poll_fn(move |_| acceptor.turn()));
     Ok(Listening(port))
 }
 
@@ -99,9 +129,11 @@ impl OpenPort {
 
     /// Lets lanes join, and wakes `host` for each.
     pub(super) fn invite(&self, invitation: &Invitation, host: &Arc<Task>) -> Invited {
-        let party =
-            Party { lanes: (0..invitation.lanes).map(|_| None).collect(), host: host.clone() };
-        self.0.invited.lock().insert(invitation.secret, party);
+        let joined = JoinedLanes {
+            lanes: (0..invitation.lanes).map(|_| None).collect(),
+            host: host.clone(),
+        };
+        self.0.invited.lock().insert(invitation.secret, joined);
         Invited(self.0.clone(), invitation.secret)
     }
 }
@@ -138,14 +170,14 @@ struct Newcomer {
     turn: Turn,
 }
 
-struct Door {
+struct Acceptor {
     port: Arc<Port>,
     /// Oldest first. Each is kept alive by its own task.
     newcomers: VecDeque<Weak<Newcomer>>,
-    line: Arc<Line>,
+    order: Arc<HandshakeOrder>,
 }
 
-impl Door {
+impl Acceptor {
     fn turn(&mut self) -> Poll<()> {
         loop {
             let has_room = self.make_room();
@@ -159,7 +191,7 @@ impl Door {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
                 // Out of room or descriptors. No new event comes for those in the backlog.
                 Err(_) => {
-                    self.port.task.wake_at(Instant::now() + SILENT / 10);
+                    self.port.task.wake_at(Instant::now() + MAX_SILENCE / 10);
                     return Poll::Pending;
                 }
             }
@@ -175,7 +207,7 @@ impl Door {
         }
         let overdue = |newcomer: &Arc<Newcomer>| {
             newcomer.came.elapsed()
-                > if newcomer.spoke.load(Ordering::Relaxed) { SLOW } else { SILENT }
+                > if newcomer.spoke.load(Ordering::Relaxed) { MAX_SLOWNESS } else { MAX_SILENCE }
         };
         let Some((index, newcomer)) = self
             .newcomers
@@ -196,7 +228,7 @@ impl Door {
             task: task.clone(),
             came: Instant::now(),
             spoke: AtomicBool::new(false),
-            turn: self.line.join(inet(&socket.local_addr()?), &task),
+            turn: self.order.join(inet(&socket.local_addr()?), &task),
         });
         self.newcomers.push_back(Arc::downgrade(&newcomer));
         let port = self.port.clone();
@@ -238,49 +270,49 @@ impl Port {
         }
         due
     }
+
     async fn sort(&self, newcomer: &Newcomer, socket: Socket) -> Outcome {
-        let talk = Talk::new(&newcomer.task, &self.device);
-        let mut stream = talk.adopt(socket)?;
-        let first_byte = talk.until(|| stream.peek()).await?.ok_or(ConnectionError::Abandoned)?;
+        let handshake = Handshake::new(&newcomer.task, &self.device);
+        let mut stream = handshake.adopt(socket)?;
+        let first_byte =
+            handshake.until(|| stream.peek()).await?.ok_or(ConnectionError::Abandoned)?;
         newcomer.spoke.store(true, Ordering::Relaxed);
         match (self.device.config.security.key(), first_byte) {
             (Some(key), Tls::OPENING) => stream.encrypt(Tls::new(key, false)?),
             (Some(_), byte) if byte == REQUEST_KEY[0] => {
-                return refuse_mismatch(&talk, &stream, true).await;
+                return refuse_mismatch(&handshake, &stream, true).await;
             }
             (Some(_), _) => return Err(Violation::Malformed("it does not speak TLS").into()),
-            (None, Tls::OPENING) => return refuse_mismatch(&talk, &stream, false).await,
+            (None, Tls::OPENING) => return refuse_mismatch(&handshake, &stream, false).await,
             (None, _) => {}
         }
-        talk.until(|| stream.shake_hands()).await?;
-        let opening = talk.receive(&stream, Opening::parse).await?;
-        let stream = talk.release(stream)?;
+        handshake.until(|| stream.shake_hands()).await?;
+        let opening = handshake.receive(&stream, Opening::parse).await?;
+        let stream = handshake.release(stream)?;
         match opening {
             Opening::Caller(request) => {
-                newcomer.turn.wait(&talk).await?;
+                handshake.wait_for(&newcomer.turn).await?;
                 self.announce(stream, request)
             }
             Opening::Lane(Join { secret, lane, .. }) => {
                 let unknown = Violation::Malformed("its lane was not invited");
                 let mut invited = self.invited.lock();
-                let party = invited.get_mut(&secret).ok_or(unknown)?;
-                *party
+                let joined = invited.get_mut(&secret).ok_or(unknown)?;
+                *joined
                     .lanes
                     .get_mut(usize::from(lane))
                     .filter(|seat| seat.is_none())
                     .ok_or(unknown)? = Some(stream);
-                party.host.wake();
+                joined.host.wake();
                 Ok(())
             }
         }
     }
 
     fn announce(&self, stream: Stream, mut request: Request) -> Outcome {
-        if self.device.config.qemu_aware && request.offer {
-            pageferry_iwarp::qemu::ask_for_whole_blocks(&mut request.terms.private_data);
-        }
         let local_addr = inet(&stream.socket().local_addr().map_err(Fault::socket)?);
         let peer_addr = inet(&stream.socket().peer_addr().map_err(Fault::socket)?);
+        qemu::prepare_request(&self.device.config, &mut request);
         let _share = self.callers.take().map_err(Fault::local)?;
         if let Some((handler, port)) = &*self.program.lock() {
             handler(Caller {
@@ -297,10 +329,11 @@ impl Port {
 }
 
 /// Tells a peer, in clear, that only one of us has a key.
-async fn refuse_mismatch(talk: &Talk, stream: &Stream, key_is_here: bool) -> Outcome {
-    talk.send(stream, &Reply { terms: Terms::default(), verdict: Verdict::KeyAtOneEnd }.encode())
+async fn refuse_mismatch(handshake: &Handshake, stream: &Stream, key_is_here: bool) -> Outcome {
+    handshake
+        .send(stream, &Reply { terms: Terms::default(), verdict: Verdict::KeyAtOneEnd }.encode())
         .await?;
     // Closing with its first message unread would reset the connection, and lose ours.
-    talk.until(|| stream.receive(&mut [[0; 4096].as_mut_slice().into()])).await?;
+    handshake.until(|| stream.receive(&mut [[0; 4096].as_mut_slice().into()])).await?;
     Err(key_at_one_end(key_is_here))
 }

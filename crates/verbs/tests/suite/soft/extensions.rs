@@ -72,17 +72,6 @@ fn a_waiting_send_holds_up_no_read_response() {
 }
 
 #[test]
-fn a_send_has_room_behind_a_queue_full_of_writes() {
-    let Pair { client, server, .. } = &pair(&config(), &config());
-    let (near, far) = (client.blank(8), server.blank(8));
-    let writes =
-        (0..).take_while(|_| client.queue_pair.write(0, near.whole(), far.remote(0)).is_ok());
-    assert_eq!(writes.count(), 128);
-    client.queue_pair.send(0, near.whole()).unwrap();
-    assert!(matches!(client.queue_pair.send(0, near.whole()), Err(Error::QueueFull)));
-}
-
-#[test]
 fn immediate_values_arrive_behind_their_data() {
     let Pair { client, server, .. } = &pair(&config(), &config());
     for len in [0, 10, 1 << 20] {

@@ -5,7 +5,6 @@ mod deadlines;
 mod extensions;
 mod key_files;
 mod lanes;
-mod long;
 mod nonsense;
 mod process;
 mod qemu;

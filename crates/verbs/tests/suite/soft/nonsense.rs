@@ -3,9 +3,9 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use pageferry_iwarp::lane::{Batch, Join, Run, WINDOW_KEY};
-use pageferry_iwarp::setup::{Reply, Request, Terms, Verdict};
-use pageferry_iwarp::{Control, Destination, Long, Message, Outbound, Parsed, Place, Segment};
+use pageferry_iwarp::lane::{Batch, Join, Run};
+use pageferry_iwarp::setup::{Offer, Reply, Request, Terms, Verdict};
+use pageferry_iwarp::{Control, Destination, Message, Outbound, Parsed, Place, Segment};
 use pageferry_verbs::memory::Memory;
 use pageferry_verbs::{Access, Connection, ConnectionError, Error, Region, Status};
 
@@ -38,7 +38,9 @@ impl Victim {
 
         let listener = server.domain.device().listen(loopback()).unwrap();
         let mut first = TcpStream::connect(listener.local_addr()).unwrap();
-        first.write_all(&Request { terms: Terms::default(), offer: true }.encode()).unwrap();
+        first
+            .write_all(&Request { terms: Terms::default(), offer: Offer::Later }.encode())
+            .unwrap();
         let accepted = listener.next(PATIENCE).unwrap().accept(&server.queue_pair, b"").unwrap();
         let mut reply = [0; 38];
         first.read_exact(&mut reply).unwrap();
@@ -172,34 +174,4 @@ fn reads_that_are_never_collected_cannot_pile_up() {
         matches!(failure(&victim.accepted), ConnectionError::Protocol(why) if why.contains("more Reads"))
     );
     assert_eq!(victim.server.receives.wait(PATIENCE).unwrap().status, Status::Flushed);
-}
-
-#[test]
-fn a_receive_does_not_complete_while_a_lane_can_still_store_to_it() {
-    for by_close in [true, false] {
-        let mut victim = Victim::new();
-        let (mut first, mut lane) = (Vec::new(), Vec::new());
-        let open = Control::Open { kind: Long::Send, len: 100 };
-        victim.outbound.message(&mut first, &Message::Control(open));
-        // Its ticket lies behind the end of the Send, and half of its payload is missing.
-        let to = Place { key: WINDOW_KEY, addr: 0 };
-        let run = Run { after: 1, to, held: 0, ..victim.run(5, 0, 100) };
-        Batch { runs: vec![run], compressed_len: None }.encode(&mut lane);
-        lane.extend([7; 50]);
-        victim.send(&[std::mem::take(&mut first), lane]);
-        super::eventually(|| bytes_at(&victim.middle, 0..50) == [7; 50]);
-
-        let (solicited, immediate) = (false, None);
-        match by_close {
-            true => victim
-                .outbound
-                .message(&mut first, &Message::Control(Control::Close { solicited, immediate })),
-            false => {
-                victim.segment(&mut first, Destination::Receive { offset: 0, solicited, immediate })
-            }
-        }
-        victim.send(&[first, Vec::new()]);
-        assert!(matches!(failure(&victim.accepted), ConnectionError::Protocol(_)));
-        assert_eq!(victim.server.receives.wait(PATIENCE).unwrap().status, Status::Flushed);
-    }
 }

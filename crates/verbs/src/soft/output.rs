@@ -6,18 +6,17 @@ use std::ops::Range;
 use pageferry_memory::{IOV_MAX, Source};
 use smallvec::SmallVec;
 
+use super::core::Serial;
+use super::fault::{Fault, Outcome};
+use super::keys::{Lease, Slice, cut};
 use super::outbox::Payload;
-use crate::soft::fault::{Fault, Outcome};
-use crate::soft::keys::{Lease, Slice, cut};
-use crate::soft::queues::Serial;
-use crate::soft::stream::Stream;
 
 /// Less than this is cheaper to copy than to list for the kernel.
-const MIN_LISTED: usize = 512;
+const MIN_LISTED_BYTES: usize = 512;
 
 enum Part {
     Own(Range<usize>),
-    Gathered(Range<usize>),
+    Copied(Range<usize>),
     Borrowed(Slice),
     /// All before it has been copied out of this request's source.
     Mark(Serial),
@@ -26,7 +25,7 @@ enum Part {
 impl Part {
     fn len(&self) -> usize {
         match self {
-            Self::Own(range) | Self::Gathered(range) => range.len(),
+            Self::Own(range) | Self::Copied(range) => range.len(),
             Self::Borrowed(slice) => slice.len,
             Self::Mark(_) => 0,
         }
@@ -34,7 +33,7 @@ impl Part {
 
     fn skip(&mut self, count: usize) {
         match self {
-            Self::Own(range) | Self::Gathered(range) => range.start += count,
+            Self::Own(range) | Self::Copied(range) => range.start += count,
             Self::Borrowed(slice) => *slice = slice.part(count..slice.len),
             Self::Mark(_) => {}
         }
@@ -65,17 +64,17 @@ impl Output {
         &mut self,
         payload: &Payload,
         range: Range<usize>,
-        gathered: &[u8],
+        copies: &[u8],
         copy: bool,
     ) -> Outcome {
-        let copy = copy || range.len() < MIN_LISTED;
+        let copy = copy || range.len() < MIN_LISTED_BYTES;
         match payload {
-            Payload::Gathered(whole) => {
+            Payload::Copied(whole) => {
                 let range = whole.start + range.start..whole.start + range.end;
                 if copy {
-                    self.own.extend_from_slice(&gathered[range])
+                    self.own.extend_from_slice(&copies[range])
                 } else {
-                    self.list(Part::Gathered(range))
+                    self.list(Part::Copied(range))
                 }
             }
             Payload::Zeros => self.own.resize(self.own.len() + range.len(), 0),
@@ -108,7 +107,7 @@ impl Output {
     /// memory is no longer needed afterwards, so all marks go to `copied`.
     pub(super) fn flatten(
         &mut self,
-        gathered: &[u8],
+        copies: &[u8],
         flat: &mut Vec<u8>,
         copied: &mut Vec<Serial>,
     ) -> Outcome {
@@ -117,7 +116,7 @@ impl Output {
         for part in self.parts.drain(..) {
             match part {
                 Part::Own(range) => flat.extend_from_slice(&self.own[range]),
-                Part::Gathered(range) => flat.extend_from_slice(&gathered[range]),
+                Part::Copied(range) => flat.extend_from_slice(&copies[range]),
                 Part::Borrowed(slice) => slice.append_to(flat)?,
                 Part::Mark(serial) => copied.push(serial),
             }
@@ -127,15 +126,15 @@ impl Output {
         Ok(())
     }
 
-    /// Makes one system call, and returns the bytes that it took. Marks passed go to `copied`.
+    /// Calls `send` once, and returns the bytes that it took. Marks passed go to `copied`.
     pub(super) fn send(
         &mut self,
-        stream: &Stream,
-        gathered: &[u8],
+        copies: &[u8],
         copied: &mut Vec<Serial>,
+        send: impl FnOnce(&[Source<'_>]) -> Outcome<Option<usize>>,
     ) -> Outcome<Option<usize>> {
         self.list_own();
-        let Some(sent) = self.send_parts(stream, gathered)? else { return Ok(None) };
+        let Some(sent) = self.send_parts(copies, send)? else { return Ok(None) };
         let mut left = sent;
         while let Some(part) = self.parts.front_mut() {
             if part.len() > left {
@@ -152,7 +151,11 @@ impl Output {
         Ok(Some(sent))
     }
 
-    fn send_parts(&self, stream: &Stream, gathered: &[u8]) -> Outcome<Option<usize>> {
+    fn send_parts(
+        &self,
+        copies: &[u8],
+        send: impl FnOnce(&[Source<'_>]) -> Outcome<Option<usize>>,
+    ) -> Outcome<Option<usize>> {
         let mut leases = SmallVec::<[Lease<'_>; 8]>::new();
         for part in &self.parts {
             if let Part::Borrowed(slice) = part {
@@ -163,7 +166,7 @@ impl Output {
         for part in &self.parts {
             match part {
                 Part::Own(range) => sources.push(self.own[range.clone()].into()),
-                Part::Gathered(range) => sources.push(gathered[range.clone()].into()),
+                Part::Copied(range) => sources.push(copies[range.clone()].into()),
                 Part::Borrowed(slice) => {
                     let spans =
                         leases.next().and_then(|memory| memory.sources(slice.offset, slice.len));
@@ -172,13 +175,13 @@ impl Output {
                 Part::Mark(_) => {}
             }
         }
-        if sources.is_empty() { Ok(Some(0)) } else { stream.send(&sources) }
+        if sources.is_empty() { Ok(Some(0)) } else { send(&sources) }
     }
 
     fn list(&mut self, part: Part) {
         self.list_own();
         match (self.parts.back_mut(), part) {
-            (Some(Part::Gathered(last)), Part::Gathered(next)) if last.end == next.start => {
+            (Some(Part::Copied(last)), Part::Copied(next)) if last.end == next.start => {
                 last.end = next.end
             }
             (_, part) => self.parts.push_back(part),

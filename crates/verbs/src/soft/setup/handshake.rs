@@ -9,23 +9,27 @@ use pageferry_iwarp::{Content, Control, Frame, Inbound, Message, Outbound, Parse
 use socket2::Socket;
 
 use crate::ConnectionError;
-use crate::soft::Shared;
 use crate::soft::fault::{Fault, Outcome};
+use crate::soft::quirks::{PERFTEST_LONGEST_WAIT_FOR_TURN, Turn};
 use crate::soft::reactor::Task;
+use crate::soft::shared::Shared;
 use crate::soft::stream::Stream;
 
-pub(super) struct Talk {
+pub(super) struct Handshake {
     pub(super) task: Arc<Task>,
     pub(super) device: Arc<Shared>,
     deadline: Instant,
+    /// If the program cannot wait for the deadline: how long the peer may take over each step.
+    pub(super) step_timeout: Option<Duration>,
 }
 
-impl Talk {
+impl Handshake {
     pub(super) fn new(task: &Arc<Task>, device: &Arc<Shared>) -> Self {
         Self {
             task: task.clone(),
             device: device.clone(),
             deadline: Instant::now() + device.config.patience(),
+            step_timeout: None,
         }
     }
 
@@ -34,16 +38,23 @@ impl Talk {
         &self,
         mut attempt: impl FnMut() -> Outcome<Option<T>>,
     ) -> Outcome<T> {
+        let step = self.step_timeout.map(|timeout| (Instant::now() + timeout, timeout));
         poll_fn(|_| match attempt().transpose() {
             Some(outcome) => Poll::Ready(outcome),
             None if self.task.is_cancelled() => Poll::Ready(Err(ConnectionError::Abandoned.into())),
             None if Instant::now() >= self.deadline => {
                 Poll::Ready(Err(ConnectionError::Stalled(self.device.config.patience()).into()))
             }
-            None => {
-                self.task.wake_at(self.deadline);
-                Poll::Pending
-            }
+            None => match step {
+                Some((end, timeout)) if Instant::now() >= end => {
+                    Poll::Ready(Err(ConnectionError::Unanswered(timeout).into()))
+                }
+                _ => {
+                    self.task
+                        .wake_at(step.map_or(self.deadline, |(end, _)| end.min(self.deadline)));
+                    Poll::Pending
+                }
+            },
         })
         .await
     }
@@ -64,6 +75,12 @@ impl Talk {
 
     pub(super) async fn sleep(&self, time: Duration) -> Outcome {
         self.within(time, || Ok(None::<()>)).await.map(drop)
+    }
+
+    pub(super) async fn wait_for(&self, turn: &Turn) -> Outcome {
+        self.within(PERFTEST_LONGEST_WAIT_FOR_TURN, || Ok(turn.has_come().then_some(())))
+            .await
+            .map(drop)
     }
 
     /// Waits until `stream` has input, but no longer than `limit`.

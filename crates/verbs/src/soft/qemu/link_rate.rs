@@ -1,0 +1,70 @@
+//! How many bytes a second the link is known to carry.
+
+use std::time::{Duration, Instant};
+
+/// Each estimate is the average over up to this long.
+const SPAN: Duration = Duration::from_millis(200);
+/// And over no less than this, as a token bucket lets the first megabytes pass at any speed.
+const SHORTEST_SPAN: Duration = Duration::from_millis(50);
+/// Bytes a second, until anything is known.
+const FIRST_GUESS: f64 = 1e6;
+
+/// The state of a link's sockets and stages at one moment.
+#[derive(Clone, Copy, Default)]
+pub(in crate::soft) struct LinkReading {
+    /// What the peer's TCP has acknowledged on all streams.
+    pub acked_bytes: u64,
+    /// Whether bytes are waiting to leave.
+    pub is_full: bool,
+    /// Whether the first stream has bytes out that are not acknowledged.
+    pub is_unacknowledged: bool,
+    pub round_trip: Duration,
+    /// These two hold for every lane.
+    pub sends_differences: bool,
+    pub compresses: bool,
+}
+
+pub(super) struct LinkRate {
+    pub latest: LinkReading,
+    /// From the spans that have ended.
+    settled: f64,
+    /// From the one that has not.
+    running: f64,
+    span_start: (Instant, u64),
+    readings: u32,
+    full_readings: u32,
+}
+
+impl LinkRate {
+    pub(super) fn new(now: Instant) -> Self {
+        let (latest, span_start) = (LinkReading::default(), (now, 0));
+        Self {
+            latest,
+            settled: FIRST_GUESS,
+            running: 0.0,
+            span_start,
+            readings: 0,
+            full_readings: 0,
+        }
+    }
+
+    pub(super) fn update(&mut self, now: Instant, reading: LinkReading) {
+        let (since, acked_before) = self.span_start;
+        let carried = reading.acked_bytes.saturating_sub(acked_before);
+        self.running = carried as f64 / (now - since).max(SHORTEST_SPAN).as_secs_f64();
+        self.latest = reading;
+        self.readings += 1;
+        self.full_readings += u32::from(reading.is_full);
+        if now - since >= SPAN {
+            // A link that was not full may be faster than it seemed, but not slower.
+            let was_full = self.full_readings > self.readings * 3 / 4 && carried > 0;
+            self.settled = if was_full { self.running } else { self.settled.max(self.running) };
+            (self.span_start, self.readings, self.full_readings) =
+                ((now, reading.acked_bytes), 0, 0);
+        }
+    }
+
+    pub(super) fn bytes_per_second(&self) -> f64 {
+        self.settled.max(self.running)
+    }
+}

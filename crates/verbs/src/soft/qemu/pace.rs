@@ -1,0 +1,233 @@
+//! Keeps QEMU's estimate of the downtime honest.
+//!
+//! At the end of each round QEMU divides the bytes that it has posted by the time that took, over
+//! the last 100 ms or more. It pauses the guest if the rest would fit its downtime limit at that
+//! rate. Zeros, compression and differences make that rate say little about the rest, and so does a
+//! backlog. So the device holds the end of a round back until one of these is true:
+//!
+//! - more remains than QEMU's estimate allows, so that it will not pause the guest; or
+//! - the backlog is gone, and whatever QEMU might send in the pause really fits the limit.
+//!
+//! QEMU's rate falls while it waits. To keep that wait short, its Writes slow down towards the end
+//! of a pass. The link is busy with the backlog meanwhile.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use pageferry_iwarp::envelope::PAGE;
+
+use super::link_rate::LinkRate;
+use super::sample::Changes;
+use crate::soft::qemu_host::QemuGauges;
+
+/// The least time over which QEMU measures its rate.
+const WINDOW: Duration = Duration::from_millis(100);
+/// After this long, QEMU has surely measured anew. It rounds its clock to milliseconds.
+const WINDOW_AT_MOST: Duration = Duration::from_millis(103);
+/// How far the last pages may exceed the limit. The promise is 1.5; the rest is for our own errors.
+const TOLERANCE: f64 = 1.25;
+/// Seconds. No round is held back to save less than this, which QEMU's own steps may take too.
+const SHORTEST_PAUSE: f64 = 0.010;
+/// Seconds. A QEMU that does not tell its limit is paced for each of these.
+const USUAL_LIMITS: [f64; 6] = [0.01, 0.03, 0.1, 0.3, 1.0, 2.0];
+/// Bytes a second of dirty memory that digests and zstd can be counted on for.
+const STAGES_RATE: f64 = 1e9;
+
+/// The moment at which QEMU was let go on after a round.
+#[derive(Clone, Copy)]
+struct RoundEnd {
+    at: Instant,
+    counted_bytes: u64,
+    /// The most that QEMU may have measured then, in bytes a second.
+    rate: f64,
+    /// Whether QEMU may have no rate, or one that comes to no byte. Before 11.0 it then pauses the
+    /// guest at the end of the pass, without looking at what is dirty.
+    is_blind: bool,
+}
+
+/// Looks at the guest's memory. Its argument says whether changes would be compressed.
+pub(super) trait Scan: FnMut(bool) -> Option<Changes> {}
+impl<F: FnMut(bool) -> Option<Changes>> Scan for F {}
+
+pub(super) struct Pace {
+    pub link: LinkRate,
+    /// What QEMU counts as sent.
+    pub counted_bytes: u64,
+    /// What it has yet to post for the first time, and in this pass.
+    unsent_bytes: u64,
+    remaining_bytes: u64,
+    gauges: Option<QemuGauges>,
+    /// Those at which the window that QEMU is measuring may have begun, oldest first.
+    round_ends: VecDeque<RoundEnd>,
+    /// Bytes that may be posted, as of that moment. It is negative after a long Write.
+    allowance: (Instant, f64),
+    scanned: Option<(Instant, Option<Changes>)>,
+    /// What a dirty byte has taken on the wire in earlier scans, and when that was last updated.
+    wire_share: (Instant, f64),
+}
+
+impl Pace {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            link: LinkRate::new(now),
+            counted_bytes: 0,
+            unsent_bytes: 0,
+            remaining_bytes: 0,
+            gauges: None,
+            round_ends: [RoundEnd { at: now, counted_bytes: 0, rate: 0.0, is_blind: true }].into(),
+            allowance: (now, 0.0),
+            scanned: None,
+            wire_share: (now, 1.0),
+        }
+    }
+
+    pub(super) fn set_guest_size(&mut self, bytes: u64) {
+        (self.unsent_bytes, self.remaining_bytes) = (bytes, bytes);
+    }
+
+    pub(super) fn set_gauges(&mut self, gauges: Option<QemuGauges>) {
+        self.remaining_bytes = gauges.map_or(self.unsent_bytes, |gauges| gauges.remaining_bytes);
+        self.unsent_bytes = self.unsent_bytes.min(self.remaining_bytes);
+        self.gauges = gauges;
+    }
+
+    /// Whether QEMU may go on past `bytes` of guest memory now.
+    pub(super) fn admit(&mut self, now: Instant, bytes: u64, scan: impl Scan) -> bool {
+        if self.allowance.1 < 0.0 {
+            self.rescan(now, WINDOW / 2, scan);
+        }
+        // At this rate the next window leaves about as much as QEMU would then think fits its limit.
+        let longest_limit = self.limits().fold(0.0, f64::max);
+        let approach = self.remaining_bytes as f64 / (longest_limit + 0.06);
+        // The wait at the end is at most this many windows, and an idle guest gets none.
+        let is_idle =
+            self.limits().all(|limit| self.seconds_for(f64::INFINITY, 0) <= tolerated(limit));
+        let rate = approach.max(self.dirty_rate() * if is_idle { 32.0 } else { 2.0 });
+        let (since, allowed) = self.allowance;
+        let allowed = (allowed + rate * (now - since).as_secs_f64()).min(rate * 0.01);
+        let is_admitted = allowed >= 0.0;
+        let used = if is_admitted { bytes } else { 0 };
+        self.allowance = (now, allowed - used as f64);
+        self.remaining_bytes = self.remaining_bytes.saturating_sub(used);
+        self.unsent_bytes = self.unsent_bytes.saturating_sub(used);
+        is_admitted
+    }
+
+    /// Whether QEMU may end its round now, with `backlog_bytes` not known to have arrived.
+    pub(super) fn may_end_round(
+        &mut self,
+        now: Instant,
+        backlog_bytes: u64,
+        mut scan: impl Scan,
+    ) -> bool {
+        let recent = self.round_ends.iter().filter(|end| now - end.at < WINDOW_AT_MOST);
+        let is_blind = self.remaining_bytes == 0 && recent.clone().any(|end| end.is_blind);
+        let measured = recent.fold(self.fastest_window(now), |rate, end| rate.max(end.rate));
+        let given_rate = self.gauges.map_or(0, |gauges| gauges.switchover_rate);
+        let rate = if given_rate > 0 { given_rate as f64 } else { measured };
+        let is_drained =
+            backlog_bytes as f64 <= self.dirty_rate() * self.link.latest.round_trip.as_secs_f64();
+        self.limits().all(|limit| {
+            // QEMU pauses the guest if less than this is left.
+            let threshold = if is_blind { f64::INFINITY } else { rate * limit };
+            if self.remaining_bytes as f64 > threshold {
+                return true;
+            }
+            // An operator who gives QEMU the rate has taken the estimate over.
+            if !is_drained
+                || given_rate > 0
+                || threshold / self.link.bytes_per_second() <= tolerated(limit)
+            {
+                return is_drained;
+            }
+            self.rescan(now, WINDOW / 10, &mut scan);
+            self.dirty_bytes().0 > threshold
+                || self.seconds_for(threshold, self.remaining_bytes) <= tolerated(limit)
+        })
+    }
+
+    /// QEMU goes on, and may measure its rate.
+    pub(super) fn end_round(&mut self, now: Instant) {
+        let shortest_limit = self.limits().fold(f64::INFINITY, f64::min);
+        let is_blind = self.round_ends.iter().any(|start| {
+            let (bytes, time) = ((self.counted_bytes - start.counted_bytes) as f64, now - start.at);
+            time >= WINDOW && bytes * shortest_limit < time.as_secs_f64()
+        });
+        let (rate, counted_bytes) = (self.fastest_window(now), self.counted_bytes);
+        // If its window did not end here, it began less than a window ago.
+        self.round_ends.retain(|start| now - start.at < WINDOW_AT_MOST);
+        match self.round_ends.back_mut() {
+            // Rounds over a few pages come by the thousand.
+            Some(last) if now - last.at < Duration::from_millis(1) => {
+                (last.rate, last.is_blind) = (last.rate.max(rate), last.is_blind || is_blind);
+            }
+            _ => self.round_ends.push_back(RoundEnd { at: now, counted_bytes, rate, is_blind }),
+        }
+    }
+
+    /// The most that QEMU can measure for a window that ends now, in bytes a second.
+    fn fastest_window(&self, now: Instant) -> f64 {
+        let rates = self.round_ends.iter().map(|start| {
+            (self.counted_bytes - start.counted_bytes) as f64
+                / (now - start.at).max(WINDOW).as_secs_f64()
+        });
+        rates.fold(0.0, f64::max)
+    }
+
+    /// The downtime limits that may be in force, in seconds.
+    fn limits(&self) -> impl Iterator<Item = f64> + use<> {
+        let known = self.gauges.map(|gauges| gauges.downtime_limit.as_secs_f64());
+        known.into_iter().chain(USUAL_LIMITS.into_iter().filter(move |_| known.is_none()))
+    }
+
+    fn rescan(&mut self, now: Instant, max_age: Duration, mut scan: impl Scan) {
+        if self.scanned.is_some_and(|(at, _)| now - at < max_age) {
+            return;
+        }
+        if now - self.wire_share.0 >= WINDOW {
+            self.wire_share = (now, self.current_wire_share());
+        }
+        // Without differences, a page that is dirty and unchanged costs as much as any, and is not seen.
+        // That matters where the link is so slow that all is compressed.
+        let link = self.link.latest;
+        let changes = (link.sends_differences || !link.compresses).then(|| scan(link.compresses));
+        self.scanned = Some((now, changes.flatten()));
+    }
+
+    /// The least and the most that is likely to be dirty: two standard deviations from the count.
+    fn dirty_bytes(&self) -> (f64, f64) {
+        let Some((_, Some(changes))) = self.scanned else { return (0.0, f64::INFINITY) };
+        let (pages, stride) = (f64::from(changes.pages), changes.stride_bytes as f64);
+        ((pages - 2.0 * pages.sqrt()) * stride, (pages + 2.0 * pages.sqrt() + 4.0) * stride)
+    }
+
+    /// What a dirty byte takes on the wire. Earlier scans count as much as three pages of the latest.
+    fn current_wire_share(&self) -> f64 {
+        let changes = self.scanned.and_then(|(_, changes)| changes).unwrap_or_default();
+        let pages_on_wire = changes.wire_bytes as f64 / PAGE as f64 + 3.0 * self.wire_share.1;
+        pages_on_wire / (f64::from(changes.pages) + 3.0)
+    }
+
+    /// Bytes a second at which pages can be sent again.
+    fn dirty_rate(&self) -> f64 {
+        let link = self.link.bytes_per_second();
+        match self.link.latest.sends_differences {
+            true => (link / self.current_wire_share()).min(STAGES_RATE).max(link),
+            false => link,
+        }
+    }
+
+    /// How long a pause may take in which QEMU sends `remaining_bytes` of this pass and what is
+    /// dirty, but no more than `threshold` in all.
+    fn seconds_for(&self, threshold: f64, remaining_bytes: u64) -> f64 {
+        let unsent = self.unsent_bytes.min(remaining_bytes) as f64;
+        let resent =
+            self.dirty_bytes().1.max(remaining_bytes as f64 - unsent).min(threshold - unsent);
+        unsent / self.link.bytes_per_second() + resent / self.dirty_rate()
+    }
+}
+
+/// The seconds that the last pages may take under `limit`.
+fn tolerated(limit: f64) -> f64 {
+    (limit * TOLERANCE).max(SHORTEST_PAUSE)
+}

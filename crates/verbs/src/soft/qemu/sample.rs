@@ -1,0 +1,174 @@
+//! Estimates how much a guest has changed since its pages were sent, from a sample of them.
+//!
+//! The device cannot see QEMU's dirty log. So it picks one page at random from each stride of
+//! memory, keeps checksums of it as it was posted, and reads it again when asked.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+
+use pageferry_iwarp::envelope::{BLOCK, PAGE};
+use pageferry_memory::Memory;
+use rustc_hash::FxBuildHasher;
+
+use crate::soft::stages::Compressor;
+
+/// The first so many bytes of changes are compressed, to judge the rest by.
+const MAX_COMPRESSED_BYTES: usize = 128 << 10;
+/// What a run's head comes to on the wire, once it is compressed.
+const RUN_BYTES: usize = 8;
+
+type Checksums = [u32; PAGE / BLOCK];
+
+/// What a scan found.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Changes {
+    /// Sampled pages that have changed. Each stands for `stride_bytes` of dirty memory.
+    pub pages: u32,
+    pub stride_bytes: u64,
+    /// What those pages would take on the wire as differences.
+    pub wire_bytes: usize,
+}
+
+pub(super) struct Sample {
+    stride: u64,
+    blocks: Vec<Block>,
+    picker: RandomState,
+    of_zeros: Checksums,
+    compressor: Compressor,
+}
+
+struct Block {
+    /// At the destination.
+    addresses: Range<u64>,
+    /// Known from its first Write on.
+    memory: Option<Memory>,
+    /// For each stride, once its page has been posted.
+    posted: Vec<Option<Checksums>>,
+}
+
+impl Sample {
+    pub(super) fn new(blocks: impl Iterator<Item = Range<u64>>) -> Self {
+        let mut blocks: Vec<_> = blocks.collect();
+        blocks.sort_by_key(|block| block.start);
+        // The list is the peer's. An address in two blocks could lead to the wrong memory here.
+        if blocks.windows(2).any(|pair| pair[0].end > pair[1].start) {
+            blocks.clear();
+        }
+        let total: u64 = blocks.iter().map(|block| block.end - block.start).sum();
+        // A scan takes about 2 µs a page, and has to be short beside the whole migration.
+        let stride =
+            (total / 512).clamp(1 << 20, 4 << 20).max(total / 2048) / PAGE as u64 * PAGE as u64;
+        let blocks = blocks.into_iter().map(|addresses| {
+            let posted =
+                (addresses.start..addresses.end).step_by(index(stride)).map(|_| None).collect();
+            Block { addresses, memory: None, posted }
+        });
+        let (picker, compressor) = Default::default();
+        Self {
+            stride,
+            blocks: blocks.collect(),
+            picker,
+            of_zeros: checksums(&[0; PAGE]),
+            compressor,
+        }
+    }
+
+    /// Takes note of `len` bytes that have been posted for `addr`. They are zeros unless there is
+    /// a way to `open` their block, which gets their offset in it and its length.
+    pub(super) fn note(
+        &mut self,
+        addr: u64,
+        len: usize,
+        open: Option<impl FnOnce(usize, usize) -> Option<Memory>>,
+    ) {
+        let Some(block) = self.blocks.iter_mut().find(|block| block.addresses.contains(&addr))
+        else {
+            return;
+        };
+        let (start, is_zero) = (index(addr - block.addresses.start), open.is_none());
+        if let (None, Some(open)) = (&block.memory, open) {
+            block.memory = open(start, index(block.addresses.end - block.addresses.start));
+        }
+        let stride = index(self.stride);
+        let strides = block.posted.iter_mut().enumerate().take((start + len).div_ceil(stride));
+        for (number, posted) in strides.skip(start / stride) {
+            let offset = pick(&self.picker, &block.addresses, number, stride);
+            if (start..start + len).contains(&offset) {
+                *posted = match &block.memory {
+                    _ if is_zero => Some(self.of_zeros),
+                    Some(memory) => {
+                        Some(read(memory, offset).map_or(self.of_zeros, |page| checksums(&page)))
+                    }
+                    None => None,
+                };
+            }
+        }
+    }
+
+    /// Whether the sampled page of the stride around `addr` was zero when it was last posted.
+    pub(super) fn looks_zero(&self, addr: u64) -> bool {
+        let block = self.blocks.iter().find(|block| block.addresses.contains(&addr));
+        block.is_some_and(|block| {
+            let number = index((addr - block.addresses.start) / self.stride);
+            block.posted[number].or_else(|| block.posted[number.checked_sub(1)?])
+                == Some(self.of_zeros)
+        })
+    }
+
+    /// `None` if no guest memory can be read. With `compresses`, the changes count as compressed.
+    pub(super) fn scan(&mut self, compresses: bool) -> Option<Changes> {
+        self.blocks.iter().find(|block| block.memory.is_some())?;
+        let (mut pages, mut changed_bytes, mut changed) = (0, 0, Vec::new());
+        for Block { addresses, memory, posted } in &self.blocks {
+            for (number, before) in posted.iter().enumerate() {
+                let (Some(memory), Some(before)) = (memory, before) else { continue };
+                let page = read(memory, pick(&self.picker, addresses, number, index(self.stride)));
+                let now = page.as_ref().map_or(self.of_zeros, checksums);
+                if now == *before {
+                    continue;
+                }
+                pages += 1;
+                let blocks =
+                    page.iter().flat_map(|page| page.chunks(BLOCK)).zip(now.iter().zip(before));
+                for (bytes, _) in blocks.filter(|(_, (now, before))| now != before) {
+                    changed_bytes += BLOCK;
+                    if compresses && changed.len() < MAX_COMPRESSED_BYTES {
+                        changed.extend(bytes);
+                    }
+                }
+            }
+        }
+        let mut packed = Vec::new();
+        if !changed.is_empty() && self.compressor.compress(&changed, &mut packed).unwrap_or(false) {
+            changed_bytes = changed_bytes * packed.len() / changed.len();
+        }
+        Some(Changes {
+            pages,
+            stride_bytes: self.stride,
+            wire_bytes: changed_bytes + pages as usize * RUN_BYTES,
+        })
+    }
+}
+
+/// The offset in `block` of the page that stands for stride `number`. It may lie past the block's end.
+fn pick(picker: &RandomState, block: &Range<u64>, number: usize, stride: usize) -> usize {
+    number * stride + index(picker.hash_one((block.start, number))) % (stride / PAGE) * PAGE
+}
+
+/// `None` for a page of zeros, which may be absent and must stay so.
+fn read(memory: &Memory, offset: usize) -> Option<[u8; PAGE]> {
+    let mut page = [0; PAGE];
+    (!memory.is_zero(offset, PAGE).ok()? && memory.read_at(offset, &mut page).is_ok())
+        .then_some(page)
+}
+
+/// A guest that fools these misjudges only its own downtime, so they need no key.
+#[allow(clippy::cast_possible_truncation, reason = "any 32 bits of a hash will do")]
+fn checksums(page: &[u8; PAGE]) -> Checksums {
+    std::array::from_fn(|block| FxBuildHasher.hash_one(&page[block * BLOCK..][..BLOCK]) as u32)
+}
+
+#[allow(clippy::cast_possible_truncation, reason = "only 64-bit hosts are supported")]
+fn index(number: u64) -> usize {
+    number as usize
+}

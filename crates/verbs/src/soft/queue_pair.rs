@@ -1,0 +1,87 @@
+//! The program's handle on a queue pair.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::binding::Binding;
+use super::core::Core;
+use super::quota::Share;
+use super::setup::Rendezvous;
+use crate::{Access, Gid, LocalSlice, QueuePairNumber, QueuePairState, Request, Result, backend};
+
+pub(super) struct QueuePair {
+    pub binding: Arc<Binding>,
+    pub rendezvous: Arc<Rendezvous>,
+    pub _share: Share,
+}
+
+impl QueuePair {
+    fn kick_if(&self, has_work: bool) {
+        if has_work {
+            self.binding.kick();
+        }
+    }
+
+    fn end(&self) {
+        self.binding.end(self.binding.queues.generation(), None);
+    }
+}
+
+impl backend::QueuePair for QueuePair {
+    fn number(&self) -> QueuePairNumber {
+        self.binding.queues.number
+    }
+
+    fn state(&self) -> QueuePairState {
+        self.binding.queues.with_core(|core| core.state())
+    }
+
+    fn post(&self, request: &Request<'_>) -> Result<()> {
+        self.post_all(std::slice::from_ref(request))
+    }
+
+    fn post_all(&self, requests: &[Request<'_>]) -> Result<()> {
+        self.binding.queues.post(requests).map(|has_work| self.kick_if(has_work))
+    }
+
+    fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {
+        self.binding.queues.post_receive(id, buffers).map(|has_work| self.kick_if(has_work))
+    }
+
+    fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {
+        self.rendezvous.connect(&self.binding, peer, number)
+    }
+
+    fn allow(&self, access: Access) -> Result<()> {
+        self.binding.queues.allowed.store(access.bits(), SeqCst);
+        Ok(())
+    }
+
+    fn state_for_connection(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        Some(self.binding.clone())
+    }
+
+    fn carry_migration(&self, is_target: bool) {
+        match is_target {
+            true => self.binding.queues.is_migration_target.store(true, SeqCst),
+            false => self.binding.queues.with_core(Core::carry_migration),
+        }
+    }
+
+    fn fail(&self) -> Result<()> {
+        self.end();
+        Ok(())
+    }
+
+    fn reset(&self) -> Result<()> {
+        self.binding.queues.reset(|| self.end());
+        Ok(())
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.binding.queues.reset(|| self.end());
+    }
+}

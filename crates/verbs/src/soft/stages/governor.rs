@@ -1,0 +1,133 @@
+//! Decides how much work a lane spends on saving bytes: as much as keeps the link full.
+
+use std::time::Duration;
+
+/// The share of batches that is compressed is counted in these parts.
+const ALL_BATCHES: u32 = 16;
+/// Bytes a second that zstd manages on any processor. A lane that is slower compresses all at once.
+const SLOWEST_ZSTD_RATE: f64 = 150e6;
+/// Bytes a second that zstd manages on no processor. A lane that is faster compresses nothing.
+const FASTEST_ZSTD_RATE: f64 = 1e9;
+
+/// What a lane did since the last decision.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Period {
+    pub elapsed: Duration,
+    /// Time with nothing to send.
+    pub idle: Duration,
+    /// Time with a full socket, which a slow receiver or a late thread causes too.
+    pub blocked: Duration,
+    /// Time in which TCP waited for the link alone.
+    pub on_link: Duration,
+    pub wire_bytes: usize,
+    /// What the program gave, without its zeros, and how much of that differences left out.
+    pub data_bytes: usize,
+    pub unchanged_bytes: usize,
+}
+
+/// What kept a lane from going faster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Limit {
+    Link,
+    /// At either end.
+    Processor,
+    Program,
+}
+
+#[derive(Default)]
+pub(super) struct Governor {
+    /// Out of [`ALL_BATCHES`]. What is beyond that is a reserve against short lulls.
+    compressed_share: u32,
+    /// Spreads that share evenly over the batches.
+    due: u32,
+    pub wants_differences: bool,
+    /// Bytes a second, when the link was last full.
+    link_rate: f64,
+}
+
+impl Governor {
+    pub(super) fn decide(&mut self, period: &Period) -> Limit {
+        let Period { elapsed, idle, blocked, on_link, .. } = *period;
+        let per_second = |bytes: usize| bytes as f64 / elapsed.as_secs_f64();
+        if blocked > elapsed / 8 && on_link > elapsed * 7 / 8 {
+            self.link_rate = per_second(period.wire_bytes);
+            self.wants_differences = self.link_rate < SLOWEST_ZSTD_RATE;
+            self.compressed_share = match self.link_rate {
+                ..SLOWEST_ZSTD_RATE => 2 * ALL_BATCHES,
+                ..FASTEST_ZSTD_RATE => ALL_BATCHES.min(self.compressed_share + 2),
+                _ => self.compressed_share.saturating_sub(2),
+            };
+            Limit::Link
+        } else if idle > elapsed / 2 {
+            // Nothing has been learnt about the link, and a guest's last pages follow such a lull.
+            Limit::Program
+        } else {
+            self.compressed_share = self.compressed_share.saturating_sub(2);
+            let pays = period.unchanged_bytes > period.data_bytes / 8
+                && per_second(period.data_bytes) > self.link_rate;
+            // As long as all is compressed, the lull may be a short one.
+            self.wants_differences &= pays || self.compresses_all();
+            Limit::Processor
+        }
+    }
+
+    pub(super) fn compresses_all(&self) -> bool {
+        self.compressed_share >= ALL_BATCHES
+    }
+
+    pub(super) fn compresses_next(&mut self) -> bool {
+        let due = self.due + self.compressed_share.min(ALL_BATCHES);
+        self.due = due % ALL_BATCHES;
+        due >= ALL_BATCHES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PERIOD: Duration = Duration::from_millis(20);
+
+    /// A lane that carries `rate` bytes a second, and whose socket is mostly full.
+    fn full(rate: usize) -> Period {
+        let (wire_bytes, blocked) = (rate / 50, PERIOD / 2);
+        Period { elapsed: PERIOD, blocked, on_link: PERIOD, wire_bytes, ..Period::default() }
+    }
+
+    /// How many of sixteen batches are then compressed, and whether differences are on.
+    fn after(periods: &[Period]) -> (usize, bool) {
+        let mut governor = Governor::default();
+        periods.iter().for_each(|period| _ = governor.decide(period));
+        (
+            (0..ALL_BATCHES).filter(|_| governor.compresses_next()).count(),
+            governor.wants_differences,
+        )
+    }
+
+    #[test]
+    fn only_a_full_link_turns_them_on_and_a_fast_one_step_by_step() {
+        assert_eq!(after(&[full(60_000_000)]), (16, true));
+        assert_eq!(after(&[full(300_000_000); 2]), (4, false));
+        assert_eq!(after(&[full(2_000_000_000)]), (0, false));
+        assert_eq!(after(&[Period { blocked: Duration::ZERO, ..full(60_000_000) }]), (0, false));
+        assert_eq!(after(&[Period { on_link: PERIOD / 2, ..full(60_000_000) }]), (0, false));
+    }
+
+    #[test]
+    fn a_busy_processor_turns_down_what_does_not_pay() {
+        let mut periods = [Period { blocked: Duration::ZERO, ..full(60_000_000) }; 17];
+        periods[0].blocked = PERIOD;
+        let expected = [(16, true), (14, false), (0, false)];
+        assert_eq!([9, 10, 17].map(|count| after(&periods[..count])), expected);
+        let saving =
+            periods.map(|all| Period { data_bytes: 8 << 20, unchanged_bytes: 7 << 20, ..all });
+        assert_eq!(after(&saving), (0, true));
+    }
+
+    #[test]
+    fn a_program_with_nothing_to_send_changes_nothing() {
+        let mut periods = [Period { elapsed: PERIOD, idle: PERIOD, ..Period::default() }; 100];
+        periods[0] = full(60_000_000);
+        assert_eq!(after(&periods), (16, true));
+    }
+}
