@@ -96,6 +96,7 @@ impl Item {
     pub fn parse(bytes: &[u8], version: u8) -> Result<Parsed<Self>, Violation> {
         let (header, rest) = match Header::read_from_prefix(bytes) {
             Ok((header, rest)) if header.kind != 0 && version >= FIRST_VERSION => (header, rest),
+            Err(_) => return Ok(Parsed::Need(MIN_BATCH_LEN)),
             _ => return Ok(Batch::parse(bytes)?.map(Self::Batch)),
         };
         let invalid = Violation::Malformed("an envelope is of an unknown kind, or too long");

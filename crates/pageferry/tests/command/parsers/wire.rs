@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fmt::Debug;
 
 use pageferry_iwarp::by_hand::{Introduction, QueuePairName, decode_gid, encode_gid};
+use pageferry_iwarp::envelope::{self, Envelope, Item, PAGE};
 use pageferry_iwarp::lane::{Batch, Join, MAX_BATCH, MAX_RUNS, Run, STRIPE, TAIL};
 use pageferry_iwarp::order::{LaneOrder, Sequencer, WINDOW};
 use pageferry_iwarp::qemu::{Blocks, Kind, QUESTION_LEN};
@@ -30,6 +31,7 @@ pub(super) const PARSERS: &[Parser] = &[
         seeds: || vec![encode_gid([7; 9], "127.0.0.1:1".parse().unwrap()).into()],
     },
     Parser { check: introduction, seeds: introductions },
+    Parser { check: envelope, seeds: envelopes },
     Parser { check: qemu, seeds: questions },
     Parser { check: super::tls::records, seeds: super::tls::sessions },
 ];
@@ -275,6 +277,57 @@ fn batches() -> Vec<Vec<u8>> {
         encode_batch(&Batch { runs: vec![zeros, data], compressed_len: Some(100) })
     };
     vec![batch(0), (0..7).flat_map(batch).collect()]
+}
+
+/// An envelope, and what is in it unless that is compressed.
+fn envelope(bytes: &[u8]) -> Option<()> {
+    let (Item::Envelope(envelope), used) = feed(bytes, 64 << 10, |bytes| Item::parse(bytes, 2))?
+    else {
+        return None;
+    };
+    assert!(!matches!(Item::parse(bytes, 1), Ok(Parsed::Done(..))), "version 1 has no envelopes");
+    for len in 0..used.min(64) {
+        assert!(
+            matches!(Item::parse(&bytes[..len], 2), Ok(Parsed::Need(_))),
+            "{len} bytes are refused"
+        );
+    }
+    let mut again = Vec::new();
+    envelope.encode(&mut again);
+    assert_eq!(Item::parse(&again, 2), Ok(Parsed::Done(Item::Envelope(envelope.clone()), used)));
+    if envelope.kind == envelope::Kind::Digests {
+        let (mut rest, mut again) = (&envelope.body[..], Vec::new());
+        while !rest.is_empty() {
+            let digests = envelope::take_digests(&mut rest, PAGE).ok()?;
+            envelope::put_digests(
+                &mut again,
+                (!digests.is_empty()).then(|| digests.iter().copied()),
+            );
+        }
+        assert_eq!(again, envelope.body);
+    } else {
+        let batch = envelope::parse_relative_head(envelope.body).ok()?;
+        assert!(batch.runs.len() <= MAX_RUNS && batch.payload_len() <= MAX_BATCH);
+        assert_eq!(envelope::parse_relative_head(envelope::relative_head(&batch)), Ok(batch));
+    }
+    Some(())
+}
+
+fn envelopes() -> Vec<Vec<u8>> {
+    let Ok(Parsed::Done(batch, _)) = Batch::parse(&batches()[0]) else { unreachable!() };
+    let (head, digests) = (envelope::relative_head(&batch), [&[0, 1][..], &[7; 128]].concat());
+    let bodies = [
+        (envelope::Kind::Head, head.clone()),
+        (envelope::Kind::Query, head),
+        (envelope::Kind::Digests, digests),
+        (envelope::Kind::Digests, vec![0]),
+    ];
+    let encode = |(kind, body)| {
+        let mut bytes = Vec::new();
+        Envelope { kind, unpacked_len: None, unchanged_bytes: 9, body }.encode(&mut bytes);
+        bytes
+    };
+    bodies.map(encode).into()
 }
 
 fn gid(bytes: &[u8]) -> Option<()> {

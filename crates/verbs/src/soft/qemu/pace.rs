@@ -154,6 +154,15 @@ impl Pace {
             time >= WINDOW && bytes * shortest_limit < time.as_secs_f64()
         });
         let (rate, counted_bytes) = (self.fastest_window(now), self.counted_bytes);
+        let (remaining, link, resend, dirty) = (
+            self.remaining_bytes,
+            self.link.bytes_per_second(),
+            self.dirty_rate(),
+            self.dirty_bytes(),
+        );
+        tracing::trace!(
+            "a round ends: {remaining} bytes remain and {dirty:.0?} are dirty; bytes a second: QEMU {rate:.0}, link {link:.0}, resending {resend:.0}"
+        );
         // If its window did not end here, it began less than a window ago.
         self.round_ends.retain(|start| now - start.at < WINDOW_AT_MOST);
         match self.round_ends.back_mut() {

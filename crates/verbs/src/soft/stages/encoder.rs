@@ -180,7 +180,9 @@ impl Encoder {
         let total = time_on_link();
         let on_link = total.saturating_sub(std::mem::replace(&mut self.on_link_before, total));
         let period = Period { elapsed, on_link, ..std::mem::take(&mut self.period) };
-        let counter = match self.governor.decide(&period) {
+        let limit = self.governor.decide(&period);
+        tracing::trace!(?limit, ?period, "a lane's period");
+        let counter = match limit {
             Limit::Link => Counter::LinkMicros,
             Limit::Processor => Counter::ProcessorMicros,
             Limit::Program => Counter::ProgramMicros,

@@ -10,7 +10,7 @@ const SLOWEST_ZSTD_RATE: f64 = 150e6;
 const FASTEST_ZSTD_RATE: f64 = 1e9;
 
 /// What a lane did since the last decision.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Period {
     pub elapsed: Duration,
     /// Time with nothing to send.
@@ -41,16 +41,20 @@ pub(super) struct Governor {
     /// Spreads that share evenly over the batches.
     due: u32,
     pub wants_differences: bool,
-    /// Bytes a second, when the link was last full.
+    /// The most bytes a second that the lane has lately carried.
     link_rate: f64,
+    was_ever_full: bool,
 }
 
 impl Governor {
     pub(super) fn decide(&mut self, period: &Period) -> Limit {
         let Period { elapsed, idle, blocked, on_link, .. } = *period;
         let per_second = |bytes: usize| bytes as f64 / elapsed.as_secs_f64();
+        self.link_rate = self.link_rate.max(per_second(period.wire_bytes));
         if blocked > elapsed / 8 && on_link > elapsed * 7 / 8 {
-            self.link_rate = per_second(period.wire_bytes);
+            // One slow period on a fast link is a late thread at the peer, not a slow link.
+            self.link_rate = per_second(period.wire_bytes).max(self.link_rate * 0.75);
+            self.was_ever_full = true;
             self.wants_differences = self.link_rate < SLOWEST_ZSTD_RATE;
             self.compressed_share = match self.link_rate {
                 ..SLOWEST_ZSTD_RATE => 2 * ALL_BATCHES,
@@ -59,7 +63,11 @@ impl Governor {
             };
             Limit::Link
         } else if idle > elapsed / 2 {
-            // Nothing has been learnt about the link, and a guest's last pages follow such a lull.
+            // The processor has time, and a slow link is likely to be slow still when the lull ends.
+            if self.was_ever_full && self.link_rate < SLOWEST_ZSTD_RATE {
+                self.compressed_share = self.compressed_share.max(ALL_BATCHES + 2);
+                self.wants_differences = true;
+            }
             Limit::Program
         } else {
             self.compressed_share = self.compressed_share.saturating_sub(2);
@@ -108,7 +116,7 @@ mod tests {
     fn only_a_full_link_turns_them_on_and_a_fast_one_step_by_step() {
         assert_eq!(after(&[full(60_000_000)]), (16, true));
         assert_eq!(after(&[full(300_000_000); 2]), (4, false));
-        assert_eq!(after(&[full(2_000_000_000)]), (0, false));
+        assert_eq!(after(&[full(2_000_000_000), full(60_000_000)]), (0, false));
         assert_eq!(after(&[Period { blocked: Duration::ZERO, ..full(60_000_000) }]), (0, false));
         assert_eq!(after(&[Period { on_link: PERIOD / 2, ..full(60_000_000) }]), (0, false));
     }
@@ -125,9 +133,11 @@ mod tests {
     }
 
     #[test]
-    fn a_program_with_nothing_to_send_changes_nothing() {
+    fn a_lull_on_a_slow_link_turns_them_back_on() {
         let mut periods = [Period { elapsed: PERIOD, idle: PERIOD, ..Period::default() }; 100];
+        assert_eq!(after(&periods), (0, false));
         periods[0] = full(60_000_000);
-        assert_eq!(after(&periods), (16, true));
+        periods[1..50].fill(Period { elapsed: PERIOD, ..Period::default() });
+        assert_eq!([50, 100].map(|count| after(&periods[..count])), [(0, false), (16, true)]);
     }
 }

@@ -92,7 +92,7 @@ impl Lane {
     /// Makes the link look slow, or fast.
     fn set_slow(&mut self, is_slow: bool) {
         let second = Duration::from_secs(1);
-        let wire_bytes = if is_slow { 1 << 20 } else { 1 << 31 };
+        let wire_bytes = if is_slow { 1 << 20 } else { 160 << 20 };
         self.ends[0].encoder.force(&Period {
             elapsed: second,
             blocked: second,
@@ -204,6 +204,7 @@ fn saved(version: u8, discloses: bool) -> u64 {
     lane.post(&source, 0..LEN);
     lane.settle(&target);
     assert!(source.bytes() == target.bytes());
+    assert_eq!(lane.counters.get(Counter::Queries) > 0, version > 1);
     assert_eq!(lane.counters.sent().unchanged_bytes, lane.counters.received().unchanged_bytes);
     lane.counters.sent().unchanged_bytes
 }

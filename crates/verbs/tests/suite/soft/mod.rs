@@ -9,6 +9,7 @@ mod nonsense;
 mod process;
 mod qemu;
 mod relay;
+mod released;
 mod revocation;
 mod security;
 mod spinning;
