@@ -1,10 +1,9 @@
 //! The devices on which a relay listens and dials.
 
-use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use pageferry_verbs::{Device, Error, Listener, Security, SoftConfig};
+use pageferry_verbs::{Device, Error, Listener, Security, SoftConfig, Transport};
 
 use crate::StartError;
 use crate::link::Sizes;
@@ -118,13 +117,14 @@ fn listen_on(device: &Device, host: Option<IpAddr>, port: u16) -> Result<Vec<Por
     if let Some(host) = host {
         return Ok(vec![listen(host)?]);
     }
-    // IPv6 may be switched off. Where it is on, its wildcard usually takes IPv4 too.
-    match (listen(Ipv6Addr::UNSPECIFIED.into()), listen(Ipv4Addr::UNSPECIFIED.into())) {
-        (Ok(six), Err(StartError::Listen { cause, .. }))
-            if cause.kind() == ErrorKind::AddrInUse =>
-        {
-            Ok(vec![six])
-        }
-        (six, four) => Ok(six.into_iter().chain([four?]).collect()),
+    // IPv6's wildcard usually takes IPv4 too, which then cannot listen by itself. On an iWARP NIC
+    // it only keeps IPv4 out.
+    let mut wildcards = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+    if device.attributes().transport == Transport::Iwarp {
+        wildcards.reverse();
+    }
+    match wildcards.map(listen) {
+        [Err(_), Err(error)] => Err(error),
+        outcomes => Ok(outcomes.into_iter().flatten().collect()),
     }
 }
