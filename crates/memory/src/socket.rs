@@ -86,7 +86,11 @@ impl<'a> Source<'a> {
         Ok(())
     }
 
-    fn iovec(&self) -> libc::iovec {
+    pub(crate) fn is_slice(&self) -> bool {
+        self.0.span().is_none()
+    }
+
+    pub(crate) fn iovec(&self) -> libc::iovec {
         let start = match self.0 {
             Bytes::Slice(slice) => slice.as_ptr().cast_mut(),
             Bytes::Memory(span) => span.range().start().as_ptr(),

@@ -86,7 +86,9 @@ impl Error {
 
 impl From<Error> for pageferry_abi::boundary::Errno {
     fn from(error: Error) -> Self {
-        tracing::debug!("a verb failed: {error}");
+        if !matches!(error, Error::QueueFull) {
+            tracing::debug!("a verb failed: {error}");
+        }
         Self(error.errno())
     }
 }

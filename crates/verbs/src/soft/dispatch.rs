@@ -37,6 +37,9 @@ pub(super) struct Dispatcher {
     pub counters: Arc<Counters>,
     /// How much each socket may hold unsent. An outbox may hold copies of twice as much.
     pub unsent_bytes: usize,
+    /// Whether sockets may go on reading the program's memory after a job has left it. Only QEMU's
+    /// policy sets it, for pages that are sent again if they change.
+    pub lends_pages: AtomicBool,
     /// The streams that have new work and have not been woken for it.
     unwoken: AtomicU32,
     /// Both are counted since the peer was last heard.
@@ -63,6 +66,7 @@ impl Dispatcher {
             shutdown: Mutex::default(),
             counters,
             unsent_bytes,
+            lends_pages: AtomicBool::new(false),
             unwoken: AtomicU32::new(0),
             direct_sends: AtomicU32::new(0),
             short_writes: AtomicU32::new(0),

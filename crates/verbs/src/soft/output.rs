@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::core::Serial;
 use super::fault::{Fault, Outcome};
 use super::keys::{Lease, Slice, cut};
-use super::outbox::Payload;
+use super::outbox::{Payload, SHORT_JOB_BYTES};
 
 /// Less than this is cheaper to copy than to list for the kernel.
 const MIN_LISTED_BYTES: usize = 512;
@@ -57,6 +57,13 @@ impl Output {
     /// Whether one system call could not take much more.
     pub(super) fn is_crowded(&self) -> bool {
         self.parts.len() > IOV_MAX / 2
+    }
+
+    /// Whether it is worth lending to the socket. A lone page is cheaper to copy.
+    pub(super) fn has_long_borrowed_part(&self) -> bool {
+        self.parts
+            .iter()
+            .any(|part| matches!(part, Part::Borrowed(slice) if slice.len > SHORT_JOB_BYTES))
     }
 
     /// Appends `range` of a job's payload; with `copy`, to `own`.

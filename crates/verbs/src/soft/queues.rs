@@ -99,7 +99,7 @@ impl Queues {
 
     /// Posts all of `requests`, or none. Returns whether the link needs a kick, as the next does.
     pub(super) fn post(&self, requests: &[Request<'_>]) -> Result<bool> {
-        self.update(|State { core, qemu, .. }| {
+        self.update(|State { core, qemu, dispatcher, .. }| {
             let mut depth = self.send_depth;
             for request in requests {
                 core.check(request.operation)?;
@@ -116,6 +116,9 @@ impl Queues {
                     Some(qemu) => qemu.post(core, self.checked(request)),
                     None => core.post(self.checked(request)),
                 }
+            }
+            if let (Some(qemu), Some(dispatcher)) = (qemu, dispatcher) {
+                dispatcher.lends_pages.store(qemu.lends_pages(), Ordering::Release);
             }
             Ok(())
         })

@@ -4,9 +4,10 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use pageferry_memory::{Source, Target};
+use pageferry_memory::{Source, Splicer, Target};
 use parking_lot::Mutex;
 use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
@@ -30,13 +31,15 @@ pub(super) enum Flow {
 pub(super) struct Stream {
     socket: Socket,
     tls: Option<Box<Mutex<Tls>>>,
+    /// Made when pages are first lent, unless descriptors are short.
+    splicer: OnceLock<Option<Mutex<Splicer>>>,
 }
 
 impl Stream {
     pub(super) fn new(socket: Socket) -> Outcome<Self> {
         socket.set_tcp_nodelay(true).map_err(Fault::socket)?;
 
-        Ok(Self { socket, tls: None })
+        Ok(Self { socket, tls: None, splicer: OnceLock::new() })
     }
 
     /// Readies it for traffic, of which it holds no more than `unsent` back.
@@ -73,9 +76,23 @@ impl Stream {
     /// How many bytes have been copied out of `sources`.
     pub(super) fn send(&self, sources: &[Source<'_>]) -> Outcome<Option<usize>> {
         match &self.tls {
+            None if self.flush()?.is_none() => Ok(None),
             None => unless_blocked(pageferry_memory::send(self.as_fd(), sources)),
             Some(tls) => tls.lock().send(&self.socket, sources),
         }
+    }
+
+    /// Like [`send`](Self::send), but in clear text the peer may get what the memory holds later.
+    /// The calling thread must block or ignore SIGPIPE.
+    pub(super) fn lend(&self, sources: &[Source<'_>]) -> Outcome<Option<usize>> {
+        let open = || Splicer::new().ok().map(Mutex::new);
+        let splicer = self.tls.is_none().then(|| self.splicer.get_or_init(open).as_ref());
+        let Some(splicer) = splicer.flatten() else { return self.send(sources) };
+        if self.flush()?.is_none() {
+            return Ok(None);
+        }
+        let taken = splicer.lock().take(sources);
+        if taken == 0 { self.send(sources) } else { self.flush().map(|_| Some(taken)) }
     }
 
     /// How many bytes have arrived in `targets`, which are used up; 0 at the end of the stream.
@@ -110,7 +127,11 @@ impl Stream {
 
     /// Hands on what an earlier `send` has held back.
     pub(super) fn flush(&self) -> Outcome<Option<()>> {
-        self.tls.as_ref().map_or(Ok(Some(())), |tls| tls.lock().flush(&self.socket))
+        match (&self.tls, self.splicer.get()) {
+            (Some(tls), _) => tls.lock().flush(&self.socket),
+            (_, Some(Some(splicer))) => unless_blocked(splicer.lock().flush(self.as_fd())),
+            _ => Ok(Some(())),
+        }
     }
 
     /// Ends the sending direction, behind all that has been sent.

@@ -1,6 +1,9 @@
 //! The sending half of a stream: from its outbox, through an encoder, to its socket.
 
+use std::sync::atomic::Ordering::Acquire;
+
 use pageferry_iwarp::{Message, Outbound, Termination};
+use pageferry_memory::Source;
 
 use super::context::Context;
 use super::framer;
@@ -72,9 +75,12 @@ impl Writer {
         if self.output.is_empty() {
             return self.idle(stream);
         }
-        let sent = self
-            .output
-            .send(&self.backlog.copies, &mut self.copied, |sources| stream.send(sources))?;
+        let lends =
+            link.dispatcher.lends_pages.load(Acquire) && self.output.has_long_borrowed_part();
+        let send = |sources: &[Source<'_>]| {
+            if lends { stream.lend(sources) } else { stream.send(sources) }
+        };
+        let sent = self.output.send(&self.backlog.copies, &mut self.copied, send)?;
         if let Encoder::Batches(stages) = &mut self.encoder {
             stages.note_sent(sent, self.output.is_empty() && self.backlog.jobs.is_empty());
         }

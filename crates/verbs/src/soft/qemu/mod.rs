@@ -131,6 +131,10 @@ impl Policy {
         self.source.is_some() && self.first_sent_at.is_some()
     }
 
+    pub(super) fn lends_pages(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.lends_pages)
+    }
+
     /// How many requests may be posted and not polled, this one included.
     pub(super) fn send_depth(&self, operation: Operation, depth: u32) -> u32 {
         match operation {

@@ -35,6 +35,8 @@ const LEAD_SECONDS: f64 = 3.0;
 const MIN_LEAD_BYTES: f64 = 4e6;
 /// And the most requests, which bounds the memory that they take.
 const MAX_LEAD_REQUESTS: usize = 16 << 10;
+/// Pages are lent only over a shorter round trip, as the pause may have to wait one for them.
+const NEARBY: Duration = Duration::from_millis(1);
 /// The message header, which QEMU does not count as sent.
 const HEADER_BYTES: usize = 16;
 
@@ -61,6 +63,10 @@ pub(super) struct Source {
     pace: Pace,
     /// Whether a round is under way in which the guest runs.
     is_in_round: bool,
+    /// Whether sockets take pages by reference. That ends with any message that is not of such a
+    /// round, and from then on no message is reported until `lent_bytes` are confirmed.
+    pub lends_pages: bool,
+    lent_bytes: u64,
     unreported: VecDeque<(Completion, Due)>,
     /// For each request in the core, its bytes that do not look like zeros; and their sum.
     lead: (VecDeque<usize>, usize),
@@ -91,6 +97,8 @@ impl Source {
             has_lanes: false,
             pace: Pace::new(Instant::now()),
             is_in_round: false,
+            lends_pages: false,
+            lent_bytes: 0,
             unreported: VecDeque::new(),
             lead: Default::default(),
             is_lead_full: false,
@@ -214,6 +222,11 @@ impl Source {
             _ => Due::Completed(requests),
         };
         self.is_in_round = matches!(due, Due::Ahead { .. } | Due::RoundEnd { closes: false });
+        if self.lends_pages {
+            self.lent_bytes = self.posted_bytes;
+        }
+        self.lends_pages =
+            !matches!(due, Due::Completed(_)) && self.pace.link.latest.round_trip < NEARBY;
         if !matches!(due, Due::Completed(_)) {
             self.pace.set_gauges(self.host.and_then(QemuHost::gauges));
         }
@@ -270,7 +283,10 @@ impl Source {
         let &(_, due) = self.unreported.front()?;
         let mut scan = |compresses| self.blocks.as_mut()?.1.scan(compresses);
         let (is_due, counter) = match due {
-            Due::Completed(requests) => (self.completed_requests >= requests, None),
+            Due::Completed(requests) => (
+                self.completed_requests >= requests && self.confirmed_bytes >= self.lent_bytes,
+                None,
+            ),
             Due::Ahead { paced_bytes } => {
                 let share = if self.is_lead_full { 0.875 } else { 1.0 };
                 let lead_bytes =
