@@ -81,7 +81,8 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Opens the devices. The soft device starts no thread before [`listen`](Self::listen).
+    /// Opens the devices. Do so after [giving up privilege](crate::give_up_privilege): the kernel
+    /// refuses a NIC's commands from other credentials than those that opened it.
     pub fn new(settings: Settings) -> Result<Self, StartError> {
         settings.check()?;
         Ok(Self {

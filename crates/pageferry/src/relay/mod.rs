@@ -37,13 +37,13 @@ pub fn run(args: Args, host: Options) -> anyhow::Result<Exit> {
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::low_level::pipe::register(signal, signals.try_clone()?)?;
     }
-    let mut relay = Relay::new(settings)?;
     // First, so that a second relay fails before it has changed the first one's rule.
     let intakes = Intake::for_rule()?;
     rule.load()?;
 
     let serve = || {
         give_up_privilege(&security)?;
+        let mut relay = Relay::new(settings)?;
         relay.listen(None)?;
         note(format_args!(
             "pageferry: relaying ports {} (peers: {}) through port {port} of {}, {}",
