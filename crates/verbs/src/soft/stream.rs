@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
-use std::time::Duration;
 
 use pageferry_memory::{Source, Splicer, Target};
 use parking_lot::Mutex;
@@ -15,9 +14,6 @@ use socket2::Socket;
 use super::fault::{Fault, Outcome, unless_blocked};
 use super::secure::Tls;
 use super::tcp_info::TcpInfo;
-
-/// The round trip within one site.
-const NEARBY: Duration = Duration::from_millis(1);
 
 /// How a step of a stream's reader or writer went.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +50,7 @@ impl Stream {
     /// where the round trip is this short. Reno is the one algorithm that any user may choose.
     fn avoid_pacing_nearby(&self) {
         let paces = self.socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
-        if paces && self.info().shortest_round_trip() < NEARBY {
+        if paces && self.info().is_nearby() {
             // If it is refused, the stream is only slower.
             let _ = self.socket.set_tcp_congestion(b"reno");
         }

@@ -41,8 +41,15 @@ impl TcpInfo {
         Duration::from_micros(self.0.tcpi_min_rtt.into())
     }
 
-    /// How long, in all, data has been on its way without waiting for the peer's receive window.
+    /// Whether the peer is within one site.
+    pub(super) fn is_nearby(&self) -> bool {
+        self.shortest_round_trip() < Duration::from_millis(1)
+    }
+
+    /// How long, in all, data has waited for the link. Nearby, a full receive window is the peer's
+    /// doing; on a long link it is the round trip's.
     pub(super) fn time_on_link(&self) -> Duration {
-        Duration::from_micros(self.0.tcpi_busy_time.saturating_sub(self.0.tcpi_rwnd_limited))
+        let for_peer_us = if self.is_nearby() { self.0.tcpi_rwnd_limited } else { 0 };
+        Duration::from_micros(self.0.tcpi_busy_time.saturating_sub(for_peer_us))
     }
 }

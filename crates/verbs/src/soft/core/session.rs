@@ -248,7 +248,10 @@ impl<B: Clone + Default> Session<B> {
         let job = Job { request: Some((serial, self.tickets)), transfer, payload, len };
         events.push_back(Event::Transmit { stream: FIRST_STREAM, job });
         self.tickets += 1;
-        self.barrier = self.tickets;
+        // A migration's Writes depend on no message but through its reply, so lanes need not meet here.
+        if !self.is_migration {
+            self.barrier = self.tickets;
+        }
         1
     }
 

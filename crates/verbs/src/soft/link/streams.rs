@@ -155,6 +155,7 @@ impl Link {
             is_full: first.has_unsent(),
             is_unacknowledged: first.is_unacknowledged_for(Duration::ZERO),
             round_trip: first.shortest_round_trip(),
+            is_nearby: first.is_nearby(),
             sends_differences: on_all(|lane| &lane.sends_differences),
             compresses: on_all(|lane| &lane.compresses),
         };

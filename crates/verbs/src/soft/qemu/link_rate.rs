@@ -19,6 +19,7 @@ pub(in crate::soft) struct LinkReading {
     /// Whether the first stream has bytes out that are not acknowledged.
     pub is_unacknowledged: bool,
     pub round_trip: Duration,
+    pub is_nearby: bool,
     /// These two hold for every lane.
     pub sends_differences: bool,
     pub compresses: bool,

@@ -139,7 +139,9 @@ impl Sample {
             }
         }
         let mut packed = Vec::new();
-        if !changed.is_empty() && self.compressor.compress(&changed, &mut packed).unwrap_or(false) {
+        if !changed.is_empty()
+            && self.compressor.compress(1, &changed, &mut packed).unwrap_or(false)
+        {
             changed_bytes = changed_bytes * packed.len() / changed.len();
         }
         Some(Changes {

@@ -35,8 +35,6 @@ const LEAD_SECONDS: f64 = 3.0;
 const MIN_LEAD_BYTES: f64 = 4e6;
 /// And the most requests, which bounds the memory that they take.
 const MAX_LEAD_REQUESTS: usize = 16 << 10;
-/// Pages are lent only over a shorter round trip, as the pause may have to wait one for them.
-const NEARBY: Duration = Duration::from_millis(1);
 /// The message header, which QEMU does not count as sent.
 const HEADER_BYTES: usize = 16;
 
@@ -222,11 +220,11 @@ impl Source {
             _ => Due::Completed(requests),
         };
         self.is_in_round = matches!(due, Due::Ahead { .. } | Due::RoundEnd { closes: false });
+        // The pause may have to wait a round trip for lent pages, so they are lent only nearby.
         if self.lends_pages {
             self.lent_bytes = self.posted_bytes;
         }
-        self.lends_pages =
-            !matches!(due, Due::Completed(_)) && self.pace.link.latest.round_trip < NEARBY;
+        self.lends_pages = !matches!(due, Due::Completed(_)) && self.pace.link.latest.is_nearby;
         if !matches!(due, Due::Completed(_)) {
             self.pace.set_gauges(self.host.and_then(QemuHost::gauges));
         }

@@ -5,8 +5,6 @@ use zstd::bulk;
 
 use crate::soft::fault::{Fault, Outcome};
 
-const LEVEL: i32 = 2;
-
 #[derive(Default)]
 pub(in crate::soft) struct Compressor(Option<bulk::Compressor<'static>>);
 
@@ -14,13 +12,15 @@ impl Compressor {
     /// Returns whether `packed` is enough shorter than `plain` to be worth unpacking.
     pub(in crate::soft) fn compress(
         &mut self,
+        level: i32,
         plain: &[u8],
         packed: &mut Vec<u8>,
     ) -> Outcome<bool> {
         let context = match &mut self.0 {
             Some(context) => context,
-            empty => empty.insert(bulk::Compressor::new(LEVEL).map_err(Fault::local)?),
+            empty => empty.insert(bulk::Compressor::new(level).map_err(Fault::local)?),
         };
+        context.set_compression_level(level).map_err(Fault::local)?;
         packed.clear();
         packed.reserve(zstd::zstd_safe::compress_bound(plain.len()));
         let len = context.compress_to_buffer(plain, packed).map_err(Fault::local)?;

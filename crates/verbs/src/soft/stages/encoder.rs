@@ -265,7 +265,7 @@ impl Encoder {
         copied: &mut Vec<Serial>,
     ) -> Outcome<Option<usize>> {
         output.flatten(&backlog.copies, &mut self.spare, copied)?;
-        if !self.compressor.compress(&output.own, &mut self.spare)? {
+        if !self.compressor.compress(self.governor.level(), &output.own, &mut self.spare)? {
             self.counters.count(Counter::BatchesIncompressible);
             return Ok(None);
         }
@@ -283,7 +283,7 @@ fn seal(
     compressor: &mut Compressor,
 ) -> Outcome<Envelope> {
     let (plain, mut packed) = (relative_head(batch), Vec::new());
-    let (unpacked_len, body) = match compressor.compress(&plain, &mut packed)? {
+    let (unpacked_len, body) = match compressor.compress(1, &plain, &mut packed)? {
         true => (Some(plain.len()), packed),
         false => (None, plain),
     };

@@ -9,6 +9,9 @@ const SLOWEST_ZSTD_RATE: f64 = 150e6;
 /// Bytes a second that zstd manages on no processor. A lane that is faster compresses nothing.
 const FASTEST_ZSTD_RATE: f64 = 1e9;
 
+/// Beyond this level, zstd takes twice the time for one or two percent.
+const HIGHEST_LEVEL: i32 = 4;
+
 /// What a lane did since the last decision.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Period {
@@ -40,6 +43,8 @@ pub(super) struct Governor {
     compressed_share: u32,
     /// Spreads that share evenly over the batches.
     due: u32,
+    /// How far zstd's level is above 1.
+    extra_levels: i32,
     pub wants_differences: bool,
     /// The most bytes a second that the lane has lately carried.
     link_rate: f64,
@@ -61,6 +66,9 @@ impl Governor {
                 ..FASTEST_ZSTD_RATE => ALL_BATCHES.min(self.compressed_share + 2),
                 _ => self.compressed_share.saturating_sub(2),
             };
+            let has_time = self.compresses_all() && blocked > elapsed / 2;
+            self.extra_levels =
+                (self.extra_levels + if has_time { 1 } else { -1 }).clamp(0, HIGHEST_LEVEL - 1);
             Limit::Link
         } else if idle > elapsed / 2 {
             // The processor has time, and a slow link is likely to be slow still when the lull ends.
@@ -71,12 +79,17 @@ impl Governor {
             Limit::Program
         } else {
             self.compressed_share = self.compressed_share.saturating_sub(2);
+            self.extra_levels = 0;
             let pays = period.unchanged_bytes > period.data_bytes / 8
                 && per_second(period.data_bytes) > self.link_rate;
             // As long as all is compressed, the lull may be a short one.
             self.wants_differences &= pays || self.compresses_all();
             Limit::Processor
         }
+    }
+
+    pub(super) fn level(&self) -> i32 {
+        1 + self.extra_levels
     }
 
     pub(super) fn compresses_all(&self) -> bool {
