@@ -35,6 +35,8 @@ pub(super) struct Sample {
     picker: RandomState,
     of_zeros: Checksums,
     compressor: Compressor,
+    /// Of the page that was last sampled.
+    wire_bytes_per_page: usize,
 }
 
 struct Block {
@@ -70,20 +72,23 @@ impl Sample {
             picker,
             of_zeros: checksums(&[0; PAGE]),
             compressor,
+            wire_bytes_per_page: PAGE,
         }
     }
 
     /// Takes note of `len` bytes that have been posted for `addr`. They are zeros unless there is
-    /// a way to `open` their block, which gets their offset in it and its length.
+    /// a way to `open` their block, which gets their offset in it and its length. Returns about
+    /// what they will take on the wire.
     pub(super) fn note(
         &mut self,
         addr: u64,
         len: usize,
         open: Option<impl FnOnce(usize, usize) -> Option<Memory>>,
-    ) {
+        compresses: bool,
+    ) -> usize {
         let Some(block) = self.blocks.iter_mut().find(|block| block.addresses.contains(&addr))
         else {
-            return;
+            return len;
         };
         let (start, is_zero) = (index(addr - block.addresses.start), open.is_none());
         if let (None, Some(open)) = (&block.memory, open) {
@@ -94,25 +99,27 @@ impl Sample {
         for (number, posted) in strides.skip(start / stride) {
             let offset = pick(&self.picker, &block.addresses, number, stride);
             if (start..start + len).contains(&offset) {
-                *posted = match &block.memory {
-                    _ if is_zero => Some(self.of_zeros),
-                    Some(memory) => {
-                        Some(read(memory, offset).map_or(self.of_zeros, |page| checksums(&page)))
+                let page = block
+                    .memory
+                    .as_ref()
+                    .filter(|_| !is_zero)
+                    .and_then(|memory| read(memory, offset));
+                let is_known = is_zero || block.memory.is_some();
+                *posted = is_known.then(|| page.as_ref().map_or(self.of_zeros, checksums));
+                let mut packed = Vec::new();
+                self.wire_bytes_per_page = match page {
+                    None if is_known => 0,
+                    Some(page)
+                        if compresses
+                            && self.compressor.compress(1, &page, &mut packed).is_ok() =>
+                    {
+                        packed.len().min(PAGE)
                     }
-                    None => None,
+                    _ => PAGE,
                 };
             }
         }
-    }
-
-    /// Whether the sampled page of the stride around `addr` was zero when it was last posted.
-    pub(super) fn looks_zero(&self, addr: u64) -> bool {
-        let block = self.blocks.iter().find(|block| block.addresses.contains(&addr));
-        block.is_some_and(|block| {
-            let number = index((addr - block.addresses.start) / self.stride);
-            block.posted[number].or_else(|| block.posted[number.checked_sub(1)?])
-                == Some(self.of_zeros)
-        })
+        if is_zero { 0 } else { len.div_ceil(PAGE) * self.wire_bytes_per_page }
     }
 
     /// `None` if no guest memory can be read. With `compresses`, the changes count as compressed.

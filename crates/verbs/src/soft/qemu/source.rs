@@ -28,7 +28,7 @@ use crate::{
     Access, Completion, DeviceAddr, Operation, RemoteAddr, RemoteKey, RequestFlags, Result, Status,
 };
 
-/// How far QEMU may run ahead: this many seconds of the link, if nothing were saved. That covers
+/// How far QEMU may run ahead: about this many seconds of the link. That covers
 /// the time in which the pace slows it down at the end of a pass.
 const LEAD_SECONDS: f64 = 3.0;
 /// What it may be ahead by before the link has been measured.
@@ -66,7 +66,7 @@ pub(super) struct Source {
     pub lends_pages: bool,
     lent_bytes: u64,
     unreported: VecDeque<(Completion, Due)>,
-    /// For each request in the core, its bytes that do not look like zeros; and their sum.
+    /// For each request in the core, about what it will take on the wire; and their sum.
     lead: (VecDeque<usize>, usize),
     /// Once the lead is used up, QEMU waits for room for many Writes, which wakes it once.
     is_lead_full: bool,
@@ -167,10 +167,7 @@ impl Source {
                     )?)
                 }
             });
-            sample.note(addr, len, open);
-            if sample.looks_zero(addr) {
-                weight = 0;
-            }
+            weight = sample.note(addr, len, open, self.pace.link.latest.compresses);
         }
         self.posted_bytes += len as u64;
         self.forward(core, work, weight);
