@@ -2,12 +2,14 @@
 
 mod content;
 pub mod guest;
+mod link;
 mod machine;
 mod qemu;
 mod ram;
 mod transfer;
 
 pub use content::{Content, Mix};
+pub use link::{Link, Shape};
 pub use machine::{Backing, Block, Machine};
 pub use qemu::{Qemu, find_qemu};
 pub use ram::Ram;

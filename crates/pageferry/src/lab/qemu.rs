@@ -14,6 +14,7 @@ use tempfile::TempDir;
 
 use super::{Machine, Ram};
 use crate::input::QmpAddress;
+use crate::interrupt::Interrupt;
 use crate::qmp::{self, Monitor};
 
 /// Generous, for preallocating a large guest on a busy host.
@@ -143,7 +144,7 @@ impl Process {
         let (address, deadline) =
             (QmpAddress::Unix(self.folder.path().join("own")), Instant::now() + PATIENCE);
         loop {
-            match Monitor::connect(&address, PATIENCE) {
+            match Monitor::connect(&address, PATIENCE, &Interrupt::default()) {
                 Ok(monitor) => return Ok(monitor),
                 Err(error) if self.child.try_wait()?.is_some() || Instant::now() > deadline => {
                     let log = self.log();

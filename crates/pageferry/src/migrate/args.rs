@@ -1,20 +1,16 @@
 //! The arguments of `pageferry migrate`.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
-
+use super::limits::DOWNTIME;
+use super::options::Options;
 use super::progress::Style;
 use crate::exit::UsageError;
 use crate::input::{self, Address, QmpAddress};
 use crate::output::Format;
 
 const DEFAULT_PORT: u16 = 4444;
-/// What QEMU accepts as `downtime-limit`.
-const DOWNTIME: std::ops::RangeInclusive<Duration> =
-    Duration::from_millis(1)..=Duration::from_secs(2000);
 
 /// The arguments of `pageferry migrate`.
 #[derive(Debug, clap::Args)]
@@ -60,33 +56,22 @@ pub struct Args {
 }
 
 impl Args {
-    /// Pin-all is faster, but QEMU then counts zero pages against the bandwidth, although they hardly use the link.
-    pub(super) fn pin_all(&self) -> bool {
-        self.pin_all.unwrap_or(
-            self.bandwidth.is_none() || self.max_downtime < super::limits::SAFE_WITHOUT_PIN_ALL,
-        )
+    pub(super) fn options(&self) -> Options {
+        let address = self.address.or_port(DEFAULT_PORT);
+        let listen = self.listen.as_ref().unwrap_or(&address);
+        Options {
+            from: self.from.clone(),
+            to: self.to.clone(),
+            listen: listen.or_port(address.port.unwrap_or(DEFAULT_PORT)),
+            address,
+            max_downtime: self.max_downtime,
+            bandwidth: self.bandwidth,
+            stall_timeout: self.stall_timeout,
+            timeout: self.timeout,
+            throttle: !self.no_throttle,
+            pin_all: self.pin_all,
+        }
     }
-
-    /// The URIs that the source connects to and the destination listens on.
-    pub(super) fn uris(&self) -> anyhow::Result<[String; 2]> {
-        let connect = self.address.or_port(DEFAULT_PORT);
-        let listen =
-            self.listen.as_ref().map(|listen| listen.or_port(connect.port.unwrap_or(DEFAULT_PORT)));
-        let connect = uri(&connect)?;
-        Ok([connect.clone(), listen.as_ref().map_or(Ok(connect), uri)?])
-    }
-}
-
-/// Names are looked up here, once: on the destination its own name often means 127.0.1.1.
-fn uri(address: &Address) -> anyhow::Result<String> {
-    if address.host.contains(':') {
-        return Ok(format!("rdma:{address}"));
-    }
-    let unknown = || format!("cannot find the host {}", address.host);
-    // IPv4 first: QEMU refuses IPv6 on a RoCE NIC.
-    let found =
-        address.resolve().with_context(unknown)?.into_iter().min_by_key(SocketAddr::is_ipv6);
-    Ok(format!("rdma:{}", found.with_context(unknown)?))
 }
 
 fn reachable(text: &str) -> Result<Address, UsageError> {

@@ -21,9 +21,18 @@ pub(super) fn reason(doubt: Doubt) -> &'static str {
             "the source has sent the guest, but the destination reported no connection"
         }
         Doubt::ResumedByAnother => {
-            "another client resumed the destination before the source had finished"
+            "the destination has run the guest, and the source has not given it up"
         }
-        Doubt::EarlierMigration => "an earlier migration was left unfinished",
+        Doubt::RanTwice => {
+            "another client resumed one side during the handover, so the guest ran on both; the source was told to stop"
+        }
+        Doubt::ShutDown => {
+            "the guest shut down during the copy, and the source's QEMU ended with it"
+        }
+        Doubt::OtherMigration => {
+            "the source is in a migration that is not this command's, or has sent its guest in one"
+        }
+        Doubt::Unseen => "the guest was not seen on the source",
     }
 }
 
@@ -52,11 +61,18 @@ pub(super) fn advice(doubt: Doubt, source: &QmpAddress, destination: &QmpAddress
             step("Otherwise the guest's memory is lost, and it has to be booted again.", &[]),
         ]
         .concat(),
-        Doubt::SourceUnknown | Doubt::EarlierMigration => {
+        Doubt::ShutDown => step("End the destination, and boot the guest where you want it.", &[]),
+        Doubt::Unseen => step("This command has not touched the guest.", &[]),
+        Doubt::RanTwice => {
+            [step("End the source's QEMU, and check the guest's disks.", &[]), ask].concat()
+        }
+        Doubt::SourceUnknown | Doubt::OtherMigration => {
             let back = take_back(
                 "If the source is postmigrate and no destination has the guest, resume the source:",
             );
-            [ask, running, hand_over, back].concat()
+            let wait =
+                step("If another command is migrating this guest, leave it to that one.", &[]);
+            [wait, ask, running, hand_over, back].concat()
         }
         Doubt::SourceNotResumed => {
             [ask, running, take_back("Otherwise end the destination's QEMU and resume the source:")]

@@ -1,181 +1,282 @@
-//! Watches both QEMUs and does what [`handover::decide`] says.
+//! Starts the migration, watches both QEMUs and does what [`handover::decide`] says.
 
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::handover::{self, Answer, Destination, Ending, Facts, Source, Step};
+use super::evidence::Status;
+use super::handover::{
+    self, Answer, Destination, Doubt, Ending, Facts, Guest, Owner, Source, Step,
+};
 use super::limits::Limits;
-use super::progress::Progress;
+use super::sample::{Sample, Watcher};
 use super::side::Side;
+use super::workarounds;
 use crate::interrupt::Interrupt;
-use crate::qmp::Monitor;
+use crate::qmp::{self, Monitor};
 
 /// QEMU sends no event when the source becomes `postmigrate`, and the guest is paused meanwhile.
 const HANDOVER_POLL: Duration = Duration::from_micros(500);
 /// Short copies are sampled often, long ones seldom.
 const SAMPLE_INTERVAL: std::ops::Range<Duration> =
     Duration::from_millis(25)..Duration::from_millis(500);
+/// Connecting and setting up each take up to this long on loopback, so this much of them is no round trip.
+const LOCAL_WORK: Duration = Duration::from_millis(5);
+/// No client can end a migration and begin another within this time of the answer to `migrate`.
+const SHORTEST_TURNOVER: Duration = Duration::from_millis(10);
+/// If the answer to `migrate` comes later than this, we may have been slow to read it, and its time proves nothing.
+const PROMPT_ANSWER: Duration = Duration::from_secs(1);
 
-pub(super) struct Driver<'a> {
-    pub source: &'a mut Side,
-    pub destination: &'a mut Side,
-    pub limits: Limits,
-    /// Longer than the stall timeout: the source's monitor blocks until its device gives up on a silent peer.
-    pub source_patience: Duration,
-    pub was_running: bool,
-    pub interrupt: &'a Interrupt,
-    pub progress: &'a mut Progress,
+pub(super) struct Driver<'a, 'w> {
+    source: &'a mut Side<'w>,
+    destination: &'a mut Side<'w>,
+    limits: Limits,
+    interrupt: &'a Interrupt,
+    watcher: &'a dyn Watcher,
+    facts: Facts,
+    began: Instant,
+    /// The latest moment at which the source's migration is known to have been ours.
+    ours_at: Instant,
+    /// When the copy ended or was given up.
+    ending_since: Option<Instant>,
+    allowed_downtime: Duration,
+    wire_bytes_before: u64,
+    record: Record,
 }
 
-/// What came of a migration that was started.
-pub(super) struct Verdict {
-    pub ending: Ending,
+/// What happened during a migration.
+#[derive(Default)]
+pub(super) struct Record {
+    /// `None` if the source refused to begin.
+    pub ending: Option<Ending>,
     /// Why we cancelled it, if that was not because a side failed.
     pub gave_up: Option<String>,
+    /// We sent `migrate_cancel`.
+    pub cancelled: bool,
     pub total: Duration,
+    /// How long the source took to connect, which QEMU does with the guest's devices blocked.
+    pub connect_pause: Duration,
     /// From the guest's stop until we resumed it, on either side.
     pub downtime: Option<Duration>,
+    /// We took a paused guest back, for which it had to run for a moment.
+    pub ran_briefly: bool,
+    pub samples: Vec<Sample>,
 }
 
-impl Driver<'_> {
-    pub(super) fn migrate(mut self, uri: &str) -> Verdict {
-        let began = Instant::now();
-        let started = self.source.ask(
-            "migrate",
-            json!({"uri": uri}),
-            self.source_patience,
-            &Interrupt::default(),
-        );
-        if started.is_none() && self.source.lost.is_none() {
-            "failed".clone_into(&mut self.source.history.status);
+impl<'a, 'w> Driver<'a, 'w> {
+    pub(super) fn new(
+        source: &'a mut Side<'w>,
+        destination: &'a mut Side<'w>,
+        limits: Limits,
+        interrupt: &'a Interrupt,
+        watcher: &'a dyn Watcher,
+    ) -> Self {
+        Self {
+            wire_bytes_before: source.device_status().map_or(0, |status| status.wire_bytes),
+            allowed_downtime: limits.downtime(1, None),
+            source,
+            destination,
+            limits,
+            interrupt,
+            watcher,
+            facts: Facts::AT_START,
+            began: Instant::now(),
+            ours_at: Instant::now(),
+            ending_since: None,
+            record: Record::default(),
         }
-        let mut facts = Facts {
-            source: Source::Sending,
-            destination: Destination::Receiving,
-            connected: false,
-            was_running: self.was_running,
-            give_up: false,
-            cancel_sent: false,
-            overdue: false,
-            destination_resumed: None,
-            source_resumed: None,
-        };
-        let (mut gave_up, mut ending_since) = (None, None::<Instant>);
-        let mut allowed_downtime = self.limits.downtime(1, None);
-        let ending = loop {
-            match handover::decide(&facts) {
-                Step::End(ending) => break ending,
+    }
+
+    pub(super) fn migrate(mut self, uri: &str) -> Record {
+        let monitor_round_trip = self.source.seen.answered_at - self.source.seen.asked_at;
+        let accepted = self.source.ask("migrate", json!({"uri": uri})).is_some();
+        self.record.connect_pause = self.began.elapsed().saturating_sub(monitor_round_trip);
+        // A source that does not answer may carry the command out yet.
+        if accepted || self.source.lost.is_some() {
+            self.source.history.evidence.claim();
+            self.ours_at = (Instant::now() + SHORTEST_TURNOVER).min(self.began + PROMPT_ANSWER);
+            self.record.ending = Some(self.hand_over());
+        }
+        self.record.cancelled = self.facts.cancel_sent;
+        if self.record.total.is_zero() {
+            self.record.total = self.began.elapsed();
+        }
+        if self.facts.source == Source::Sent && self.facts.owner == Owner::Us {
+            self.sample(self.record.total);
+        }
+        self.record
+    }
+
+    fn hand_over(&mut self) -> Ending {
+        loop {
+            match handover::decide(&self.facts) {
+                Step::End(Ending::InDoubt(Doubt::SourceDied | Doubt::SourceUnknown))
+                    if self.source.history.evidence.shut_down
+                        && matches!(self.source.lost, Some(qmp::Error::Closed)) =>
+                {
+                    return Ending::InDoubt(Doubt::ShutDown);
+                }
+                Step::End(ending) => return ending,
+                Step::StopSource => {
+                    self.source.ask("stop", json!({}));
+                    return Ending::InDoubt(Doubt::RanTwice);
+                }
                 Step::ResumeDestination => {
-                    facts.destination_resumed =
-                        Some(resume(self.destination, self.limits.stall_timeout))
+                    // Nothing can be taken back from here on, so there is no gain in giving up early.
+                    self.destination.max_wait = self.source.max_wait;
+                    self.facts.destination_resumed = Some(resume(self.destination, false));
+                    self.stop_the_clocks(self.facts.destination_resumed);
                 }
                 Step::ResumeSource => {
-                    facts.source_resumed = Some(resume(self.source, self.source_patience))
+                    self.record.ran_briefly = self.facts.guest == Guest::Paused;
+                    self.facts.source_resumed = Some(resume(self.source, self.record.ran_briefly));
+                    self.stop_the_clocks(self.facts.source_resumed);
                 }
                 Step::Cancel => {
                     // The answer does not matter: the source's next state tells what came of it.
                     let _ = self.source.monitor.send("migrate_cancel", json!({}));
-                    (facts.cancel_sent, ending_since) = (true, Some(Instant::now()));
+                    (self.facts.cancel_sent, self.ending_since) = (true, Some(Instant::now()));
                 }
-                Step::Wait => {
-                    self.sleep(began.elapsed());
-                    facts.overdue = ending_since
-                        .is_some_and(|since| since.elapsed() >= self.ending_patience(&facts));
-                    facts.source = self.observe_source();
-                    facts.destination = self.observe_destination();
-                    facts.connected = self.destination.history.connected;
-                    if facts.source != Source::Sending
-                        || facts.destination != Destination::Receiving
-                    {
-                        ending_since.get_or_insert_with(Instant::now);
-                    } else if !facts.cancel_sent {
-                        gave_up = self.reason_to_give_up(began);
-                        facts.give_up = gave_up.is_some();
-                        self.raise_downtime(&mut allowed_downtime);
-                    }
-                    tracing::trace!("{facts:?}");
-                }
+                Step::Wait => self.sleep(),
             }
-        };
-        let resumed =
-            [facts.source_resumed, facts.destination_resumed].contains(&Some(Answer::Resumed));
-        let downtime =
-            self.source.history.stopped_at.filter(|_| resumed).map(|stop| stop.elapsed());
-        Verdict { ending, gave_up, total: began.elapsed(), downtime }
-    }
-
-    fn ending_patience(&self, facts: &Facts) -> Duration {
-        if facts.source == Source::Sending {
-            self.source_patience
-        } else {
-            self.limits.stall_timeout
+            self.observe();
+            tracing::trace!("{:?}", self.facts);
         }
     }
 
-    fn sleep(&self, elapsed: Duration) {
-        let settling = self.source.history.completed() || self.source.history.failed();
-        let limit = if settling { HANDOVER_POLL } else { sample_interval(elapsed) };
+    fn stop_the_clocks(&mut self, answer: Option<Answer>) {
+        self.record.total = self.began.elapsed();
+        if answer == Some(Answer::Resumed) && self.facts.guest == Guest::Live {
+            self.record.downtime = self.source.history.stopped_at.map(|stop| stop.elapsed());
+        }
+    }
+
+    fn sleep(&self) {
+        let limit = match self.ending_since {
+            Some(since) => (since.elapsed() / 20).clamp(HANDOVER_POLL, SAMPLE_INTERVAL.start),
+            None => sample_interval(self.began.elapsed()),
+        };
         let live = [&self.source, &self.destination].into_iter().filter(|side| side.lost.is_none());
         Monitor::wait_for_any(live.map(|side| &side.monitor), limit);
     }
 
-    fn observe_source(&mut self) -> Source {
-        // Only the source can say where the guest is, so Ctrl-C does not cut this wait short.
-        let state = self.source.run_state(self.source_patience, &Interrupt::default());
-        let history = &self.source.history;
-        match state.as_deref() {
-            Some("postmigrate") | None if history.completed() => Source::Sent,
-            Some("postmigrate") if history.failed() => Source::KeptPaused,
-            Some(state) if history.failed() && state != "finish-migrate" => Source::Kept,
-            Some(_) => Source::Sending,
-            // A source that had resumed before it died has left the destination's copy behind.
-            None if !history.resumed && self.source.has_exited() => Source::Dead,
-            None => Source::Unknown,
+    fn observe(&mut self) {
+        // Judged before the looks, so that time which we spent held up is not counted against the two QEMUs.
+        let patience = match self.facts.source {
+            _ if self.interrupt.happened() => qmp::PATIENCE_WHEN_INTERRUPTED,
+            Source::Sending => self.source.max_silence,
+            _ => self.limits.stall_timeout,
+        };
+        self.facts.overdue = self.ending_since.is_some_and(|since| since.elapsed() >= patience);
+        self.observe_destination();
+        self.observe_source();
+        if self.facts.destination == Destination::Loaded {
+            if self.source_mangles_the_guest() {
+                self.facts.destination = Destination::Lost;
+                self.record.gave_up = Some(workarounds::SUSPENDED.to_owned());
+            } else if self.destination.seen.run_state != "paused" {
+                // The stream carries the run state. Only for `running` and `paused` does our `stop` hide it.
+                self.facts.guest = Guest::Halted;
+            }
+        }
+
+        let Facts { source, destination, give_up, cancel_sent, .. } = self.facts;
+        let seen = &self.source.seen;
+        let is_copying = (source, destination) == (Source::Sending, Destination::Receiving)
+            && matches!(&*seen.migration.status, "setup" | "wait-unplug" | "active")
+            && seen.run_state != "finish-migrate";
+        if is_copying && !give_up && !cancel_sent {
+            self.steer();
+        } else {
+            self.ending_since.get_or_insert_with(Instant::now);
+        }
+        // Another client has switched `pause-before-switchover` on just before our `migrate`.
+        if self.source.seen.migration.status == "pre-switchover" && self.facts.owner == Owner::Us {
+            self.source.ask("migrate-continue", json!({"state": "pre-switchover"}));
         }
     }
 
-    fn observe_destination(&mut self) -> Destination {
-        let state = self.destination.run_state(self.limits.stall_timeout, self.interrupt);
-        let history = &self.destination.history;
-        match state {
-            _ if history.resumed => Destination::Ran,
-            Some(_) if history.completed() => Destination::Loaded,
-            Some(_) if !history.failed() => Destination::Receiving,
+    fn observe_destination(&mut self) {
+        let look = self.destination.look().cloned();
+        self.facts.destination = match look {
+            _ if self.destination.history.resumed => Destination::Ran,
+            Some(look) if look.is_live() => Destination::Ran,
+            Some(look) if !look.is_incoming() => Destination::Loaded,
+            Some(look) if look.migration.status != "failed" => Destination::Receiving,
             _ => Destination::Lost,
-        }
+        };
+        self.facts.connected = self.destination.history.connected;
     }
 
-    fn raise_downtime(&mut self, allowed: &mut Duration) {
-        let history = &self.source.history;
-        let due = self.limits.downtime(history.pass, self.progress.samples.last());
-        // At switchover another command would only keep the guest waiting.
-        if due > *allowed && history.status == "active" {
-            *allowed = due;
-            let limit = json!({"downtime-limit": due.as_millis()});
-            let patience = self.source_patience;
-            self.source.ask("migrate-set-parameters", limit, patience, &Interrupt::default());
+    fn observe_source(&mut self) {
+        let look = self.source.look().cloned();
+        let (mut evidence, facts) = (self.source.history.evidence, &mut self.facts);
+        let loaded = facts.destination == Destination::Loaded;
+        facts.guest = evidence.guest();
+        facts.both_run = [&self.source, &self.destination]
+            .iter()
+            .all(|side| side.lost.is_none() && side.seen.is_live());
+        if let Some(look) = look {
+            let age = look.migration.total_ms.map(Duration::from_millis);
+            let is_old = age.is_some_and(|age| look.answered_at <= self.ours_at + age);
+            facts.owner = evidence.owner(look.status(), is_old, loaded);
+            facts.source = look.as_source();
+            if facts.owner == Owner::Us && look.status() == Status::UnderWay {
+                self.ours_at = self.ours_at.max(look.asked_at);
+            }
+        } else if evidence.has_sent() {
+            (facts.source, facts.owner) = (Source::Sent, Owner::Us);
+        } else if self.source.has_exited() {
+            (facts.source, facts.owner) =
+                (Source::Dead, evidence.owner(Status::Completed, false, loaded));
+        } else {
+            facts.source = Source::Unknown;
         }
+        self.source.history.evidence = evidence;
     }
 
-    fn reason_to_give_up(&mut self, began: Instant) -> Option<String> {
-        let (sampled, pass) = self
-            .progress
-            .samples
-            .last()
-            .map_or((Duration::ZERO, 0), |last| (last.elapsed, last.pass));
+    fn source_mangles_the_guest(&self) -> bool {
+        self.source.history.evidence.suspended && !workarounds::moves_suspended_guests(self.source)
+    }
+
+    /// Samples a healthy copy, and applies the limits to it.
+    fn steer(&mut self) {
+        let (elapsed, migration) = (self.began.elapsed(), self.source.seen.migration.clone());
+        let (sampled, pass) =
+            self.record.samples.last().map_or((Duration::ZERO, 0), |it| (it.elapsed, it.pass));
         // QEMU throttles between passes, and the copy may end with the next one.
-        let is_news = self.source.history.pass > pass;
+        let is_news = migration.ram.dirty_sync_count > pass;
         let interval = if is_news { SAMPLE_INTERVAL.start } else { sample_interval(sampled) };
-        if self.source.history.status == "active"
-            && began.elapsed() >= sampled + interval
-            && let Some(info) = self.source.migration(self.source_patience, &Interrupt::default())
-            && info.status == "active"
-        {
-            self.progress.record(began.elapsed(), &info);
+        if migration.status == "active" && elapsed >= sampled + interval {
+            self.sample(elapsed);
         }
-        let interrupted = self.interrupt.happened().then(|| "interrupted".to_owned());
-        interrupted.or_else(|| self.limits.exceeded(began.elapsed(), &self.progress.samples))
+
+        self.record.gave_up = if self.interrupt.happened() {
+            Some("interrupted".to_owned())
+        } else if self.source_mangles_the_guest() {
+            Some(workarounds::SUSPENDED.to_owned())
+        } else {
+            self.limits.exceeded(elapsed, &self.record.samples)
+        };
+        self.facts.give_up = self.record.gave_up.is_some();
+
+        // Connecting and setting up each take as many round trips as a pass, and are slowed by different work.
+        let measured = self.record.connect_pause.min(Duration::from_millis(migration.setup_ms));
+        self.limits.round_trips = measured.saturating_sub(LOCAL_WORK);
+        let due = self.limits.downtime(migration.ram.dirty_sync_count, self.record.samples.last());
+        if due > self.allowed_downtime && self.facts.owner != Owner::Other {
+            self.allowed_downtime = due;
+            self.source.ask("migrate-set-parameters", json!({"downtime-limit": due.as_millis()}));
+        }
+    }
+
+    fn sample(&mut self, elapsed: Duration) {
+        let status = self.source.device_status();
+        let wire_bytes = status.and_then(|now| now.wire_bytes.checked_sub(self.wire_bytes_before));
+        let sample =
+            Sample::after(&self.record.samples, elapsed, &self.source.seen.migration, wire_bytes);
+        self.watcher.sampled(&sample);
+        self.record.samples.push(sample);
     }
 }
 
@@ -183,9 +284,13 @@ fn sample_interval(elapsed: Duration) -> Duration {
     (elapsed / 20).clamp(SAMPLE_INTERVAL.start, SAMPLE_INTERVAL.end)
 }
 
-fn resume(side: &mut Side, patience: Duration) -> Answer {
+fn resume(side: &mut Side<'_>, then_stop: bool) -> Answer {
     tracing::info!("resuming the guest on the {}", side.role);
-    match side.ask("cont", json!({}), patience, &Interrupt::default()) {
+    let ticket = side.send("cont", json!({}));
+    if then_stop {
+        side.send("stop", json!({}));
+    }
+    match ticket.and_then(|ticket| side.answer(ticket, "cont")) {
         Some(_) => Answer::Resumed,
         None if side.lost.is_none() => Answer::Refused,
         None => Answer::Nothing,

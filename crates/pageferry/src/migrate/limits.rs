@@ -1,15 +1,21 @@
 //! When to end a copy: its rest is small enough, or it has stalled, cannot converge, or has taken too long.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::progress::Sample;
+use super::sample::Sample;
 use crate::output::human;
 
+/// What QEMU accepts as `downtime-limit`.
+pub(super) const DOWNTIME: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(2000);
 /// Passes over memory that a guest is given once it cannot be slowed down any further.
 const PASSES_OF_GRACE: u64 = 10;
 /// QEMU counts its second pass just before it first considers pausing the guest.
 const FIRST_CHANCE: u64 = 2;
 const DOUBLINGS: u64 = 4;
+/// The device's heartbeats send less than this during a stall, and the slowest link more.
+const LEAST_PROGRESS_BYTES: u64 = 64 << 10;
 /// Without pin-all, QEMU counts almost nothing as sent during a run of zeros. If that rate times its limit rounds to
 /// no byte at the end of a pass, it pauses the guest without looking how much has been dirtied.
 pub(super) const SAFE_WITHOUT_PIN_ALL: Duration = Duration::from_millis(20);
@@ -31,16 +37,27 @@ pub(super) struct Limits {
     pub timeout: Duration,
     /// In percent; 0 if the guest is not to be throttled.
     pub throttle_limit: u64,
+    /// Whether the operator has limited the bandwidth.
+    pub is_capped: bool,
+    /// What the round trips of one pass take, however little it sends.
+    pub round_trips: Duration,
 }
 
 impl Limits {
     /// The downtime to allow now. A shorter one is not worth slowing the guest down, or running out of time.
+    ///
+    /// After a short pass, QEMU's estimate for the rest is mostly that pass's round trips. No throttling shortens
+    /// those, so they come on top.
     pub(super) fn downtime(&self, pass: u64, latest: Option<&Sample>) -> Duration {
-        if latest.is_some_and(|now| now.throttle_percent > 0 || now.elapsed >= self.timeout / 2) {
+        let round_trips = if pass > FIRST_CHANCE { self.round_trips } else { Duration::ZERO };
+        let for_memory = if latest
+            .is_some_and(|now| now.throttle_percent > 0 || now.elapsed >= self.timeout / 2)
+        {
             self.max_downtime
         } else {
             downtime_in(pass, self.max_downtime, self.pin_all)
-        }
+        };
+        (for_memory + round_trips).min(*DOWNTIME.end())
     }
 
     /// Why the copy should end now, `elapsed` after it began, judging by all its `samples`.
@@ -51,9 +68,12 @@ impl Limits {
         let lasted = |since: &Sample| now.elapsed - since.elapsed >= self.stall_timeout;
         let position =
             |sample: &Sample| (sample.transferred_bytes, sample.remaining_bytes, sample.pass);
+        let stands_still = |since: &&Sample| {
+            position(since) == position(now)
+                && now.wire_bytes_since(since).unwrap_or(0) < LEAST_PROGRESS_BYTES
+        };
 
-        let unchanged =
-            samples.iter().rev().take_while(|sample| position(sample) == position(now)).last()?;
+        let unchanged = samples.iter().rev().take_while(stands_still).last()?;
         let exhausted = samples
             .iter()
             .find(|sample| sample.pass > 1 && sample.throttle_percent >= self.throttle_limit);
@@ -65,11 +85,11 @@ impl Limits {
         } else if exhausted
             .is_some_and(|since| lasted(since) && now.pass >= since.pass + PASSES_OF_GRACE)
         {
-            Some(self.not_converging(now))
+            Some(self.not_converging(samples, now))
         } else if elapsed < self.timeout {
             None
         } else if now.pass > 2 {
-            Some(format!("{}: {}", timed_out(), self.not_converging(now)))
+            Some(format!("{}: {}", timed_out(), self.not_converging(samples, now)))
         } else {
             Some(format!(
                 "{}: {} remained to be sent",
@@ -79,18 +99,27 @@ impl Limits {
         }
     }
 
-    fn not_converging(&self, now: &Sample) -> String {
+    fn not_converging(&self, samples: &[Sample], now: &Sample) -> String {
         let throttled = match now.throttle_percent {
             0 => String::new(),
             percent => format!(" although slowed by {percent}%"),
         };
+        // The first pass says little about the link: zeros cross it at any speed.
+        let since = samples.iter().find(|sample| sample.pass > 1).unwrap_or(now);
+        let seconds = (now.elapsed - since.elapsed).as_secs_f64().max(0.001);
+        let rate = |bytes: u64| human::rate(bytes as f64 / seconds);
+        let counted = rate(now.transferred_bytes.saturating_sub(since.transferred_bytes));
+        let sent = match now.wire_bytes_since(since) {
+            Some(bytes) => format!("the link carries {} ({counted} of its memory)", rate(bytes)),
+            None => format!("{counted} of its memory are copied, counted before compression"),
+        };
         format!(
-            "the copy does not converge: after {} passes the guest dirties {}{throttled}, {} are sent, and the rest \
-             never fits into {}; raise --max-downtime or --bandwidth",
+            "the copy does not converge: after {} passes the guest dirties {}{throttled}, {sent}, and the rest \
+             never fits into {}; raise --max-downtime{}",
             now.pass,
             human::rate(now.dirty_bytes_per_second as f64),
-            human::rate(now.transferred_bytes as f64 / now.elapsed.as_secs_f64()),
             human::duration(self.max_downtime),
+            if self.is_capped { " or --bandwidth" } else { "" },
         )
     }
 }
@@ -105,6 +134,8 @@ mod tests {
         timeout: Duration::from_secs(600),
         throttle_limit: 99,
         pin_all: true,
+        is_capped: false,
+        round_trips: Duration::ZERO,
     };
 
     /// The second at which a copy is given up, and why, when `at` gives its bytes sent, pass and throttle.
@@ -145,6 +176,26 @@ mod tests {
         for sample in [throttled, late] {
             assert_eq!(LIMITS.downtime(1, Some(&sample)), LIMITS.max_downtime);
         }
+    }
+
+    #[test]
+    fn round_trips_come_on_top_once_passes_are_short() {
+        let distant = Limits { round_trips: Duration::from_millis(200), ..LIMITS };
+        assert_eq!([2, 3, 9].map(|pass| distant.downtime(pass, None).as_millis()), [1, 203, 230]);
+    }
+
+    #[test]
+    fn the_reason_gives_the_rate_of_the_link_and_only_options_that_were_set() {
+        let sample = |second: u64| Sample {
+            elapsed: Duration::from_secs(second),
+            pass: 2,
+            transferred_bytes: (60 * second) << 20,
+            wire_bytes: Some((24 * second) << 20),
+            ..Sample::default()
+        };
+        let reason = LIMITS.not_converging(&[sample(1)], &sample(5));
+        assert!(reason.contains("the link carries 24.0 MiB/s"), "{reason}");
+        assert!(reason.ends_with("raise --max-downtime"), "{reason}");
     }
 
     #[test]

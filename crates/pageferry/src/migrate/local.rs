@@ -1,13 +1,14 @@
 //! What `/proc` tells about a QEMU on this host and QMP does not: its device's counters and errors, and its log.
 
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::thread::move_into_link_name_space;
 use serde::Deserialize;
 
 use crate::run;
@@ -17,13 +18,14 @@ const STATUS_FILE: &str = "/memfd:pageferry-status (deleted)";
 const LOG_LINES: usize = 8;
 const LONGEST_READ: usize = 16 << 10;
 
-/// The state of the device inside a QEMU. Counters cover all that the process has sent on connections now closed.
+/// The state of the device inside a QEMU. Counters cover all that the process has sent.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct DeviceStatus {
     pub device: Option<String>,
     pub security: Option<String>,
     pub open_connections: u64,
+    pub qemu_connections: u64,
     pub payload_bytes: u64,
     pub wire_bytes: u64,
     pub zero_bytes: u64,
@@ -61,9 +63,36 @@ impl LocalQemu {
 
     /// True if it is certain that this QEMU has neither our device nor the kernel's.
     pub(super) fn lacks_a_device(&self) -> bool {
-        let kernel_device = self.folder.join("root/dev/infiniband/rdma_cm").try_exists();
-        matches!(kernel_device, Ok(false))
+        self.lacks(Path::new("/dev/infiniband/rdma_cm"))
             && self.settings().is_some_and(|run| run.device.is_none())
+    }
+
+    /// True if it is certain that this QEMU finds no file at `path`.
+    pub(super) fn lacks(&self, path: &Path) -> bool {
+        let seen = path.strip_prefix("/").map_or_else(
+            |_| self.folder.join("cwd").join(path),
+            |inside| self.folder.join("root").join(inside),
+        );
+        matches!(seen.try_exists(), Ok(false))
+    }
+
+    /// How many more files this QEMU may open.
+    pub(super) fn spare_descriptors(&self) -> Option<usize> {
+        let limits = fs::read_to_string(self.folder.join("limits")).ok()?;
+        let row = limits.lines().find_map(|line| line.strip_prefix("Max open files"))?;
+        let limit: usize = row.split_whitespace().next()?.parse().ok()?;
+        Some(limit.saturating_sub(fs::read_dir(self.folder.join("fd")).ok()?.count()))
+    }
+
+    /// Runs `work` in this QEMU's network namespace; `None` if we may not enter it.
+    pub(super) fn in_its_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Option<T> {
+        let theirs = self.folder.join("ns/net");
+        if fs::read_link(&theirs).ok()? == fs::read_link("/proc/thread-self/ns/net").ok()? {
+            return Some(work());
+        }
+        let namespace = File::open(theirs).ok()?;
+        let enter = || move_into_link_name_space(namespace.as_fd(), None).ok().map(|()| work());
+        std::thread::scope(|scope| scope.spawn(enter).join().ok()?)
     }
 
     pub(super) fn settings(&self) -> Option<run::Settings> {

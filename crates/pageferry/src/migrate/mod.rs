@@ -3,25 +3,33 @@
 mod args;
 mod doubt;
 mod driver;
+mod evidence;
 mod handover;
 mod limits;
 mod local;
+#[cfg(test)]
+mod model;
+mod options;
+mod path;
 mod preflight;
 mod progress;
 mod report;
+mod sample;
 mod session;
 mod settings;
+mod shape;
 mod side;
+mod workarounds;
 
 use std::fs::File;
 use std::io;
-use std::path::{self, Path};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 
 pub use args::Args;
 pub(crate) use args::downtime;
-pub use preflight::{RamBlock, parse_ram_blocks};
+pub use shape::{RamBlock, parse_ram_blocks};
 
 use crate::exit::{Exit, UsageError};
 use crate::interrupt::Interrupt;
@@ -36,9 +44,9 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
             .with_context(|| UsageError(format!("cannot write the plot to {}", path.display())))?;
     }
     let interrupt = Interrupt::catch()?;
-    let mut progress = Progress::new(args.progress);
-    let mut report = session::migrate(args, &interrupt, &mut progress);
-    let samples = progress.finish();
+    let progress = Progress::new(args.progress);
+    let (mut report, samples) = session::migrate(&args.options(), &interrupt, &progress);
+    progress.finish();
 
     // From here on the exit status says where the guest is, whatever else goes wrong.
     let plot = args.plot.as_ref().filter(|_| !samples.is_empty());
@@ -60,7 +68,7 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
 fn check_writable(path: &Path) -> io::Result<()> {
     match File::options().append(true).open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            tempfile::tempfile_in(path::absolute(path)?.parent().ok_or(error)?).map(drop)
+            tempfile::tempfile_in(std::path::absolute(path)?.parent().ok_or(error)?).map(drop)
         }
         result => result.map(drop),
     }

@@ -1,194 +1,155 @@
 //! Finds, before anything is changed, what would make the migration fail later.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, bail, ensure};
-use serde_json::json;
+use serde_json::Value;
 
-use super::side::{MigrationInfo, Role, Side};
-use crate::output::human;
-use crate::qmp::{self, Monitor};
+use super::handover::Source;
+use super::settings::Settings;
+use super::shape::Shape;
+use super::side::{Role, Side};
+use super::workarounds;
+use crate::qmp;
 
-/// The source has been, or is being, migrated by somebody else, so the guest may be about to run elsewhere.
-#[derive(Debug, thiserror::Error)]
-#[error("the source {0}")]
-pub(super) struct EarlierMigration(&'static str);
+/// A connection of the soft device needs at least this many file descriptors.
+const FEWEST_DESCRIPTORS: usize = 16;
 
-/// One of QEMU's RAM blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RamBlock {
-    used: u64,
-    capacity: u64,
-}
-
-/// Reads the table that the monitor's `info ramblock` prints.
-pub fn parse_ram_blocks(table: &str) -> BTreeMap<String, RamBlock> {
-    let hexadecimal = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
-    let row = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [name, _page, _unit, offset, used, capacity, ..] if hexadecimal(offset).is_some() => {
-            let block = RamBlock { used: hexadecimal(used)?, capacity: hexadecimal(capacity)? };
-            // A backend that nothing uses has no name, and does not migrate.
-            name.parse::<f64>().is_err().then(|| (name.to_owned(), block))
-        }
-        _ => None,
-    };
-    table.lines().filter_map(row).collect()
-}
-
-/// What must be the same on both sides.
-#[derive(Clone, Debug)]
-struct Shape {
-    machine: String,
-    ram_bytes: u64,
-    processors: usize,
-    blocks: BTreeMap<String, RamBlock>,
-}
-
-impl Shape {
-    fn of(monitor: &mut Monitor) -> Result<Self, qmp::Error> {
-        let machine = monitor.call("qom-get", json!({"path": "/machine", "property": "type"}))?;
-        Ok(Self {
-            machine: machine.as_str().unwrap_or_default().trim_end_matches("-machine").to_owned(),
-            ram_bytes: monitor.run("query-memory-size-summary")?["base-memory"]
-                .as_u64()
-                .unwrap_or(0),
-            processors: monitor.run("query-cpus-fast")?.as_array().map_or(0, Vec::len),
-            // Builds without the human monitor leave this check to the migration itself.
-            blocks: monitor
-                .human("info ramblock")
-                .map(|table| parse_ram_blocks(&table))
-                .unwrap_or_default(),
-        })
-    }
-
-    fn differences(&self, other: &Self) -> Vec<String> {
-        let exact = |bytes: u64| match bytes % (1 << 20) {
-            0 => format!("{} MiB", bytes >> 20),
-            _ => format!("{bytes} bytes"),
-        };
-        let mut found = Vec::new();
-        let mut compare = |what: &str, ours: String, theirs: String| {
-            if ours != theirs {
-                found.push(format!(
-                    "{what} is {ours} on the source and {theirs} on the destination"
-                ));
-            }
-        };
-        compare("the machine type", self.machine.clone(), other.machine.clone());
-        compare("the RAM size", exact(self.ram_bytes), exact(other.ram_bytes));
-        compare(
-            "the number of processors",
-            self.processors.to_string(),
-            other.processors.to_string(),
-        );
-        if self.ram_bytes == other.ram_bytes && !self.blocks.is_empty() && !other.blocks.is_empty()
-        {
-            let extra = other.blocks.keys().filter(|name| !self.blocks.contains_key(*name));
-            for name in self.blocks.keys().chain(extra) {
-                let [ours, theirs] = [self, other].map(|shape| shape.blocks.get(name));
-                // QEMU grows and shrinks the blocks of firmware tables as it loads them.
-                if ![ours, theirs].iter().flatten().any(|block| block.used < block.capacity)
-                    || ours.xor(theirs).is_some()
-                {
-                    let size = |block: Option<&RamBlock>| {
-                        block.map_or("missing".to_owned(), |block| exact(block.used))
-                    };
-                    compare(&format!("RAM block {name}"), size(ours), size(theirs));
-                }
-            }
-        }
-        found
-    }
-}
-
-/// Checks that the source can send, and returns its run state.
-pub(super) fn check_source(source: &mut Side) -> anyhow::Result<String> {
-    let (state, migration) = states(source)?;
-    match (state.as_str(), migration.status.as_str()) {
-        ("inmigrate", _) => {
+/// Checks that the source, as last seen, is free to send its guest.
+pub(super) fn check_source(source: &Side<'_>) -> anyhow::Result<()> {
+    let seen = &source.seen;
+    match seen.as_source() {
+        _ if seen.is_incoming() => {
             bail!("the source is waiting for a guest itself; are --from and --to swapped?")
         }
-        ("postmigrate", _) => bail!(EarlierMigration("has already sent its guest")),
-        (_, "" | "none" | "completed" | "failed" | "cancelled") => {}
-        _ => bail!(EarlierMigration("is already migrating")),
+        Source::Sending => bail!("the source is already migrating"),
+        Source::Sent => bail!("the source has already sent its guest"),
+        Source::Stranded => {
+            bail!(
+                "a failed migration left the source in `postmigrate`; resume it with `cont` first"
+            )
+        }
+        _ => {}
     }
+    let blocked = &seen.migration.blocked_reasons;
+    ensure!(blocked.is_empty(), "the source cannot migrate: {}", blocked.join("; "));
     ensure!(
-        migration.blocked_reasons.is_empty(),
-        "the source cannot migrate: {}",
-        migration.blocked_reasons.join("; ")
+        seen.run_state != "suspended" || workarounds::moves_suspended_guests(source),
+        workarounds::SUSPENDED
     );
-    Ok(state)
+    Ok(())
 }
 
-/// Whether an earlier migration has ended as it should: the source has sent its guest, and the destination has
-/// received one just like it and runs it.
-pub(super) fn has_moved(source: &mut Side, destination: &mut Side) -> anyhow::Result<bool> {
-    let identity = |side: &mut Side| -> Result<_, qmp::Error> {
-        Ok([side.monitor.run("query-uuid")?, side.monitor.run("query-name")?])
-    };
-    let ((left, sent), (arrived, received)) = (states(source)?, states(destination)?);
-    Ok([left, sent.status] == ["postmigrate", "completed"]
-        && [arrived, received.status] == ["running", "completed"]
-        // Only a QEMU that has sent a guest reports on its RAM.
-        && received.ram.total == 0
-        && identity(source)? == identity(destination)?
-        && Shape::of(&mut source.monitor)?.differences(&Shape::of(&mut destination.monitor)?).is_empty())
-}
-
-/// Checks that the destination can take this source's guest.
-pub(super) fn check_pair(source: &mut Side, destination: &mut Side) -> anyhow::Result<()> {
-    let (state, migration) = states(destination)?;
+/// Checks that the destination, as last seen, is free to take a guest.
+pub(super) fn check_destination(destination: &Side<'_>) -> anyhow::Result<()> {
     ensure!(
-        state == "inmigrate",
-        "the destination is not waiting for a guest, it is {state}; start it with -incoming defer"
+        destination.seen.is_incoming(),
+        "the destination is not waiting for a guest, it is {}; start it with -incoming defer",
+        destination.seen.run_state
     );
-    match migration.status.as_str() {
+    match destination.seen.migration.status.as_str() {
         "" | "none" | "setup" => {}
         "failed" => bail!("the destination has already failed to load a guest; start it again"),
         _ => bail!("the destination is already receiving a guest"),
     }
-
-    let shape = |side: &mut Side| {
-        Shape::of(&mut side.monitor).with_context(|| format!("cannot inspect the {}", side.role))
-    };
-    let ours = shape(source)?;
-    let differences = ours.differences(&shape(destination)?);
     ensure!(
-        differences.is_empty(),
-        "{}; start the destination with the source's arguments",
-        differences.join(", ")
+        !workarounds::corrupts_its_heap(destination),
+        "the destination is one of QEMU 8.2.0 to 8.2.2, which corrupt their heap when they listen on rdma:; \
+         use 8.2.3 or later there"
     );
-    tracing::info!("both sides are {} with {}", ours.machine, human::size(ours.ram_bytes));
+    Ok(())
+}
 
+/// Checks that this guest can go from the one to the other over `rdma:`.
+pub(super) fn check_pair<'w>(
+    source: &mut Side<'w>,
+    destination: &mut Side<'w>,
+) -> anyhow::Result<()> {
+    let memory = inspect(source, |monitor| monitor.run("query-memory-devices"))?;
+    ensure!(
+        !types(&memory).any(|kind| kind == "virtio-mem"),
+        "the guest has a virtio-mem device, with which QEMU refuses rdma:; migrate it over tcp:"
+    );
+    let jobs = inspect(source, |monitor| monitor.run("query-block-jobs"))?;
+    if let Some(kind) = types(&jobs).next() {
+        bail!(
+            "a block job ({kind}) runs on the source; this command neither hands disks over nor encrypts their \
+             copies, so complete or cancel the job first"
+        );
+    }
+    if let Some(mismatch) = inspect(source, Shape::of)?.mismatch(&inspect(destination, Shape::of)?)
+    {
+        bail!(mismatch);
+    }
+
+    // A key works only if both sides have it, so to see it on one is enough.
+    let has_key = [&source, &destination]
+        .into_iter()
+        .filter_map(|side| side.run_settings())
+        .any(|settings| settings.key_file.is_some() && settings.device.as_deref() == Some("soft"));
     for side in [source, destination] {
+        let (role, settings) = (side.role, inspect(side, Settings::read)?);
         ensure!(
-            !side.local.as_ref().is_some_and(|local| local.lacks_a_device()),
-            without_device(side.role)
+            !settings.has("x-ignore-shared"),
+            "the {role} has x-ignore-shared on, which does not work over rdma:; switch it off"
+        );
+        ensure!(
+            has_key || !settings.expects_tls(),
+            "the {role} has tls-creds set, but QEMU cannot encrypt rdma:, and no key was seen in its place; \
+             start both QEMUs with `pageferry run --key`, or set tls-creds to \"\""
+        );
+        check_device(side)?;
+    }
+    Ok(())
+}
+
+fn check_device(side: &Side<'_>) -> anyhow::Result<()> {
+    let (Some(local), role) = (&side.local, side.role) else { return Ok(()) };
+    ensure!(
+        !local.lacks_a_device(),
+        "the {role} has no RDMA device; start its QEMU with `pageferry run`"
+    );
+    if let Some(key) = local.settings().and_then(|run| run.key_file).filter(|key| local.lacks(key))
+    {
+        bail!("the {role}'s key file {} is gone; put it back", key.display());
+    }
+    if let Some(spare) = local.spare_descriptors().filter(|&spare| spare < FEWEST_DESCRIPTORS) {
+        bail!(
+            "the {role}'s QEMU has only {spare} file descriptors left; raise its limit with `prlimit --nofile`"
         );
     }
     Ok(())
 }
 
-fn states(side: &mut Side) -> anyhow::Result<(String, MigrationInfo)> {
-    let failed = || format!("cannot inspect the {}", side.role);
-    let status = side.monitor.run("query-status").with_context(failed)?;
-    let migration = side.monitor.query("query-migrate").with_context(failed)?;
-    Ok((status["status"].as_str().unwrap_or_default().to_owned(), migration))
+fn types(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(|entry| entry["type"].as_str())
 }
 
-fn without_device(role: Role) -> String {
-    format!("the {role} has no RDMA device; start its QEMU with `pageferry run`")
+pub(super) fn inspect<T>(
+    side: &mut Side<'_>,
+    read: impl FnOnce(&mut qmp::Monitor) -> Result<T, qmp::Error>,
+) -> anyhow::Result<T> {
+    read(&mut side.monitor).with_context(|| format!("cannot inspect the {}", side.role))
+}
+
+/// Whether the destination runs a guest that it has received, and that is just like the source's.
+pub(super) fn has_arrived(source: &mut Side<'_>, destination: &mut Side<'_>) -> bool {
+    let identity = |monitor: &mut qmp::Monitor| -> Result<_, qmp::Error> {
+        Ok((monitor.run("query-uuid")?, monitor.run("query-name")?, Shape::of(monitor)?))
+    };
+    destination.look().is_some_and(|look| look.is_live() && workarounds::has_received(look))
+        && identity(&mut source.monitor)
+            .is_ok_and(|ours| identity(&mut destination.monitor).is_ok_and(|theirs| ours == theirs))
 }
 
 /// Names the cause behind QEMU's refusal to listen on, or connect to, `uri`.
-pub(super) fn explain_refusal(side: &mut Side, uri: &str) -> String {
+pub(super) fn explain_refusal(side: &mut Side<'_>, uri: &str) -> String {
     let (role, device_error) =
         (side.role, side.device_status().and_then(|status| status.last_error));
     let says = |words: &str| side.error.as_ref().is_some_and(|refusal| refusal.contains(words));
     let (action, suspects) = match role {
-        Role::Source => {
-            ("connect to", "the address, the firewall, and --key or --insecure on both sides")
-        }
+        Role::Source => (
+            "connect to",
+            "the address, the firewall, the MTU, and --key or --insecure on both sides",
+        ),
         Role::Destination => (
             "listen on",
             "that the port is free, that the address is its own, and --key or --insecure",
@@ -196,54 +157,17 @@ pub(super) fn explain_refusal(side: &mut Side, uri: &str) -> String {
     };
     if says("migration protocol") {
         format!("the {role}'s QEMU was built without RDMA support")
+    } else if says("RAM discard") {
+        format!("the {role} has a device that discards memory, with which QEMU refuses rdma:")
     } else if device_error.is_some() {
         // The report gives the device's own words.
         format!("the {role} cannot {action} {uri}")
     } else if says("event channel") || says("CM channel") {
-        without_device(role)
+        format!(
+            "the {role} cannot open an RDMA device; start its QEMU with `pageferry run`, or if you did, \
+             read the cause on its standard error"
+        )
     } else {
         format!("the {role} cannot {action} {uri}; check {suspects}")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const TABLE: &str = "              Block Name    PSize              Offset               Used              Total                HVA  RO\r
-                  pc.ram    2 MiB  0x0000000000000000 0x0000000008000000 0x0000000008000000 0x00007f6943e00000  rw\r
-                            4 KiB  0x0000000009000000 0x0000000001000000 0x0000000001000000 0x00007f6953e00000  rw\r
-    /rom@etc/acpi/tables    4 KiB  0x0000000008080000 0x0000000000020000 0x0000000000200000\r
-                 pc.bios    4 KiB  0x0000000008000000 0x0000000000040000 0x0000000000040000\r\n";
-
-    fn shape(table: &str) -> Shape {
-        Shape {
-            machine: "pc".into(),
-            ram_bytes: 128 << 20,
-            processors: 1,
-            blocks: parse_ram_blocks(table),
-        }
-    }
-
-    #[test]
-    fn only_named_blocks_are_listed() {
-        let blocks = parse_ram_blocks(TABLE);
-        assert_eq!(
-            blocks.keys().collect::<Vec<_>>(),
-            ["/rom@etc/acpi/tables", "pc.bios", "pc.ram"]
-        );
-        assert_eq!(blocks["pc.ram"], RamBlock { used: 128 << 20, capacity: 128 << 20 });
-    }
-
-    #[test]
-    fn resizable_blocks_may_differ_in_size_and_others_may_not() {
-        assert!(
-            shape(TABLE).differences(&shape(&TABLE.replace("0020000 0x", "0030000 0x"))).is_empty()
-        );
-        assert_eq!(
-            shape(TABLE).differences(&shape(&TABLE.replace("0040000", "0100000"))),
-            ["RAM block pc.bios is 262144 bytes on the source and 1 MiB on the destination"]
-        );
-        assert_eq!(shape(TABLE).differences(&shape(&TABLE.replace("pc.ram", "mem0"))).len(), 2);
     }
 }

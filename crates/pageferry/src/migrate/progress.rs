@@ -1,18 +1,16 @@
 //! How far the copy has come: as a bar, as JSON lines, and afterwards as a plot.
 
+use std::cell::RefCell;
 use std::path::Path;
-use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
+use serde_json::json;
 
-use super::side::MigrationInfo;
+use super::sample::{Sample, Watcher};
 use crate::output::plot::{self, Axis, Line, Panel};
 use crate::output::{self, human};
 
 const MIB: f64 = (1 << 20) as f64;
-/// Under a bandwidth limit QEMU sends in bursts, one every 100 ms.
-const RATE_WINDOW: Duration = Duration::from_millis(300);
 
 /// How progress is shown on standard error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -25,24 +23,10 @@ pub(super) enum Style {
     None,
 }
 
-/// The state of the copy at one moment.
-#[derive(Clone, Debug, Default, Serialize)]
-pub(super) struct Sample {
-    #[serde(rename = "elapsed_ms", serialize_with = "output::as_milliseconds")]
-    pub elapsed: Duration,
-    pub pass: u64,
-    pub ram_bytes: u64,
-    pub remaining_bytes: u64,
-    pub transferred_bytes: u64,
-    pub bytes_per_second: f64,
-    pub dirty_bytes_per_second: u64,
-    pub throttle_percent: u64,
-}
-
 pub(super) struct Progress {
     style: Style,
     bar: ProgressBar,
-    pub samples: Vec<Sample>,
+    latest: RefCell<Sample>,
 }
 
 impl Progress {
@@ -52,28 +36,29 @@ impl Progress {
         bar.set_style(
             ProgressStyle::with_template("{wide_bar} {msg}").expect("the template is valid"),
         );
-        Self { style, bar, samples: Vec::new() }
+        Self { style, bar, latest: RefCell::default() }
     }
 
-    pub(super) fn record(&mut self, elapsed: Duration, info: &MigrationInfo) {
-        let before = self.samples.iter().rfind(|sample| sample.elapsed + RATE_WINDOW <= elapsed);
-        let (ram, before) = (&info.ram, before.cloned().unwrap_or_default());
-        let sent = ram.transferred.saturating_sub(before.transferred_bytes);
-        let sample = Sample {
-            elapsed,
-            pass: ram.dirty_sync_count,
-            ram_bytes: ram.total,
-            remaining_bytes: ram.remaining,
-            transferred_bytes: ram.transferred,
-            bytes_per_second: (sent as f64 / (elapsed - before.elapsed).as_secs_f64()).round(),
-            dirty_bytes_per_second: ram.dirty_pages_rate.saturating_mul(ram.page_size),
-            throttle_percent: info.cpu_throttle_percentage,
-        };
-        self.show(&sample);
-        self.samples.push(sample);
+    pub(super) fn finish(self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+impl Watcher for Progress {
+    fn waiting_for(&self, what: &str) {
+        match self.style {
+            Style::Bar => self.bar.suspend(|| output::note(format_args!("waiting for {what}"))),
+            Style::Json => {
+                let mut line = json!(*self.latest.borrow());
+                line["waiting_for"] = what.into();
+                output::note(line);
+            }
+            Style::None => {}
+        }
     }
 
-    fn show(&self, sample: &Sample) {
+    fn sampled(&self, sample: &Sample) {
+        self.latest.replace(sample.clone());
         if self.style == Style::Json {
             return output::note(
                 serde_json::to_string(sample).expect("a sample holds only numbers"),
@@ -88,11 +73,6 @@ impl Progress {
         self.bar.set_length(sample.ram_bytes);
         self.bar.set_position(sample.ram_bytes.saturating_sub(sample.remaining_bytes));
         self.bar.set_message(format!("pass {}, {left:>8} left, {rate:>10}{throttle}", sample.pass));
-    }
-
-    pub(super) fn finish(self) -> Vec<Sample> {
-        self.bar.finish_and_clear();
-        self.samples
     }
 }
 

@@ -15,8 +15,8 @@ const SCHEMA: u32 = 1;
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Outcome {
     Moved,
-    #[default]
     Stayed,
+    #[default]
     InDoubt,
 }
 
@@ -25,11 +25,13 @@ pub(super) struct Report {
     pub schema: u32,
     pub outcome: Outcome,
     pub running: Option<bool>,
+    pub run_state: Option<String>,
     pub reason: Option<String>,
     pub advice: Vec<String>,
     pub warnings: Vec<String>,
     pub total_ms: Option<f64>,
     pub downtime_ms: Option<f64>,
+    pub connect_pause_ms: Option<f64>,
     pub passes: Option<u64>,
     pub throttle_percent: Option<u64>,
     pub ram_bytes: Option<u64>,
@@ -82,6 +84,7 @@ pub(super) struct SideReport {
     pub qemu: Option<String>,
     pub device: Option<String>,
     pub security: Option<String>,
+    pub qemu_help: Option<bool>,
     pub error: Option<String>,
     pub device_error: Option<String>,
     pub log: Vec<String>,
@@ -95,17 +98,21 @@ impl Report {
     }
 
     fn headline(&self) -> String {
-        let state = if self.running == Some(true) { "runs" } else { "is paused" };
-        match (self.outcome, self.running) {
-            (Outcome::Moved, _) => format!(
+        let state = match self.run_state.as_deref() {
+            Some("running") => "runs".to_owned(),
+            Some(state @ ("paused" | "suspended")) => format!("is {state}"),
+            Some(state) => format!("is stopped ({state})"),
+            None => "is".to_owned(),
+        };
+        match self.outcome {
+            Outcome::Moved => format!(
                 "Moved: the guest {state} on the destination ({}).",
                 self.destination.monitor
             ),
-            (Outcome::Stayed, None) => "Stayed: nothing was changed.".to_owned(),
-            (Outcome::Stayed, _) => {
+            Outcome::Stayed => {
                 format!("Stayed: the guest {state} on the source ({}).", self.source.monitor)
             }
-            (Outcome::InDoubt, _) => "In doubt: the guest may not be running anywhere.".to_owned(),
+            Outcome::InDoubt => "In doubt: this command cannot tell where the guest runs.".into(),
         }
     }
 }
@@ -130,6 +137,10 @@ impl Display for Report {
         }
         row("total", self.total_ms.map(span))?;
         row("downtime", self.downtime_ms.map(span))?;
+        row(
+            "connecting",
+            self.connect_pause_ms.map(|ms| format!("QEMU stood still for {}", span(ms))),
+        )?;
         row("memory", self.ram_bytes.map(human::size))?;
         let sent = self.transferred_bytes.zip(self.passes);
         row(

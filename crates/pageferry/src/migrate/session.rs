@@ -6,158 +6,203 @@ use anyhow::{Context, bail, ensure};
 use pageferry_verbs::SoftConfig;
 use serde_json::json;
 
-use super::driver::{Driver, Verdict};
-use super::handover::{Doubt, Ending};
+use super::driver::{Driver, Record};
+use super::handover::{Doubt, Ending, Source};
 use super::limits::Limits;
 use super::local::DeviceStatus;
-use super::preflight::{self, EarlierMigration};
-use super::progress::Progress;
+use super::options::Options;
 use super::report::{Outcome, Report, SideReport, Wire};
+use super::sample::{Sample, Watcher};
 use super::settings::{self, Settings};
 use super::side::{Role, Side};
-use super::{Args, doubt};
+use super::{doubt, path, preflight, workarounds};
 use crate::interrupt::Interrupt;
 use crate::output::milliseconds;
 use crate::qmp::{self, Version};
 
 /// QEMU closes its connection, and only then are the counters and errors final, some 50 ms after a migration.
 const TEARDOWN_PATIENCE: Duration = Duration::from_secs(1);
-const FIRST_WITH_EXIT_ON_ERROR: Version = Version { major: 9, minor: 1 };
+const FIRST_WITH_EXIT_ON_ERROR: Version = Version::new(9, 1);
 
-/// Whatever goes wrong ends up in the report.
-pub(super) fn migrate(args: &Args, interrupt: &Interrupt, progress: &mut Progress) -> Report {
-    let mut report = Report::new(&args.from, &args.to);
-    if let Err(error) = check_and_migrate(args, interrupt, progress, &mut report) {
-        if error.is::<EarlierMigration>() {
-            doubt_it(&mut report, Doubt::EarlierMigration, args);
-        }
-        report.reason = Some(format!("{error:#}"));
-    }
-    report
-}
-
-fn check_and_migrate(
-    args: &Args,
+/// Migrates a guest. Whatever goes wrong ends up in the report.
+pub(super) fn migrate(
+    options: &Options,
     interrupt: &Interrupt,
-    progress: &mut Progress,
-    report: &mut Report,
-) -> anyhow::Result<()> {
-    let mut source = Side::connect(Role::Source, &args.from, args.stall_timeout)?;
-    let state = match preflight::check_source(&mut source) {
-        Err(error) if error.is::<EarlierMigration>() && has_moved(&mut source, args) => {
-            (report.outcome, report.running) = (Outcome::Moved, Some(true));
-            let warning = "nothing was done now: the source had already sent its guest, and the destination runs one like it";
-            report.warnings.push(warning.to_owned());
-            return Ok(());
+    watcher: &dyn Watcher,
+) -> (Report, Vec<Sample>) {
+    let mut report = Report::new(&options.from, &options.to);
+    let connect =
+        |role, address| Side::connect(role, address, options.stall_timeout, interrupt, watcher);
+    let mut source = match connect(Role::Source, &options.from) {
+        Ok(source) => source,
+        Err(error) => {
+            conclude(&mut report, Ending::InDoubt(Doubt::Unseen), options);
+            report.reason = Some(format!("{error:#}"));
+            return (report, Vec::new());
         }
-        state => state?,
     };
-    let was_running = is_live(&state);
-    report.running = Some(was_running);
-    let mut destination = Side::connect(Role::Destination, &args.to, args.stall_timeout)?;
-    preflight::check_pair(&mut source, &mut destination)?;
-
-    let undo = Default::default();
+    let destination = match connect(Role::Destination, &options.to) {
+        Ok(destination) => destination,
+        Err(error) => {
+            let error = preflight::check_source(&source).err().unwrap_or(error);
+            refuse(&mut report, &error, &mut source, None, options);
+            return (report, Vec::new());
+        }
+    };
     let mut session = Session {
-        args,
+        options,
         interrupt,
+        watcher,
         report,
         source,
         destination,
-        was_running,
-        undo,
+        undo: [None, None],
         kept_alive: false,
+        record: Record::default(),
     };
-    let result = session.run(progress);
-    session.finish();
-    result
+    if let Err(error) = session.run() {
+        let Session { report, source, destination, .. } = &mut session;
+        refuse(report, &error, source, Some(destination), options);
+    }
+    session.finish()
 }
 
-fn has_moved(source: &mut Side, args: &Args) -> bool {
-    Side::connect(Role::Destination, &args.to, args.stall_timeout)
-        .and_then(|mut destination| preflight::has_moved(source, &mut destination))
-        .unwrap_or(false)
+/// Reports that no migration of ours began. Another may have, so the outcome is what the two QEMUs say now.
+fn refuse(
+    report: &mut Report,
+    error: &anyhow::Error,
+    source: &mut Side<'_>,
+    destination: Option<&mut Side<'_>>,
+    options: &Options,
+) {
+    let seen = source.look().filter(|look| !look.is_incoming()).map(|look| look.as_source());
+    let ending = match seen {
+        None => Ending::InDoubt(Doubt::Unseen),
+        Some(Source::Holds | Source::Stranded) => Ending::Stayed,
+        Some(Source::Sent) if destination.is_some_and(|it| preflight::has_arrived(source, it)) => {
+            Ending::Moved
+        }
+        Some(_) => Ending::InDoubt(Doubt::OtherMigration),
+    };
+    conclude(report, ending, options);
+    match ending {
+        Ending::Moved => report.warnings.push(
+            "nothing was done now: the source had already sent its guest, and the destination runs one like it"
+                .to_owned(),
+        ),
+        Ending::InDoubt(Doubt::OtherMigration) => {
+            report.reason = preflight::check_source(source).err().map(|error| error.to_string());
+        }
+        _ => report.reason = Some(format!("{error:#}")),
+    }
+    if ending == Ending::Stayed {
+        note_run_state(report, source);
+    }
+}
+
+fn conclude(report: &mut Report, ending: Ending, options: &Options) {
+    report.outcome = match ending {
+        Ending::Moved => Outcome::Moved,
+        Ending::Stayed => Outcome::Stayed,
+        Ending::InDoubt(doubt) => {
+            report.reason = Some(doubt::reason(doubt).to_owned());
+            report.advice = doubt::advice(doubt, &options.from, &options.to);
+            Outcome::InDoubt
+        }
+    };
+}
+
+fn note_run_state(report: &mut Report, side: &Side<'_>) {
+    if side.lost.is_none() {
+        report.running = Some(side.seen.is_live());
+        report.run_state = Some(side.seen.run_state.clone());
+    }
 }
 
 struct Session<'a> {
-    args: &'a Args,
+    options: &'a Options,
     interrupt: &'a Interrupt,
-    report: &'a mut Report,
-    source: Side,
-    destination: Side,
-    was_running: bool,
-    /// What puts the source's and the destination's settings back.
-    undo: [Settings; 2],
+    watcher: &'a dyn Watcher,
+    report: Report,
+    source: Side<'a>,
+    destination: Side<'a>,
+    /// What puts the source's and the destination's settings back, once they have been changed.
+    undo: [Option<Settings>; 2],
     /// The destination was told not to exit when it fails, so that it can be asked why.
     kept_alive: bool,
+    record: Record,
 }
 
 impl Session<'_> {
-    fn run(&mut self, progress: &mut Progress) -> anyhow::Result<()> {
-        let [connect_to, listen_on] = self.args.uris()?;
-        let throttle_limit = self.configure()?;
-        ensure!(!self.interrupt.happened(), "interrupted");
-        self.listen(&listen_on)?;
+    /// Fails only if no migration of ours has begun.
+    fn run(&mut self) -> anyhow::Result<()> {
+        let Self { options, interrupt, watcher, .. } = *self;
+        preflight::check_source(&self.source)?;
+        preflight::check_destination(&self.destination)?;
+        preflight::check_pair(&mut self.source, &mut self.destination)?;
+        let [address, listen] = options.endpoints()?;
+        path::check(&mut self.source, &mut self.destination, &address, &listen)?;
+        ensure!(!interrupt.happened(), "interrupted");
 
-        let &Args { max_downtime, stall_timeout, timeout, .. } = self.args;
-        let sent_before = self.source.device_status().unwrap_or_default();
-        let driver = Driver {
-            source_patience: stall_timeout + self.device_stall_timeout(),
-            source: &mut self.source,
-            destination: &mut self.destination,
-            limits: Limits {
-                max_downtime,
-                pin_all: self.args.pin_all(),
-                stall_timeout,
-                timeout,
-                throttle_limit,
-            },
-            was_running: self.was_running,
-            interrupt: self.interrupt,
-            progress,
+        self.configure(Role::Destination)?;
+        self.listen(&format!("rdma:{listen}"))?;
+        // The source comes last, which leaves another command the least time to take our settings for the operator's.
+        self.prepare_source()?;
+        let limits = Limits {
+            throttle_limit: self.configure(Role::Source)?.throttle_limit(options),
+            max_downtime: options.max_downtime,
+            pin_all: options.pin_all(),
+            stall_timeout: options.stall_timeout,
+            timeout: options.timeout,
+            is_capped: options.bandwidth.is_some(),
+            round_trips: Duration::ZERO,
         };
-        let verdict = driver.migrate(&connect_to);
-        self.measure(&verdict, progress, &sent_before);
-        self.conclude(verdict, &connect_to);
+
+        let (uri, sent_before) = (format!("rdma:{address}"), self.source.device_status());
+        self.record =
+            Driver::new(&mut self.source, &mut self.destination, limits, interrupt, watcher)
+                .migrate(&uri);
+        self.report.connect_pause_ms = Some(milliseconds(self.record.connect_pause));
+        let Some(ending) = self.record.ending else {
+            if let (None, Some(error)) = (self.destination.look().cloned(), &self.destination.lost)
+            {
+                bail!("the destination was lost: {error}");
+            }
+            bail!(preflight::explain_refusal(&mut self.source, &uri));
+        };
+        self.measure(&sent_before.unwrap_or_default());
+        conclude(&mut self.report, ending, options);
+        if ending == Ending::Stayed {
+            self.explain_stay();
+        }
         Ok(())
     }
 
-    /// Changes the settings of both sides, and returns how far the guest may be throttled.
-    fn configure(&mut self) -> anyhow::Result<u64> {
-        let read = |side: &mut Side| {
-            Settings::read(&mut side.monitor)
-                .with_context(|| format!("cannot inspect the {}", side.role))
-        };
-        let found = [read(&mut self.source)?, read(&mut self.destination)?];
-        if found[0].expects_tls() {
-            let warning = "QEMU ignores tls-creds over rdma:; only `pageferry run --key` encrypts";
-            self.report.warnings.push(warning.to_owned());
+    /// Changes the settings of one side, and returns those that it had.
+    fn configure(&mut self, role: Role) -> anyhow::Result<Settings> {
+        let (mut sides, index) = ([&mut self.source, &mut self.destination], role as usize);
+        let oldest = sides[0].monitor.version().min(sides[1].monitor.version());
+        let [source, destination] =
+            sides.each_mut().map(|it| preflight::inspect(it, Settings::read));
+        let found = [source?, destination?];
+        let wanted = &settings::wanted(self.options, &found, oldest)[index];
+        let result = wanted.unlike(&found[index]).apply(&mut sides[index].monitor);
+        if !result.as_ref().is_err_and(|error| error.to_string().contains("in progress")) {
+            self.undo[index] = Some(found[index].undoing(wanted));
         }
-        let oldest = self.source.monitor.version().min(self.destination.monitor.version());
-        let wanted = settings::wanted(self.args, &found, oldest);
-        for (index, side) in [&mut self.source, &mut self.destination].into_iter().enumerate() {
-            self.undo[index] = found[index].undoing(&wanted[index]);
-            let changes = wanted[index].unlike(&found[index]);
-            changes
-                .apply(&mut side.monitor)
-                .with_context(|| format!("cannot configure the {}", side.role))?;
-        }
-        Ok(found[0].throttle_limit(self.args))
+        result.with_context(|| format!("cannot configure the {role}"))?;
+        Ok(found[index].clone())
     }
 
     fn listen(&mut self, uri: &str) -> anyhow::Result<()> {
-        let monitor = &mut self.destination.monitor;
-        // Clears QEMU's autostart, on which the whole handover rests.
-        monitor
-            .run("stop")
-            .context("cannot keep the destination from starting the guest by itself")?;
-        let keep_alive = monitor.version() >= FIRST_WITH_EXIT_ON_ERROR;
+        let destination = &mut self.destination;
+        let keep_alive = destination.monitor.version() >= FIRST_WITH_EXIT_ON_ERROR;
         let arguments = if keep_alive {
             json!({"uri": uri, "exit-on-error": false})
         } else {
             json!({"uri": uri})
         };
-        match monitor.call("migrate-incoming", arguments) {
+        match destination.monitor.call("migrate-incoming", arguments) {
             Ok(_) => self.kept_alive = keep_alive,
             Err(qmp::Error::Refused(refusal)) if refusal.contains("already been started") => {
                 tracing::info!("the destination is listening already");
@@ -169,41 +214,62 @@ impl Session<'_> {
             }
             Err(qmp::Error::Refused(refusal)) => {
                 // Recent releases stay in this state, and refuse a second try.
-                if monitor.run("query-migrate").is_ok_and(|info| info["status"] == "setup") {
-                    self.report
-                        .advice
-                        .push("Start a new destination before you try again.".to_owned());
+                if destination.look().is_some_and(|look| look.migration.status == "setup") {
+                    let advice = "Start a new destination before you try again.";
+                    self.report.advice.push(advice.to_owned());
                 }
-                self.destination.error = Some(refusal);
-                bail!(preflight::explain_refusal(&mut self.destination, uri));
+                destination.error = Some(refusal);
+                bail!(preflight::explain_refusal(destination, uri));
             }
             Err(error) => return Err(error).context("cannot make the destination listen"),
         }
         // Opens the status file while the process is sure to be there.
-        self.destination.device_status();
+        destination.device_status();
+        self.hold_destination()
+    }
+
+    /// Clears QEMU's autostart, on which the whole handover rests.
+    fn hold_destination(&mut self) -> anyhow::Result<()> {
+        let destination = &mut self.destination;
+        destination.look();
+        preflight::check_destination(destination)?;
+        destination
+            .ask("stop", json!({}))
+            .context("cannot keep the destination from starting the guest by itself")?;
+        // Another command's guest has arrived since our look, and we have just paused it.
+        if destination.history.stopped_at.is_some() {
+            destination.ask("cont", json!({}));
+        }
+        destination.look();
+        preflight::check_destination(destination)
+    }
+
+    fn prepare_source(&mut self) -> anyhow::Result<()> {
+        let source = &mut self.source;
+        source.look();
+        preflight::check_source(source)?;
+        workarounds::await_cleanup(source);
+        if !source.seen.is_live() {
+            workarounds::activate_disks(source).context("the source cannot open its disks")?;
+        }
+        // Its monitor blocks until its device gives up on a silent peer.
+        let setting = source.run_settings().and_then(|settings| settings.stall_timeout);
+        source.max_silence += setting.unwrap_or_else(|| SoftConfig::default().stall_timeout);
+        // Only the source can say where the guest is, so there is no gain in giving up on one that is alive.
+        source.max_wait = self.options.timeout.max(source.max_silence);
+        ensure!(!self.interrupt.happened(), "interrupted");
         Ok(())
     }
 
-    fn device_stall_timeout(&self) -> Duration {
-        let setting = self.source.local.as_ref().and_then(|local| local.settings()?.stall_timeout);
-        setting.unwrap_or_else(|| SoftConfig::default().stall_timeout)
-    }
-
-    fn measure(&mut self, verdict: &Verdict, progress: &mut Progress, sent_before: &DeviceStatus) {
-        if let Some(info) = self.source.migration(self.args.stall_timeout, self.interrupt) {
-            if info.status == "completed" {
-                progress.record(verdict.total, &info);
-            }
-            self.source.error = self.source.error.take().or(info.error_desc);
-        }
-        let (report, last) = (&mut *self.report, progress.samples.last());
-        report.total_ms = Some(milliseconds(verdict.total));
-        report.downtime_ms = verdict.downtime.map(milliseconds);
+    fn measure(&mut self, sent_before: &DeviceStatus) {
+        let (report, record) = (&mut self.report, &self.record);
+        let last = record.samples.last();
+        report.total_ms = Some(milliseconds(record.total));
+        report.downtime_ms = record.downtime.map(milliseconds);
         report.passes = last.map(|sample| sample.pass);
         report.ram_bytes = last.map(|sample| sample.ram_bytes);
         report.transferred_bytes = last.map(|sample| sample.transferred_bytes);
-        report.throttle_percent =
-            progress.samples.iter().map(|sample| sample.throttle_percent).max();
+        report.throttle_percent = record.samples.iter().map(|sample| sample.throttle_percent).max();
 
         let deadline = Instant::now() + TEARDOWN_PATIENCE;
         while let Some(status) = self.source.device_status().filter(|_| self.source.lost.is_none())
@@ -218,91 +284,125 @@ impl Session<'_> {
         }
     }
 
-    fn conclude(&mut self, verdict: Verdict, uri: &str) {
-        match verdict.ending {
-            Ending::Moved => self.report.outcome = Outcome::Moved,
-            Ending::InDoubt(doubt) => doubt_it(self.report, doubt, self.args),
-            Ending::Stayed => {
-                self.report.reason =
-                    Some(verdict.gave_up.unwrap_or_else(|| self.cause_of_failure(uri)));
-                if let Some(state) = self.source.run_state(self.args.stall_timeout, self.interrupt)
-                {
-                    self.report.running = Some(is_live(&state));
-                }
-                if self.destination.history.connected {
-                    let advice =
-                        "Start a new destination before you try again, and never resume this one.";
-                    self.report.advice.push(advice.to_owned());
-                }
-            }
-        }
-    }
-
-    fn cause_of_failure(&mut self, uri: &str) -> String {
-        let (source, destination) = (&self.source, &self.destination);
-        match (&source.error, &destination.lost) {
-            (_, Some(qmp::Error::Closed)) if destination.has_exited() => {
+    fn explain_stay(&mut self) {
+        let Self { source, destination, report, .. } = self;
+        destination.look();
+        let device_error = source.device_status().and_then(|status| status.last_error);
+        let sent = source.seen.migration.status.as_str();
+        let reason = match &destination.lost {
+            Some(qmp::Error::Closed) if destination.has_exited() && device_error.is_none() => {
                 "the destination's QEMU ended".to_owned()
             }
-            (_, Some(error)) => format!("the destination was lost: {error}"),
-            (Some(_), _) if !source.history.connected && !destination.history.connected => {
-                preflight::explain_refusal(&mut self.source, uri)
-            }
-            _ if destination.history.completed() && destination.error.is_some() => {
+            Some(error) if device_error.is_none() => format!("the destination was lost: {error}"),
+            Some(_) => format!("the destination was lost: {}", device_error.unwrap_or_default()),
+            None if !destination.seen.is_incoming() && destination.error.is_some() => {
                 "the destination refused to resume the guest".to_owned()
             }
-            _ if source.history.status == "cancelled" && !destination.history.failed() => {
+            None if sent == "completed" && !destination.seen.is_incoming() => {
+                "another client resumed the source before the destination was".to_owned()
+            }
+            None if sent == "completed" => "the destination did not load the guest".to_owned(),
+            None if sent == "cancelled" && !self.record.cancelled => {
                 "another client cancelled the migration".to_owned()
             }
-            _ if source.history.completed() => "the destination did not load the guest".to_owned(),
-            _ => "the migration failed".to_owned(),
+            None => match device_error.or(destination.seen.migration.error_desc.clone()) {
+                Some(cause) => format!("the migration failed: {cause}"),
+                None => "the migration failed; each QEMU says why on its standard error".to_owned(),
+            },
+        };
+        report.reason = Some(self.record.gave_up.take().unwrap_or(reason));
+        if destination.history.connected {
+            let advice = "Start a new destination before you try again, and never resume this one.";
+            report.advice.push(advice.to_owned());
+        }
+        if self.record.ran_briefly {
+            let warning =
+                "the paused guest ran for a moment, as QEMU takes a guest back in no other way";
+            report.warnings.push(warning.to_owned());
         }
     }
 
-    /// Puts the settings back and collects what each side has to say.
-    fn finish(mut self) {
-        let (patience, failed) = (self.args.stall_timeout, self.report.outcome != Outcome::Moved);
-        if failed && let Some(info) = self.destination.migration(patience, self.interrupt) {
-            self.destination.error = self.destination.error.take().or(info.error_desc);
-        }
-        let reports = [&mut self.report.source, &mut self.report.destination];
-        for ((side, undo), report) in
-            [&mut self.source, &mut self.destination].into_iter().zip(&self.undo).zip(reports)
-        {
-            describe(side, failed, report);
-            let restored = undo
-                .commands()
-                .map(|(command, arguments)| side.ask(command, arguments, patience, self.interrupt));
-            if restored.contains(&None) && !matches!(side.lost, Some(qmp::Error::Closed)) {
-                self.report
-                    .warnings
-                    .push(format!("the {}'s migration settings could not be put back", side.role));
+    /// Leaves both QEMUs as they were found, and collects what each has to say.
+    fn finish(mut self) -> (Report, Vec<Sample>) {
+        let outcome = self.report.outcome;
+        describe(&mut self.source, outcome, &mut self.report.source);
+        describe(&mut self.destination, outcome, &mut self.report.destination);
+        let keeper = match outcome {
+            Outcome::Moved => Some(&mut self.destination),
+            Outcome::Stayed => Some(&mut self.source),
+            Outcome::InDoubt => None,
+        };
+        if let Some(side) = keeper {
+            note_run_state(&mut self.report, side);
+            if self.record.ending.is_some() && side.lost.is_none() {
+                if !side.seen.is_live()
+                    && let Err(error) = workarounds::activate_disks(side)
+                {
+                    let warning =
+                        format!("the {} has not opened the guest's disks: {error}", side.role);
+                    self.report.warnings.push(warning);
+                }
+                if let Err(error) = workarounds::forget_rdma(side) {
+                    let warning = format!(
+                        "the {} may abort in `loadvm` until its next `savevm`: {error}",
+                        side.role
+                    );
+                    self.report.warnings.push(warning);
+                }
             }
         }
-        if self.kept_alive && self.destination.history.failed() {
-            self.destination.ask("quit", json!({}), patience, self.interrupt);
+
+        // A destination that receives another command's guest needs the settings that it has.
+        let destination = &self.destination.seen;
+        if self.record.ending.is_none() && destination.migration.status == "active" {
+            self.undo[Role::Destination as usize] = None;
+        }
+        for (side, undo) in [&mut self.source, &mut self.destination].into_iter().zip(&self.undo) {
+            if let Some(Err(error)) = undo.as_ref().map(|undo| put_back(side, undo)) {
+                let warning = format!(
+                    "the {}'s migration settings could not all be put back: {error}",
+                    side.role
+                );
+                self.report.warnings.push(warning);
+            }
+        }
+        let destination = &self.destination.seen;
+        if self.kept_alive && destination.is_incoming() && destination.migration.status == "failed"
+        {
+            self.destination.ask("quit", json!({}));
+        }
+        (self.report, self.record.samples)
+    }
+}
+
+fn put_back(side: &mut Side<'_>, undo: &Settings) -> Result<(), String> {
+    let result = match &side.lost {
+        Some(qmp::Error::Closed) => return Ok(()),
+        Some(error) => return Err(error.to_string()),
+        None => undo.apply(&mut side.monitor),
+    };
+    match result {
+        Ok(()) | Err(qmp::Error::Closed) => Ok(()),
+        Err(error) => {
+            if matches!(error, qmp::Error::Refused(_)) {
+                let _ = undo.allowed_after_rdma().apply(&mut side.monitor);
+            }
+            Err(error.to_string())
         }
     }
 }
 
-/// A suspended guest counts too: it wakes up by itself unless it is left paused.
-fn is_live(run_state: &str) -> bool {
-    matches!(run_state, "running" | "suspended")
-}
-
-fn describe(side: &mut Side, failed: bool, report: &mut SideReport) {
+fn describe(side: &mut Side<'_>, outcome: Outcome, report: &mut SideReport) {
     let status = side.device_status().unwrap_or_default();
     report.qemu = Some(side.monitor.version().to_string());
+    report.qemu_help = status.device.as_ref().map(|_| status.qemu_connections > 0);
     (report.device, report.security) = (status.device, status.security);
-    report.error = side.error.clone().or_else(|| side.lost.as_ref().map(ToString::to_string));
-    if failed {
+    report.error = side.error.clone();
+    if outcome != Outcome::Moved {
+        let failure = side.look().and_then(|look| look.migration.error_desc.clone());
+        report.error = report.error.take().or(failure.filter(|text| !workarounds::is_mark(text)));
         report.device_error = status.last_error;
         report.log = side.local.as_ref().map(|local| local.new_log_lines()).unwrap_or_default();
     }
-}
-
-fn doubt_it(report: &mut Report, doubt: Doubt, args: &Args) {
-    (report.outcome, report.running) = (Outcome::InDoubt, None);
-    report.reason = Some(doubt::reason(doubt).to_owned());
-    report.advice = doubt::advice(doubt, &args.from, &args.to);
+    report.error = report.error.take().or_else(|| side.lost.as_ref().map(ToString::to_string));
 }

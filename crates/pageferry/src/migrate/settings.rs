@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Args, limits};
+use super::limits;
+use super::options::Options;
 use crate::qmp::{self, Monitor, Version};
 
 /// Capabilities that do not work over `rdma:`, or that would take the handover out of our hands.
@@ -26,7 +27,7 @@ const UNWANTED: [&str; 12] = [
 /// Bytes a second. Beyond any link, and small enough for QEMU's arithmetic.
 const UNLIMITED: u64 = 1 << 40;
 /// Earlier releases fail when asked for a return path over `rdma:`.
-const FIRST_WITH_RETURN_PATH: Version = Version { major: 8, minor: 0 };
+const FIRST_WITH_RETURN_PATH: Version = Version::new(8, 0);
 
 /// Some or all of one QEMU's migration settings.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,18 +49,19 @@ impl Settings {
         Ok(Self { capabilities, parameters: monitor.query("query-migrate-parameters")? })
     }
 
+    /// Capabilities go first. QEMU refuses them during a migration, so nobody else's gets our parameters.
     pub(super) fn apply(&self, monitor: &mut Monitor) -> Result<(), qmp::Error> {
-        self.commands()
-            .into_iter()
-            .try_for_each(|(command, arguments)| monitor.call(command, arguments).map(drop))
+        let states = self.capabilities.iter().map(|(name, &state)| (name.as_str(), state));
+        monitor.call("migrate-set-capabilities", qmp::capabilities(states))?;
+        monitor.call("migrate-set-parameters", self.parameters.clone().into()).map(drop)
     }
 
-    pub(super) fn commands(&self) -> [(&'static str, Value); 2] {
-        let states = self.capabilities.iter().map(|(name, &state)| (name.as_str(), state));
-        [
-            ("migrate-set-capabilities", qmp::capabilities(states)),
-            ("migrate-set-parameters", self.parameters.clone().into()),
-        ]
+    /// Without the capabilities that QEMU 10.1 and later refuse for as long as their last migration used `rdma:`.
+    pub(super) fn allowed_after_rdma(&self) -> Self {
+        let mut allowed = self.clone();
+        let refused = ["multifd", "postcopy-preempt", "postcopy-ram", "xbzrle", "zero-copy-send"];
+        allowed.capabilities.retain(|name, _| !refused.contains(&name.as_str()));
+        allowed
     }
 
     /// Those of these settings that `other` has too, with another value.
@@ -78,26 +80,29 @@ impl Settings {
     pub(super) fn undoing(&self, wanted: &Self) -> Self {
         let mut parameters = self.parameters.clone();
         parameters.retain(|name, _| wanted.parameters.contains_key(name));
-        Self { parameters, ..self.unlike(wanted) }
+        let mut capabilities = self.capabilities.clone();
+        capabilities
+            .retain(|name, _| wanted.capabilities.contains_key(name) || name == "return-path");
+        Self { capabilities, parameters }
     }
 
-    /// Whether QEMU has been told to use TLS, which it silently ignores over `rdma:`.
+    /// Whether QEMU has been told to use TLS. Over `rdma:` it ignores that, and from 11.0 fails.
     pub(super) fn expects_tls(&self) -> bool {
         self.parameters.get("tls-creds").and_then(Value::as_str).is_some_and(|id| !id.is_empty())
     }
 
-    /// The most that QEMU will slow the guest down with these settings and `args`, in percent.
-    pub(super) fn throttle_limit(&self, args: &Args) -> u64 {
+    /// The most that QEMU will slow the guest down with these settings and `options`, in percent.
+    pub(super) fn throttle_limit(&self, options: &Options) -> u64 {
         let limit = self.parameters.get("max-cpu-throttle").and_then(Value::as_u64);
-        limit.filter(|_| self.may_throttle(args)).unwrap_or(0)
+        limit.filter(|_| self.may_throttle(options)).unwrap_or(0)
     }
 
     /// QEMU allows one way of throttling at a time, and `dirty-limit` is the operator's choice.
-    fn may_throttle(&self, args: &Args) -> bool {
-        !args.no_throttle && !self.has("dirty-limit")
+    fn may_throttle(&self, options: &Options) -> bool {
+        options.throttle && !self.has("dirty-limit")
     }
 
-    fn has(&self, capability: &str) -> bool {
+    pub(super) fn has(&self, capability: &str) -> bool {
         self.capabilities.get(capability) == Some(&true)
     }
 
@@ -108,11 +113,16 @@ impl Settings {
 }
 
 /// What the source and the destination should be set to, given what they have and the older one's release.
-pub(super) fn wanted(args: &Args, found: &[Settings; 2], oldest: Version) -> [Settings; 2] {
+pub(super) fn wanted(options: &Options, found: &[Settings; 2], oldest: Version) -> [Settings; 2] {
     let mut both = UNWANTED
         .iter()
         .fold(Settings::default(), |all, name| all.with(name, false))
         .with("events", true);
+    // In the other modes the guest is paused for the whole copy.
+    both.parameters.insert("mode".into(), json!("normal"));
+    if found.iter().any(Settings::expects_tls) {
+        both.parameters.insert("tls-creds".into(), json!(""));
+    }
     // The handover needs no return path, but devices may. It works only if both sides expect it.
     if oldest < FIRST_WITH_RETURN_PATH || !found.iter().all(|settings| settings.has("return-path"))
     {
@@ -120,12 +130,13 @@ pub(super) fn wanted(args: &Args, found: &[Settings; 2], oldest: Version) -> [Se
     }
     let mut source = both
         .clone()
-        .with("rdma-pin-all", args.pin_all())
-        .with("auto-converge", found[0].may_throttle(args));
-    source
-        .parameters
-        .insert("max-bandwidth".into(), json!(args.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)));
-    let downtime = limits::downtime_in(1, args.max_downtime, args.pin_all());
+        .with("rdma-pin-all", options.pin_all())
+        .with("auto-converge", found[0].may_throttle(options));
+    source.parameters.insert(
+        "max-bandwidth".into(),
+        json!(options.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)),
+    );
+    let downtime = limits::downtime_in(1, options.max_downtime, options.pin_all());
     source.parameters.insert("downtime-limit".into(), json!(downtime.as_millis()));
     // The source can take its guest back only while the destination has not locked the disks.
     [source, both.with("late-block-activate", true)]

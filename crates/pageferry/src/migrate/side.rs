@@ -1,4 +1,4 @@
-//! One of the two QEMUs, and what its events have told us so far.
+//! One of the two QEMUs: asking it what it does now, and what its events have told us so far.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -7,26 +7,31 @@ use anyhow::Context;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::evidence::{Evidence, News, Status};
+use super::handover::{Guest, Source};
 use super::local::{DeviceStatus, LocalQemu};
+use super::sample::Watcher;
 use crate::input::QmpAddress;
 use crate::interrupt::Interrupt;
-use crate::qmp::{self, Event, Monitor};
-
-/// How long an answer is still waited for after Ctrl-C.
-const PATIENCE_WHEN_INTERRUPTED: Duration = Duration::from_secs(1);
+use crate::qmp::{self, Event, Monitor, Ticket};
+use crate::run;
 
 /// The answer to `query-migrate`.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub(super) struct MigrationInfo {
     pub status: String,
     pub ram: RamInfo,
+    #[serde(rename = "total-time")]
+    pub total_ms: Option<u64>,
+    #[serde(rename = "setup-time")]
+    pub setup_ms: u64,
     pub cpu_throttle_percentage: u64,
     pub error_desc: Option<String>,
     pub blocked_reasons: Vec<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub(super) struct RamInfo {
     pub total: u64,
@@ -35,6 +40,59 @@ pub(super) struct RamInfo {
     pub dirty_sync_count: u64,
     pub dirty_pages_rate: u64,
     pub page_size: u64,
+}
+
+/// What a QEMU said at some moment between `asked_at` and `answered_at`.
+#[derive(Clone, Debug)]
+pub(super) struct Look {
+    pub migration: MigrationInfo,
+    /// Such as `running`, `inmigrate` or `postmigrate`. It is read after `migration`.
+    pub run_state: String,
+    pub asked_at: Instant,
+    pub answered_at: Instant,
+}
+
+impl Look {
+    pub(super) fn status(&self) -> Status {
+        status(&self.migration.status)
+    }
+
+    /// A suspended guest counts too: it wakes up by itself.
+    pub(super) fn is_live(&self) -> bool {
+        matches!(self.run_state.as_str(), "running" | "suspended")
+    }
+
+    pub(super) fn is_incoming(&self) -> bool {
+        self.run_state == "inmigrate"
+    }
+
+    /// What this means if the QEMU is a source.
+    pub(super) fn as_source(&self) -> Source {
+        match (self.status(), self.run_state.as_str()) {
+            (Status::UnderWay, _) | (_, "finish-migrate") => Source::Sending,
+            (Status::Completed, "postmigrate") => Source::Sent,
+            (Status::Failed, "postmigrate") => Source::Stranded,
+            _ => Source::Holds,
+        }
+    }
+
+    /// `None` if the run state is one that a migration gives.
+    fn guest(&self) -> Option<Guest> {
+        match self.run_state.as_str() {
+            "inmigrate" | "finish-migrate" | "postmigrate" => None,
+            _ if self.is_live() => Some(Guest::Live),
+            "paused" => Some(Guest::Paused),
+            _ => Some(Guest::Halted),
+        }
+    }
+}
+
+fn status(name: &str) -> Status {
+    match name {
+        "completed" => Status::Completed,
+        "" | "none" | "failed" | "cancelled" => Status::Failed,
+        _ => Status::UnderWay,
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,61 +110,99 @@ impl fmt::Display for Role {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Side {
+pub(super) struct Side<'a> {
     pub role: Role,
     pub monitor: Monitor,
     pub local: Option<LocalQemu>,
     pub history: History,
+    /// Its answer to the latest look.
+    pub seen: Look,
     /// Why it is asked nothing more.
     pub lost: Option<qmp::Error>,
     /// What it said when it refused a command or failed.
     pub error: Option<String>,
+    /// How long it may show no sign of life.
+    pub max_silence: Duration,
+    /// How long it may take over an answer while it does show such signs.
+    pub max_wait: Duration,
+    watcher: &'a dyn Watcher,
 }
 
-impl Side {
+impl<'a> Side<'a> {
     pub(super) fn connect(
         role: Role,
         address: &QmpAddress,
         patience: Duration,
+        interrupt: &Interrupt,
+        watcher: &'a dyn Watcher,
     ) -> anyhow::Result<Self> {
         let unusable = || format!("cannot use the {role}'s monitor at {address}");
-        let mut monitor = Monitor::connect(address, patience).with_context(unusable)?;
+        let mut monitor = Monitor::connect(address, patience, interrupt).with_context(unusable)?;
         let vcpu_thread =
             monitor.run("query-cpus-fast").with_context(unusable)?[0]["thread-id"].as_u64();
         let local = monitor
             .peer()
             .zip(vcpu_thread)
             .and_then(|(peer, thread)| LocalQemu::find(peer, thread));
-        Ok(Self { role, monitor, local, history: History::default(), lost: None, error: None })
+        let (migration, run_state) = Default::default();
+        let mut side = Self {
+            role,
+            monitor,
+            local,
+            history: History::default(),
+            seen: Look {
+                migration,
+                run_state,
+                asked_at: Instant::now(),
+                answered_at: Instant::now(),
+            },
+            lost: None,
+            error: None,
+            max_silence: patience,
+            max_wait: patience,
+            watcher,
+        };
+        side.look();
+        side.lost.take().map_or(Ok(side), |error| Err(error).with_context(unusable))
     }
 
     /// Runs a command, unless this side is lost. A refusal is kept in `error`; any other failure loses the side.
-    pub(super) fn ask(
-        &mut self,
-        command: &str,
-        arguments: Value,
-        patience: Duration,
-        hurry: &Interrupt,
-    ) -> Option<Value> {
+    pub(super) fn ask(&mut self, command: &str, arguments: Value) -> Option<Value> {
+        let ticket = self.send(command, arguments)?;
+        self.answer(ticket, command)
+    }
+
+    /// The first half of [`ask`](Self::ask), for commands that must follow each other without a round trip.
+    pub(super) fn send(&mut self, command: &str, arguments: Value) -> Option<Ticket> {
         if self.lost.is_some() {
             return None;
         }
-        let began = Instant::now();
-        let result = self.monitor.send(command, arguments).and_then(|ticket| {
-            loop {
-                let left = patience.saturating_sub(began.elapsed());
-                match self.monitor.answer(ticket, left.min(PATIENCE_WHEN_INTERRUPTED)) {
-                    Err(qmp::Error::Silent)
-                        if left > PATIENCE_WHEN_INTERRUPTED && !hurry.happened() => {}
-                    result => break result,
-                }
-            }
+        let result = self.monitor.send(command, arguments);
+        self.digest(result)
+    }
+
+    /// The second half of [`ask`](Self::ask).
+    pub(super) fn answer(&mut self, ticket: Ticket, command: &str) -> Option<Value> {
+        if self.lost.is_some() {
+            return None;
+        }
+        let mut notice = Some(|| match command {
+            "cont" => format!("the {} to open the guest's disks and resume it", self.role),
+            _ => format!("the {}'s QEMU to answer `{command}`", self.role),
         });
-        self.monitor
-            .take_events()
-            .into_iter()
-            .for_each(|(event, read_at)| self.history.record(&event, read_at));
+        let result =
+            self.monitor.answer_while_alive(ticket, self.max_silence, self.max_wait, || {
+                if let Some(notice) = notice.take() {
+                    self.watcher.waiting_for(&notice());
+                }
+            });
+        self.digest(result)
+    }
+
+    fn digest<T>(&mut self, result: Result<T, qmp::Error>) -> Option<T> {
+        for (event, read_at) in self.monitor.take_events() {
+            self.history.record(&event, read_at);
+        }
         match result {
             Ok(value) => return Some(value),
             Err(qmp::Error::Refused(reason)) => self.error = Some(reason),
@@ -115,17 +211,21 @@ impl Side {
         None
     }
 
-    /// Such as `running`, `inmigrate` or `postmigrate`.
-    pub(super) fn run_state(&mut self, patience: Duration, hurry: &Interrupt) -> Option<String> {
-        Some(self.ask("query-status", json!({}), patience, hurry)?["status"].as_str()?.to_owned())
-    }
-
-    pub(super) fn migration(
-        &mut self,
-        patience: Duration,
-        hurry: &Interrupt,
-    ) -> Option<MigrationInfo> {
-        serde_json::from_value(self.ask("query-migrate", json!({}), patience, hurry)?).ok()
+    /// Asks what this QEMU does now.
+    pub(super) fn look(&mut self) -> Option<&Look> {
+        let asked_at = Instant::now();
+        let first = self.send("query-migrate", json!({}))?;
+        let second = self.send("query-status", json!({}))?;
+        let migration = serde_json::from_value(self.answer(first, "query-migrate")?).ok()?;
+        let run_state = self.answer(second, "query-status")?["status"].as_str()?.to_owned();
+        self.seen = Look { migration, run_state, asked_at, answered_at: Instant::now() };
+        self.history.connected |= matches!(&*self.seen.migration.status, "active" | "completed");
+        if let Some(guest) = self.seen.guest() {
+            self.history.evidence.see(guest);
+            self.history.evidence.suspended = self.seen.run_state == "suspended";
+            self.history.stopped_at = None;
+        }
+        Some(&self.seen)
     }
 
     pub(super) fn has_exited(&self) -> bool {
@@ -136,17 +236,19 @@ impl Side {
     pub(super) fn device_status(&mut self) -> Option<DeviceStatus> {
         self.local.as_mut()?.device_status()
     }
+
+    /// What `pageferry run` has told it, if it is on this host.
+    pub(super) fn run_settings(&self) -> Option<run::Settings> {
+        self.local.as_ref()?.settings()
+    }
 }
 
 /// What one QEMU's events add up to.
 #[derive(Debug, Default)]
 pub(super) struct History {
-    /// The status of the latest `MIGRATION` event.
-    pub status: String,
-    /// The migration has been `active`, so a peer has connected.
+    pub evidence: Evidence,
+    /// A migration has been `active`, so a peer has connected.
     pub connected: bool,
-    /// The number of the latest `MIGRATION_PASS` event.
-    pub pass: u64,
     /// The guest has been started.
     pub resumed: bool,
     /// When the guest was last stopped, by our clock.
@@ -155,31 +257,41 @@ pub(super) struct History {
 }
 
 impl History {
-    pub(super) fn completed(&self) -> bool {
-        self.status == "completed"
-    }
-
-    pub(super) fn failed(&self) -> bool {
-        matches!(self.status.as_str(), "failed" | "cancelled")
-    }
-
     fn record(&mut self, event: &Event, read_at: Instant) {
-        match event.name.as_str() {
-            "MIGRATION" => {
-                event.data["status"].as_str().unwrap_or_default().clone_into(&mut self.status)
+        let news = news(event);
+        match news {
+            Some(News::Resumed) => self.resumed = true,
+            Some(News::Stopped) => {
+                (self.stopped_at, self.stop_timestamp) = (Some(read_at), event.timestamp);
             }
-            "MIGRATION_PASS" => self.pass = event.data["pass"].as_u64().unwrap_or(self.pass + 1),
-            "RESUME" => self.resumed = true,
-            "STOP" => (self.stopped_at, self.stop_timestamp) = (Some(read_at), event.timestamp),
-            _ => {}
+            _ => self.connected |= event.name == "MIGRATION" && event.data["status"] == "active",
         }
-        self.connected |= self.status == "active";
+        if let Some(news) = news {
+            self.evidence.hear(news);
+        }
         // We may have read STOP late. Each later event tells how long ago it was, with no need for our clocks to agree.
         let since_stop = event.timestamp.saturating_sub(self.stop_timestamp);
         self.stopped_at = self
             .stopped_at
             .map(|at| read_at.checked_sub(since_stop).map_or(at, |other| at.min(other)));
     }
+}
+
+fn news(event: &Event) -> Option<News> {
+    Some(match (event.name.as_str(), event.data["status"].as_str().unwrap_or_default()) {
+        ("MIGRATION", "setup") => News::MigrationBegan,
+        ("MIGRATION", "device") => News::Switchover,
+        ("MIGRATION", name) if status(name) != Status::UnderWay => {
+            News::MigrationEnded(status(name))
+        }
+        ("MIGRATION_PASS", _) => News::Pass,
+        ("STOP", _) => News::Stopped,
+        ("RESUME", _) => News::Resumed,
+        ("SUSPEND", _) => News::Suspended,
+        ("WAKEUP", _) => News::WokeUp,
+        ("SHUTDOWN", _) if event.data["guest"] == true => News::ShutDown,
+        _ => return None,
+    })
 }
 
 #[cfg(test)]

@@ -12,6 +12,16 @@ pub struct Version {
     pub major: u32,
     /// The 0 of QEMU 10.0.
     pub minor: u32,
+    /// The 2 of QEMU 10.0.2.
+    #[serde(default)]
+    pub micro: u32,
+}
+
+impl Version {
+    /// The first release of the series `major.minor`.
+    pub const fn new(major: u32, minor: u32) -> Self {
+        Self { major, minor, micro: 0 }
+    }
 }
 
 impl std::fmt::Display for Version {

@@ -16,9 +16,14 @@ use serde_json::{Value, json};
 pub use message::{Event, Message, NotQmp, Version};
 
 use crate::input::QmpAddress;
+use crate::interrupt::Interrupt;
 
 /// Far more than any answer that we ask for.
 const LONGEST_MESSAGE: usize = 4 << 20;
+/// How long an answer is still waited for after Ctrl-C.
+pub const PATIENCE_WHEN_INTERRUPTED: Duration = Duration::from_secs(3);
+/// How often a QEMU that does not answer is asked whether it is alive.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Why a monitor gave no result.
 #[derive(Debug, thiserror::Error)]
@@ -62,16 +67,23 @@ pub struct Monitor {
     last_id: u64,
     version: Version,
     patience: Duration,
+    interrupt: Interrupt,
+    /// When the latest message of any kind was read.
+    heard_at: Instant,
 }
 
 impl Monitor {
-    /// Connects and enters command mode. `patience` limits the wait for each answer.
-    pub fn connect(address: &QmpAddress, patience: Duration) -> Result<Self, Error> {
+    /// Connects and enters command mode. `patience` limits the wait for each answer, and `interrupt` shortens it.
+    pub fn connect(
+        address: &QmpAddress,
+        patience: Duration,
+        interrupt: &Interrupt,
+    ) -> Result<Self, Error> {
         let socket = socket::open(address, patience).map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => Error::NoGreeting,
             _ => Error::Connect(error),
         })?;
-        let version = Version { major: 0, minor: 0 };
+        let version = Version::new(0, 0);
         let name = address.to_string();
         let mut monitor = Self {
             socket,
@@ -81,6 +93,8 @@ impl Monitor {
             last_id: 0,
             version,
             patience,
+            interrupt: interrupt.clone(),
+            heard_at: Instant::now(),
         };
         let deadline = Instant::now() + patience;
         // What was meant for the previous client may come first.
@@ -89,7 +103,11 @@ impl Monitor {
                 break version;
             }
         };
-        monitor.run("qmp_capabilities")?;
+        // Out-of-band commands, which tell a busy QEMU from a frozen one, are not on offer on every kind of monitor.
+        match monitor.call("qmp_capabilities", json!({"enable": ["oob"]})) {
+            Err(Error::Refused(_)) => monitor.run("qmp_capabilities"),
+            result => result,
+        }?;
         monitor.events.clear();
         Ok(monitor)
     }
@@ -133,8 +151,12 @@ impl Monitor {
 
     /// Sends a command without waiting.
     pub fn send(&mut self, command: &str, arguments: Value) -> Result<Ticket, Error> {
+        self.request("execute", command, arguments)
+    }
+
+    fn request(&mut self, how: &str, command: &str, arguments: Value) -> Result<Ticket, Error> {
         self.last_id += 1;
-        let request = json!({"execute": command, "arguments": arguments, "id": self.last_id});
+        let request = json!({how: command, "arguments": arguments, "id": self.last_id});
         tracing::debug!("to {}: {request}", self.name);
         let line = format!("{request}\n");
         let mut rest = line.as_bytes();
@@ -164,6 +186,32 @@ impl Monitor {
                     }
                 }
                 _ => {}
+            }
+        }
+    }
+
+    /// Waits for the answer to `ticket` until QEMU has shown no sign of life for `silence`, or `limit` has passed.
+    /// A QEMU whose main thread is blocked, as by a disk, still shows such signs. `on_delay` is called every second.
+    pub fn answer_while_alive(
+        &mut self,
+        ticket: Ticket,
+        silence: Duration,
+        limit: Duration,
+        mut on_delay: impl FnMut(),
+    ) -> Result<Value, Error> {
+        let began = Instant::now();
+        loop {
+            let limit = if self.interrupt.happened() { PATIENCE_WHEN_INTERRUPTED } else { limit };
+            let left = silence
+                .saturating_sub(self.heard_at.max(began).elapsed())
+                .min(limit.saturating_sub(began.elapsed()));
+            match self.answer(ticket, left.min(PING_INTERVAL.min(silence / 2))) {
+                Err(Error::Silent) if !left.is_zero() => {}
+                result => return result,
+            }
+            self.request("exec-oob", "query-yank", json!({}))?;
+            if began.elapsed() >= PING_INTERVAL {
+                on_delay();
             }
         }
     }
@@ -198,8 +246,11 @@ impl Monitor {
         let _ = rustix::net::send(&self.socket, b" ", SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     }
 
-    fn read(&mut self, deadline: Instant) -> Result<Option<Message>, Error> {
+    fn read(&mut self, mut deadline: Instant) -> Result<Option<Message>, Error> {
         loop {
+            if self.interrupt.happened() {
+                deadline = deadline.min(Instant::now() + PATIENCE_WHEN_INTERRUPTED);
+            }
             if let Some((message, length)) = Message::parse(&self.unread)? {
                 tracing::debug!(
                     "from {}: {}",
@@ -207,6 +258,7 @@ impl Monitor {
                     String::from_utf8_lossy(&self.unread[..length]).trim()
                 );
                 self.unread.drain(..length);
+                self.heard_at = Instant::now();
                 return Ok(Some(message));
             }
             if self.unread.len() > LONGEST_MESSAGE {

@@ -83,8 +83,8 @@ fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     // Only the command line decides on security, never an inherited variable.
     command.env("PAGEFERRY_INSECURE", if args.security.insecure { "1" } else { "0" });
     match args.security.load()? {
-        Security::Key(key) => command.env("PAGEFERRY_KEY_FILE", key.path()),
-        _ => command.env_remove("PAGEFERRY_KEY_FILE"),
+        Security::Key(key) => command.env(settings::KEY_FILE, key.path()),
+        _ => command.env_remove(settings::KEY_FILE),
     };
     if let Some(timeout) = args.stall_timeout {
         command.env(settings::STALL_TIMEOUT, humantime::format_duration(timeout).to_string());

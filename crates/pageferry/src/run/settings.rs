@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pageferry_verbs::Policy;
 
 pub(super) const DEVICE: &str = "PAGEFERRY_DEVICE";
+pub(super) const KEY_FILE: &str = "PAGEFERRY_KEY_FILE";
 pub(super) const STALL_TIMEOUT: &str = "PAGEFERRY_STALL_TIMEOUT";
 
 /// What a running process was started with.
@@ -17,6 +18,7 @@ pub(crate) struct Settings {
     pub device: Option<String>,
     pub policy: Policy,
     pub stall_timeout: Option<Duration>,
+    pub key_file: Option<PathBuf>,
 }
 
 impl Settings {
@@ -29,6 +31,7 @@ impl Settings {
         };
         Ok(Self {
             device: variable(DEVICE).map(str::to_owned),
+            key_file: variable(KEY_FILE).map(PathBuf::from),
             policy: variable(Policy::VARIABLE)
                 .and_then(|text| text.parse().ok())
                 .unwrap_or_default(),

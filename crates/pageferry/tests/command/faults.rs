@@ -1,6 +1,7 @@
 //! Real migrations with a fault at a random moment, all from one QEMU, which must leak nothing.
 //!
-//! `PAGEFERRY_FAULTS` sets their number, and `PAGEFERRY_FAULT_SEED` the seed.
+//! Every kind strikes once in mid-copy. `PAGEFERRY_FAULTS` sets the number of further faults, which strike
+//! anywhere, and `PAGEFERRY_FAULT_SEED` the seed.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -47,11 +48,12 @@ fn faults(encrypted: bool) -> Vec<Fault> {
     always.into_iter().chain(encrypted.then_some(GarbleLink)).collect()
 }
 
-/// A while after an event of the source.
 #[derive(Clone, Copy, Debug)]
-struct Moment {
-    event: &'static str,
-    delay: Duration,
+enum Moment {
+    /// In a copy that is held back until the fault has struck.
+    MidCopy,
+    /// A while after an event of the source.
+    After { event: &'static str, delay: Duration },
 }
 
 impl Moment {
@@ -59,7 +61,7 @@ impl Moment {
     fn within(report: &Value, dice: &mut Rng) -> Self {
         let (event, span) =
             if dice.u8(..3) == 0 { ("STOP", "downtime_ms") } else { ("MIGRATION", "total_ms") };
-        Self {
+        Self::After {
             event,
             delay: Duration::from_secs_f64(report[span].as_f64().unwrap() / 1e3 * dice.f64()),
         }
@@ -112,10 +114,16 @@ impl Trial {
             (&mut self.source, destination(&self.machine, &self.wrapper), Relay::new());
         let mut options = vec![STALL_TIMEOUT];
         options.extend(relay.options().into_iter().chain(dice.bool().then_some("--pin-all=false")));
+        let is_held = matches!(fault, Some((_, Moment::MidCopy)));
+        options.extend(is_held.then_some("--bandwidth=1MiB/s"));
         let migration = Migration::start(source, &destination, &options);
         if let Some((fault, moment)) = fault {
-            wait_for_event(source, moment.event);
-            std::thread::sleep(moment.delay);
+            if let Moment::After { event, delay } = moment {
+                wait_for_event(source, event);
+                std::thread::sleep(delay);
+            } else {
+                wait_for_copying(source);
+            }
             let pause = |pid| {
                 signal(pid, Signal::STOP);
                 std::thread::sleep(Duration::from_millis(200));
@@ -128,15 +136,23 @@ impl Trial {
                 Fault::PauseSource => pause(source.pid()),
                 Fault::Terminate => signal(migration.pid(), Signal::TERM),
                 Fault::CancelFromOutside => drop(source.monitor.run("migrate_cancel").unwrap()),
-                Fault::CutOneLane => relay.cut_one(dice.usize(..)),
-                Fault::SilenceLink => relay.go_silent(),
-                Fault::GarbleLink => relay.garble(),
+                Fault::CutOneLane => relay.link.cut_one(dice.usize(..), 2),
+                Fault::SilenceLink => relay.link.go_silent(),
+                Fault::GarbleLink => relay.link.garble(),
             }
         }
+        let is = |kind| fault.is_some_and(|(fault, _)| fault == kind);
+        let is_harmless = is(Fault::PauseDestination) || is(Fault::PauseSource);
+        if is_held && is_harmless {
+            assert_eq!(source.monitor.run("query-migrate").unwrap()["status"], "active");
+            lift_the_limit(source);
+        }
         let report = migration.end().report();
+        if is_held {
+            assert_eq!(report["outcome"], if is_harmless { "moved" } else { "stayed" }, "{report}");
+        }
         signal(destination.pid(), Signal::CONT);
 
-        let is = |kind| fault.is_some_and(|(fault, _)| fault == kind);
         match report["outcome"].as_str().unwrap() {
             "stayed" => assert_stayed(source, &mut destination),
             "moved" if !is(Fault::KillDestination) => {
@@ -180,8 +196,10 @@ fn run_trials(options: &[&str], count: u64, seed: u64) {
     let baseline = Footprint::of(&trial.source);
     let mut faults = faults(!options.is_empty());
     dice.shuffle(&mut faults);
-    for (number, &fault) in (0..count).zip(faults.iter().cycle()) {
-        let moment = Moment::within(&quickest, &mut dice);
+    for (number, &fault) in (0..faults.len() as u64 + count).zip(faults.iter().cycle()) {
+        let is_first_round = number < faults.len() as u64;
+        let moment =
+            if is_first_round { Moment::MidCopy } else { Moment::within(&quickest, &mut dice) };
         println!("seed {seed}, number {number}: {fault:?} at {moment:?}");
         let report = trial.migrate(Some((fault, moment)), &mut dice);
         *outcomes.entry(report["outcome"].as_str().unwrap().to_owned()).or_default() += 1;

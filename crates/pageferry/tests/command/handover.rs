@@ -1,7 +1,6 @@
 //! Each of the three processes is killed or frozen at each stage, and the guest never runs twice.
 
 use std::process::Command;
-use std::sync::mpsc;
 
 use pageferry::lab::{Machine, Qemu};
 use rustix::process::Signal;
@@ -58,11 +57,7 @@ impl Scene {
 }
 
 fn inflict(fault: Fault, pid: u32) {
-    signal(pid, if fault == Fault::Kill { Signal::KILL } else { Signal::STOP });
-    wait_until("the signal takes effect", || {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        status.contains("(stopped)") || status.contains("(zombie)")
-    });
+    halt(pid, if fault == Fault::Kill { Signal::KILL } else { Signal::STOP });
 }
 
 /// Starts a migration, brings it to `stage`, and inflicts `fault` on `victim`.
@@ -74,18 +69,12 @@ fn strike(scene: &Scene, stage: Stage, fault: Fault, victim: Victim) -> (Qemu, Q
     let stalls = fault == Fault::Freeze && victim != Victim::Command;
     let timeout = if stalls { "--stall-timeout=3s" } else { "--stall-timeout=15s" };
     let (mut source, mut destination) = pair(&machine, &soft(&[timeout]));
-    let ((reached, is_held), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
-    let hold = move |qemu: &Qemu, name: &'static str| {
-        MonitorRelay::start(qemu, move |command| {
-            let lost = command == name && reached.send(()).is_ok() && released.recv().is_err();
-            lost.then_some("its sender has died")
-        })
-    };
-    let (from, to) = match stage {
-        Stage::Connecting => (hold(&source, "migrate"), destination.spare_monitor()),
-        Stage::Resuming => (source.spare_monitor(), hold(&destination, "cont")),
-        _ => (source.spare_monitor(), destination.spare_monitor()),
-    };
+    let (mut from, mut to, mut hold) = (source.spare_monitor(), destination.spare_monitor(), None);
+    match stage {
+        Stage::Connecting => from = hold.insert(Hold::at(&source, "migrate")).monitor.clone(),
+        Stage::Resuming => to = hold.insert(Hold::at(&destination, "cont")).monitor.clone(),
+        _ => {}
+    }
     let slow = matches!(stage, Stage::Copying | Stage::Switchover | Stage::Loaded);
     let options = [
         "--json",
@@ -101,10 +90,9 @@ fn strike(scene: &Scene, stage: Stage, fault: Fault, victim: Victim) -> (Qemu, Q
         Victim::Command => migration.pid(),
     };
 
-    if slow {
-        wait_for_copying(&mut source);
-    } else {
-        is_held.recv_timeout(PATIENCE).unwrap();
+    match &hold {
+        Some(hold) => hold.wait(),
+        None => wait_for_copying(&mut source),
     }
     if stage == Stage::Loaded {
         inflict(Fault::Freeze, migration.pid());
@@ -118,26 +106,10 @@ fn strike(scene: &Scene, stage: Stage, fault: Fault, victim: Victim) -> (Qemu, Q
     if victim != migration.pid() {
         signal(migration.pid(), Signal::CONT);
     }
-    if (victim, fault) != (migration.pid(), Fault::Kill) {
-        let _ = release.send(());
+    if let Some(hold) = hold.filter(|_| (victim, fault) != (migration.pid(), Fault::Kill)) {
+        hold.release();
     }
     (source, destination, migration)
-}
-
-/// Both have then sent their events, which for the source `query-migrate` would not prove.
-fn wait_for_both(source: &mut Qemu, destination: &mut Qemu) {
-    wait_until("the copy ends", || source.run_state().unwrap() == "postmigrate");
-    wait_for_status(destination, "completed");
-}
-
-fn lift_the_limit(source: &mut Qemu) {
-    source
-        .monitor
-        .call(
-            "migrate-set-parameters",
-            json!({"max-bandwidth": 1_u64 << 40, "downtime-limit": 2000}),
-        )
-        .unwrap();
 }
 
 /// Pastes into a shell the advised command that resumes `qemu`.

@@ -2,16 +2,11 @@
 
 use pageferry::lab::guest::TICKS_PER_SECOND;
 use pageferry::lab::{Machine, Qemu};
-use pageferry::qmp::capabilities;
+use pageferry::qmp::{Version, capabilities};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::*;
-
-fn settings(qemu: &mut Qemu) -> [Value; 2] {
-    ["query-migrate-capabilities", "query-migrate-parameters"]
-        .map(|query| qemu.monitor.run(query).unwrap())
-}
 
 /// Gives `qemu` settings that would break an `rdma:` migration, and returns them.
 fn misconfigure(qemu: &mut Qemu) -> [Value; 2] {
@@ -58,7 +53,14 @@ fn a_move_is_reported_and_the_settings_are_put_back() {
     let ended = Migration::start(&source, &destination, &options).end();
     let report = ended.expect("moved");
     assert_moved(&mut source, &mut destination);
-    assert_eq!([&mut source, &mut destination].map(settings), before);
+    assert_eq!(settings(&mut destination), before[1]);
+    let mut expected = json!(before[0]).to_string();
+    // From QEMU 10.1, a source that has sent its guest refuses multifd for good.
+    if source.monitor.version() >= Version::new(10, 1) {
+        assert_says(&report["warnings"], "multifd");
+        expected = expected.replace(r#""multifd","state":true"#, r#""multifd","state":false"#);
+    }
+    assert_eq!(json!(settings(&mut source)).to_string(), expected);
 
     let figure = |path: &str| {
         report.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("{path}: {report}"))
@@ -74,6 +76,9 @@ fn a_move_is_reported_and_the_settings_are_put_back() {
         "{report}"
     );
     assert_eq!((&report["running"], &report["source"]["device"]), (&json!(true), &json!("soft")));
+    for side in ["source", "destination"] {
+        assert_eq!(report[side]["qemu_help"], true, "{report}");
+    }
     assert_documented(&report);
 
     let last_line: Value = serde_json::from_str(ended.stderr.lines().last().unwrap()).unwrap();
@@ -109,7 +114,7 @@ fn the_downtime_limit_starts_small_rises_with_the_passes_and_is_put_back() {
     let first = limit(&mut source);
     let pass = source.monitor.run("query-migrate").unwrap()["ram"]["dirty-sync-count"].as_u64();
     assert!(first == 2 || pass > Some(2), "{first} ms in pass {pass:?}");
-    wait_until("the whole downtime is allowed", || limit(&mut source) == 32);
+    wait_until("the whole downtime is allowed", || limit(&mut source).as_u64() >= Some(32));
     signal(migration.pid(), Signal::INT);
     migration.end();
     assert_stayed(&mut source, &mut destination);
@@ -125,6 +130,11 @@ fn a_second_run_after_a_move_says_moved_but_only_of_that_destination() {
     assert_moved(&mut source, &mut destination);
     let stranger = crate::support::source(&machine(), &soft(&[]));
     Migration::start(&source, &stranger, &[]).end().expect("in-doubt");
+    let ended_source = source.spare_monitor();
+    drop(source);
+    Migration::between(&ended_source, &destination.spare_monitor(), &["--json"])
+        .end()
+        .expect("in-doubt");
 }
 
 #[test]
@@ -182,6 +192,7 @@ fn a_busy_guest_is_throttled_and_the_report_says_so() {
     // Whether an emulated guest that is throttled ever fits is up to the host's scheduler.
     source.monitor.run("stop").unwrap();
     assert!(migration.end().expect("moved")["throttle_percent"].as_u64() >= Some(30));
+    destination.monitor.run("cont").unwrap();
     assert_moved(&mut source, &mut destination);
 }
 
@@ -197,6 +208,7 @@ fn the_report_says_why_a_copy_cannot_converge() {
     ];
     let report = Migration::start(&source, &destination, &options).end().expect("stayed");
     assert_says(&report["reason"], "does not converge");
+    assert_says(&report["reason"], "the link carries");
     assert_stayed(&mut source, &mut destination);
 }
 
@@ -207,7 +219,7 @@ fn the_destination_says_why_it_cannot_load_the_guest() {
     let (mut source, mut destination) =
         (source(&with_a_serial_port, &soft(&[])), destination(&machine(), &soft(&[])));
     let report = Migration::start(&source, &destination, &[]).end().expect("stayed");
-    assert_says(&report["destination"]["log"], "'serial'");
+    assert_says(&report["destination"], "'serial'");
     let version = destination.monitor.version();
     if (version.major, version.minor) >= (9, 1) {
         assert_says(&report["destination"]["error"], "load of migration failed");

@@ -4,6 +4,8 @@ use std::net::TcpListener;
 use std::path::Path;
 
 use pageferry::lab::{Backing, Block, Machine, Qemu};
+use pageferry::qmp::capabilities;
+use serde_json::json;
 
 use crate::support::*;
 
@@ -26,10 +28,6 @@ fn refuse(
     assert_refused(source, migration, words)
 }
 
-fn with_arguments(line: &str) -> Machine {
-    Machine { extra_arguments: line.split(' ').map(str::to_owned).collect(), ..machine() }
-}
-
 #[test]
 fn a_different_machine_is_named() {
     let mut source = source(&machine(), &soft(&[]));
@@ -49,8 +47,9 @@ fn a_different_machine_is_named() {
 fn each_side_must_be_in_its_role() {
     let (mut source, destination) = pair(&machine(), &soft(&[]));
     refuse(&mut source, &Qemu::source(&machine(), &soft(&[])).unwrap(), &[], "-incoming defer");
-    let swapped = Migration::start(&destination, &source, &[]);
-    assert_refused(&mut source, swapped, "swapped");
+    let swapped = Migration::start(&destination, &source, &[]).end().expect("in-doubt");
+    assert_says(&swapped["reason"], "swapped");
+    assert_runs(&mut source);
 }
 
 #[test]
@@ -64,6 +63,7 @@ fn a_qemu_without_a_device_is_named_on_this_host_or_another() {
     refuse(&mut plain_source, &destination, &[], &format!("the source {cure}"));
     refuse(&mut source, &plain_destination, &[], &format!("the destination {cure}"));
 
+    let cure = "cannot open an RDMA device; start its QEMU with `pageferry run`";
     let remote = MonitorRelay::start(&plain_destination, |_| None);
     let migration = Migration::between(&source.spare_monitor(), &remote, &["--json"]);
     assert_refused(&mut source, migration, &format!("the destination {cure}"));
@@ -84,33 +84,108 @@ fn a_qemu_built_without_rdma_is_named() {
 }
 
 #[test]
-fn a_busy_port_is_named_and_so_is_whether_the_destination_can_try_again() {
-    let (mut source, destination) = pair(&machine(), &soft(&[]));
+fn after_a_busy_or_unreachable_port_the_same_pair_can_try_again() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = busy.local_addr().unwrap().to_string();
     let report = refuse(&mut source, &destination, &["--address", &address], "cannot listen");
-    assert_says(&report["destination"]["device_error"], "in use");
-    if report["advice"].to_string().contains("Start a new destination") {
-        refuse(&mut source, &destination, &[], "already failed to listen");
-    } else {
-        Migration::start(&source, &destination, &[]).end().expect("moved");
+    assert_says(report, "in use");
+    refuse(&mut source, &destination, &["--listen", &free_address()], "nothing listens");
+    assert_still_usable(&mut source, &mut destination);
+}
+
+#[track_caller]
+fn assert_still_usable(source: &mut Qemu, destination: &mut Qemu) {
+    Migration::start(source, destination, &[]).end().expect("moved");
+    assert_moved(source, destination);
+}
+
+#[test]
+fn a_guest_with_virtio_mem_is_refused() {
+    let line = "-m maxmem=1G -object memory-backend-ram,id=more,size=128M -device virtio-mem-pci,memdev=more";
+    let (mut source, destination) = pair(&with_arguments(line), &soft(&[]));
+    refuse(&mut source, &destination, &[], "virtio-mem");
+}
+
+#[test]
+fn firmware_of_another_size_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |len: usize| {
+        let path = folder.path().join(len.to_string());
+        std::fs::write(&path, vec![1; len]).unwrap();
+        path.display().to_string()
+    };
+    let table = format!("-acpitable sig=SSDT,data={}", file(60_000));
+    let rom = |len| with_arguments(&format!("-device e1000,romfile={}", file(len)));
+    for (ours, theirs, words) in [
+        (with_arguments(&[&*table; 3].join(" ")), machine(), "-acpitable files"),
+        (rom(200_000), rom(300_000), "different firmware files"),
+    ] {
+        refuse(&mut source(&ours, &soft(&[])), &destination(&theirs, &soft(&[])), &[], words);
     }
 }
 
 #[test]
-fn after_an_unreachable_port_the_same_pair_can_try_again() {
-    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
-    let address = free_address();
-    let report = refuse(
-        &mut source,
-        &destination,
-        &["--listen", &address],
-        "the source cannot connect to rdma:127.0.0.1",
-    );
-    assert_says(&report["source"]["device_error"], "nothing listens");
+fn settings_and_jobs_that_do_not_fit_are_named_and_leave_the_destination_usable() {
+    let disks = "-blockdev null-co,node-name=disk -blockdev null-co,node-name=copy";
+    let (mut source, mut destination) = pair(&with_arguments(disks), &soft(&[]));
+    let ignore_shared = |on| ("migrate-set-capabilities", capabilities([("x-ignore-shared", on)]));
+    let tls = |id: &str| ("migrate-set-parameters", json!({"tls-creds": id}));
+    let mirror =
+        json!({"job-id": "job", "device": "disk", "target": "copy", "sync": "full", "speed": 1});
+    let cancel = ("block-job-cancel", json!({"device": "job", "force": true}));
+    for (set, words, undo) in [
+        (ignore_shared(true), "x-ignore-shared", ignore_shared(false)),
+        (tls("tls0"), "tls-creds", tls("")),
+        (("blockdev-mirror", mirror), "block job (mirror)", cancel),
+    ] {
+        source.monitor.call(set.0, set.1).unwrap();
+        refuse(&mut source, &destination, &[], words);
+        source.monitor.call(undo.0, undo.1).unwrap();
+    }
+    wait_until("the job ends", || source.monitor.run("query-block-jobs").unwrap() == json!([]));
+    assert_still_usable(&mut source, &mut destination);
+}
 
-    Migration::start(&source, &destination, &["--address", &address]).end().expect("moved");
-    assert_moved(&mut source, &mut destination);
+#[test]
+fn a_key_stands_in_for_tls_but_only_while_its_file_is_there() {
+    let folder = tempfile::tempdir().unwrap();
+    let (key, hidden) = (keygen(folder.path(), "key"), folder.path().join("hidden"));
+    let (mut source, mut destination) = pair(&machine(), &soft(&["--key", &key]));
+    for qemu in [&mut source, &mut destination] {
+        qemu.monitor.call("migrate-set-parameters", json!({"tls-creds": "tls0"})).unwrap();
+    }
+    std::fs::rename(&key, &hidden).unwrap();
+    refuse(&mut source, &destination, &[], "is gone");
+    std::fs::rename(&hidden, &key).unwrap();
+    assert_still_usable(&mut source, &mut destination);
+    assert_eq!(settings(&mut destination)[1]["tls-creds"], "tls0");
+}
+
+#[test]
+fn a_lack_of_descriptors_is_named() {
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
+    let pid = destination.pid();
+    let allow = |count: usize| {
+        let words = [format!("--pid={pid}"), format!("--nofile={count}:")];
+        assert!(std::process::Command::new("prlimit").args(words).status().unwrap().success());
+    };
+    allow(std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() + 3);
+    refuse(&mut source, &destination, &[], "file descriptors left");
+    allow(1024);
+    assert_still_usable(&mut source, &mut destination);
+}
+
+#[test]
+fn a_destination_that_would_corrupt_its_heap_is_refused() {
+    let (mut source, destination) = pair(&machine(), &soft(&[]));
+    let greeting = |line: String| {
+        let old = json!({"QMP": {"version": {"qemu": {"major": 8, "minor": 2, "micro": 2}}}});
+        Some(if line.starts_with(r#"{"QMP""#) { old.to_string() } else { line })
+    };
+    let remote = MonitorRelay::rewriting(&destination, |_| None, greeting);
+    let migration = Migration::between(&source.spare_monitor(), &remote, &["--json"]);
+    assert_refused(&mut source, migration, "8.2.0 to 8.2.2");
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::net::Ipv6Addr;
-use std::process::Command;
 
 use pageferry::lab::{Backing, Block, Machine, Mix, Qemu, Transfer, free_port};
 use rustix::process::Signal;
@@ -178,7 +177,7 @@ fn a_peer_that_talks_nonsense_leaves_the_guest_running() {
         let (mut source, mut destination) = pair(&machine(), &soft(&["--stall-timeout=3s"]));
         let relay = Relay::new();
         if from_the_start {
-            relay.garble();
+            relay.link.garble();
         }
         let migration = Migration::start(
             &source,
@@ -187,7 +186,7 @@ fn a_peer_that_talks_nonsense_leaves_the_guest_running() {
         );
         if !from_the_start {
             wait_for_copying(&mut source);
-            relay.garble();
+            relay.link.garble();
         }
         migration.end().expect("stayed");
         assert_stayed(&mut source, &mut destination);
@@ -211,24 +210,10 @@ fn a_key_must_be_the_same_on_both_sides() {
 
 #[test]
 fn beyond_loopback_each_side_needs_insecure() {
-    let unshare = ["unshare", "--map-root-user", "--net"];
-    let allowed = Command::new(unshare[0])
-        .args(&unshare[1..])
-        .arg("true")
-        .status()
-        .is_ok_and(|status| status.success());
-    if lacks("user and network namespaces", allowed) {
-        return;
-    }
-    let set_up = r#"PATH=$PATH:/usr/sbin; ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$@""#;
-    let own_network =
-        [&unshare[..], &["sh", "-c", set_up, "sh"]].concat().into_iter().map(OsString::from);
-    let mut willing_source =
-        source(&machine(), &own_network.chain(soft(&["--insecure"])).collect::<Vec<_>>());
-    let enter =
-        format!("nsenter --target={} --user --net --preserve-credentials", willing_source.pid());
-    let beside_it =
-        |options| enter.split(' ').map(OsString::from).chain(soft(options)).collect::<Vec<_>>();
+    let Some(own_network) = in_own_network("ip address add 192.0.2.1/32 dev lo") else { return };
+    let mut willing_source = source(&machine(), &[own_network, soft(&["--insecure"])].concat());
+    let enter = beside(&willing_source);
+    let beside_it = |options| [enter.clone(), soft(options)].concat();
     let (mut careful_source, careful_destination) = pair(&machine(), &beside_it(&[]));
     let mut willing_destination = destination(&machine(), &beside_it(&["--insecure"]));
 

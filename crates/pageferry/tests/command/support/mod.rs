@@ -15,7 +15,7 @@ use pageferry::qmp::Monitor;
 use rustix::process::{Pid, Signal};
 
 pub(crate) use migration::Migration;
-pub(crate) use relay::{MonitorRelay, Relay};
+pub(crate) use relay::{Hold, MonitorRelay, Relay};
 
 pub(crate) const PAGEFERRY: &str = env!("CARGO_BIN_EXE_pageferry");
 pub(crate) const MIB: u64 = 1 << 20;
@@ -37,6 +37,39 @@ pub(crate) fn machine() -> Machine {
     let qemu = std::env::var_os("PAGEFERRY_QEMU").map_or(lab::DEFAULT_QEMU.into(), PathBuf::from);
     let idle = Machine::new(lab::find_qemu(&qemu).unwrap(), Block::new(32 * MIB, Backing::Thp));
     Machine { dirty_rate: 2 * MIB, ..idle }
+}
+
+/// That machine with further arguments for QEMU, separated by spaces.
+pub(crate) fn with_arguments(line: &str) -> Machine {
+    Machine { extra_arguments: line.split(' ').map(str::to_owned).collect(), ..machine() }
+}
+
+/// Its migration capabilities and parameters.
+pub(crate) fn settings(qemu: &mut Qemu) -> [serde_json::Value; 2] {
+    ["query-migrate-capabilities", "query-migrate-parameters"]
+        .map(|query| qemu.monitor.run(query).unwrap())
+}
+
+/// Starts `pageferry migrate` so slowly that the copy goes on until [`lift_the_limit`].
+pub(crate) fn start_copying(source: &mut Qemu, destination: &Qemu) -> Migration {
+    let migration = Migration::start(source, destination, &["--bandwidth=1MiB/s"]);
+    wait_for_copying(source);
+    migration
+}
+
+/// The words that start a program in a network of its own, set up by the shell command `set_up`.
+pub(crate) fn in_own_network(set_up: &str) -> Option<Vec<OsString>> {
+    let unshare = ["unshare", "--map-root-user", "--net"];
+    let tried = Command::new(unshare[0]).args(&unshare[1..]).arg("true").status();
+    let script = format!(r#"PATH=$PATH:/usr/sbin; ip link set lo up && {set_up} && exec "$@""#);
+    let words = unshare.into_iter().chain(["sh", "-c", &script, "sh"]).map(Into::into).collect();
+    (!lacks("user and network namespaces", tried.is_ok_and(|it| it.success()))).then_some(words)
+}
+
+/// The words that start a program in the network of `qemu`.
+pub(crate) fn beside(qemu: &Qemu) -> Vec<OsString> {
+    let line = format!("nsenter --target={} --user --net --preserve-credentials", qemu.pid());
+    line.split(' ').map(Into::into).collect()
 }
 
 /// The words that put a QEMU on the soft device.
@@ -79,6 +112,15 @@ pub(crate) fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal).unwrap();
 }
 
+/// Sends SIGKILL or SIGSTOP, and waits until it has taken effect.
+pub(crate) fn halt(pid: u32, how: Signal) {
+    signal(pid, how);
+    wait_until("the signal takes effect", || {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        status.contains("(stopped)") || status.contains("(zombie)")
+    });
+}
+
 #[track_caller]
 pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
@@ -104,6 +146,22 @@ pub(crate) fn wait_for_event(qemu: &mut Qemu, name: &str) {
         Monitor::wait_for_any([&qemu.monitor], PATIENCE);
         qemu.monitor.collect_events().unwrap();
     }
+}
+
+/// Waits until the source has sent everything and the destination has loaded it.
+pub(crate) fn wait_for_both(source: &mut Qemu, destination: &mut Qemu) {
+    wait_until("the copy ends", || source.run_state().unwrap() == "postmigrate");
+    wait_until("the guest is loaded", || destination.run_state().unwrap() != "inmigrate");
+}
+
+pub(crate) fn lift_the_limit(source: &mut Qemu) {
+    source
+        .monitor
+        .call(
+            "migrate-set-parameters",
+            serde_json::json!({"max-bandwidth": 1_u64 << 40, "downtime-limit": 2000}),
+        )
+        .unwrap();
 }
 
 /// Waits until guest memory is on its way.
@@ -188,5 +246,19 @@ pub(crate) fn for_all<T: std::fmt::Debug + Send>(
                 .spawn_scoped(scope, || test(case))
                 .unwrap();
         }
+    });
+}
+
+/// Has `qemu` make an empty image at `path`, which it keeps open as the raw node `image`.
+pub(crate) fn create_qcow2(qemu: &mut Qemu, path: &std::path::Path) {
+    use serde_json::json;
+    // An export cannot grow, so the file has room for the image's tables from the start.
+    std::fs::File::create(path).unwrap().set_len(4 * MIB).unwrap();
+    let node = json!({"driver": "file", "node-name": "image", "filename": path, "locking": "off"});
+    qemu.monitor.call("blockdev-add", node).unwrap();
+    let options = json!({"driver": "qcow2", "file": "image", "size": MIB});
+    qemu.monitor.call("blockdev-create", json!({"job-id": "create", "options": options})).unwrap();
+    wait_until("the image is made", || {
+        qemu.monitor.run("query-jobs").unwrap()[0]["status"] == "concluded"
     });
 }
