@@ -9,6 +9,9 @@ const SLOWEST_ZSTD_RATE: f64 = 150e6;
 /// Bytes a second that zstd manages on no processor. A lane that is faster compresses nothing.
 const FASTEST_ZSTD_RATE: f64 = 1e9;
 
+/// Bytes a second that any peer places. A receive window that holds a lane to less is that of a
+/// proxy or tunnel in front of a slow link.
+const SLOWEST_RECEIVER_RATE: f64 = 40e6;
 /// Beyond this level, zstd takes twice the time for one or two percent.
 const HIGHEST_LEVEL: i32 = 4;
 
@@ -56,7 +59,8 @@ impl Governor {
         let Period { elapsed, idle, blocked, on_link, .. } = *period;
         let per_second = |bytes: usize| bytes as f64 / elapsed.as_secs_f64();
         self.link_rate = self.link_rate.max(per_second(period.wire_bytes));
-        if blocked > elapsed / 8 && on_link > elapsed * 7 / 8 {
+        let is_behind_proxy = blocked > elapsed * 3 / 4 && self.link_rate < SLOWEST_RECEIVER_RATE;
+        if blocked > elapsed / 8 && on_link > elapsed * 7 / 8 || is_behind_proxy {
             // One slow period on a fast link is a late thread at the peer, not a slow link.
             self.link_rate = per_second(period.wire_bytes).max(self.link_rate * 0.75);
             self.was_ever_full = true;
@@ -132,6 +136,15 @@ mod tests {
         assert_eq!(after(&[full(2_000_000_000), full(60_000_000)]), (0, false));
         assert_eq!(after(&[Period { blocked: Duration::ZERO, ..full(60_000_000) }]), (0, false));
         assert_eq!(after(&[Period { on_link: PERIOD / 2, ..full(60_000_000) }]), (0, false));
+    }
+
+    #[test]
+    fn a_slow_link_behind_a_proxy_counts_and_a_busy_peer_does_not() {
+        let held = |rate| Period { blocked: PERIOD, on_link: Duration::ZERO, ..full(rate) };
+        assert_eq!(
+            [10_000_000, 100_000_000].map(|rate| after(&[held(rate)])),
+            [(16, true), (0, false)]
+        );
     }
 
     #[test]
