@@ -39,6 +39,8 @@ const REGISTER_FINISHED: u32 = 9;
 
 /// In the stream: the mark of a section that is sent while the guest runs.
 const SECTION_PART: u8 = 2;
+/// In the stream: the mark of a section's footer, which has five bytes.
+const FOOTER: u8 = 0x7e;
 /// In the stream: the words that come before and after a round's Writes.
 const HOOK: [u8; 8] = 0x80_u64.to_be_bytes();
 const END_OF_SECTION: [u8; 8] = 0x10_u64.to_be_bytes();
@@ -120,6 +122,11 @@ pub enum Kind {
     RoundFinished,
     /// Stream bytes that close a round.
     RoundCloses,
+    /// The footer of a round's section, which QEMU 7.2 sends by itself while it measures its rate.
+    Footer,
+    /// Stream bytes with the end of the device state, on which the destination may start the
+    /// guest; or with the end of the description after it, on which the source gives the guest up.
+    StreamEnds,
     /// Any other bytes of the migration stream, or of the return path.
     Stream,
     /// The list of [`Blocks`].
@@ -139,12 +146,21 @@ impl Kind {
                 Self::RoundOpens
             }
             (QEMU_FILE, _) if body == END_OF_SECTION => Self::RoundCloses,
+            (QEMU_FILE, _) if matches!(body, [FOOTER, _, _, _, _]) => Self::Footer,
+            (QEMU_FILE, _) if ends_the_stream(body) => Self::StreamEnds,
             (QEMU_FILE, _) => Self::Stream,
             (REGISTER_FINISHED, _) => Self::RoundFinished,
             (RAM_BLOCKS_RESULT, _) => Self::Blocks,
             _ => Self::Other,
         }
     }
+}
+
+/// Device state has no lengths, so this goes by looks. A wrong yes costs only a round trip.
+fn ends_the_stream(body: &[u8]) -> bool {
+    // The last footer is followed by 0, and mostly by 6, a length and a description in JSON.
+    matches!(body, [.., FOOTER, _, _, _, _, 0] | [.., b']', b'}'])
+        || body.windows(8).any(|bytes| matches!(bytes, [0, 6, _, _, _, _, b'{', b'"']))
 }
 
 /// The destination's blocks of RAM.

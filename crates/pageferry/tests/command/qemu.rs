@@ -235,3 +235,14 @@ fn beyond_loopback_each_side_needs_insecure() {
     run(&willing_source, &willing_destination, &[]).expect("moved");
     assert_moved(&mut willing_source, &mut willing_destination);
 }
+
+#[test]
+fn a_destination_that_cannot_load_the_devices_leaves_the_guest_on_the_source() {
+    let mut source = source(&with_arguments("-device virtio-rng-pci"), &soft(&[]));
+    let (mut destination, transfer) = (destination(&machine(), &soft(&[])), transfer(PIN_ALL));
+    transfer.listen(&mut destination).unwrap();
+    transfer.start(&mut source).unwrap();
+    wait_for_event(&mut source, "STOP");
+    wait_for_status(&mut source, "failed");
+    assert_stayed(&mut source, &mut destination);
+}

@@ -13,8 +13,8 @@
 //! | [`core`] | the state machine: queues, credits, order and closing |
 //!
 //! Locks are taken in this order: a binding's carrier or a reader; writers, by their index; a queue
-//! pair's state or the sequencer; a shared receive queue; and last any one of the rest, which is
-//! held only for a moment and while nothing else is called but a task's wake-up.
+//! pair's state or the sequencer; a shared receive queue; any one of the rest; and a task's inbox.
+//! A lease on a region never blocks, so it has no place in that order.
 
 mod aliases;
 mod binding;

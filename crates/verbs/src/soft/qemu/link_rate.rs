@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 const SPAN: Duration = Duration::from_millis(200);
 /// And over no less than this, as a token bucket lets the first megabytes pass at any speed.
 const SHORTEST_SPAN: Duration = Duration::from_millis(50);
-/// Bytes a second, until anything is known.
-const FIRST_GUESS: f64 = 1e6;
+/// Bytes a second that a link is taken to carry for as long as it has kept up with everything.
+const UNTRIED_RATE: f64 = 125e6;
+/// And the least that one is taken to carry before it has been watched for a whole span.
+const LEAST_RATE: f64 = 1e6;
 
 /// The state of a link's sockets and stages at one moment.
 #[derive(Clone, Copy, Default)]
@@ -31,6 +33,8 @@ pub(super) struct LinkRate {
     settled: f64,
     /// From the one that has not.
     running: f64,
+    /// Whether it has been full at two readings in a row.
+    has_fallen_behind: bool,
     span_start: (Instant, u64),
     readings: u32,
     full_readings: u32,
@@ -41,7 +45,8 @@ impl LinkRate {
         let (latest, span_start) = (LinkReading::default(), (now, 0));
         Self {
             latest,
-            settled: FIRST_GUESS,
+            settled: LEAST_RATE,
+            has_fallen_behind: false,
             running: 0.0,
             span_start,
             readings: 0,
@@ -53,6 +58,7 @@ impl LinkRate {
         let (since, acked_before) = self.span_start;
         let carried = reading.acked_bytes.saturating_sub(acked_before);
         self.running = carried as f64 / (now - since).max(SHORTEST_SPAN).as_secs_f64();
+        self.has_fallen_behind |= self.latest.is_full && reading.is_full;
         self.latest = reading;
         self.readings += 1;
         self.full_readings += u32::from(reading.is_full);
@@ -65,7 +71,15 @@ impl LinkRate {
         }
     }
 
-    pub(super) fn bytes_per_second(&self) -> f64 {
+    pub(super) fn measured_rate(&self) -> f64 {
         self.settled.max(self.running)
+    }
+
+    pub(super) fn is_measured(&self) -> bool {
+        self.has_fallen_behind || self.measured_rate() > UNTRIED_RATE
+    }
+
+    pub(super) fn bytes_per_second(&self) -> f64 {
+        if self.is_measured() { self.measured_rate() } else { UNTRIED_RATE }
     }
 }

@@ -251,8 +251,16 @@ impl Policy {
         let is_source = self.source.as_ref().is_some_and(|source| source.blocks.is_some());
         if let Some(began) = self.first_sent_at.filter(|_| is_source || self.has_listed_blocks) {
             let (peer, is_encrypted, lanes) = (self.peer.addr, self.is_encrypted, self.lanes);
-            let summary =
-                Summary { is_source, peer, is_encrypted, lanes, time: began.elapsed(), counters };
+            let is_unfinished = self.source.as_ref().is_some_and(|source| !source.has_finished);
+            let summary = Summary {
+                is_source,
+                is_unfinished,
+                peer,
+                is_encrypted,
+                lanes,
+                time: began.elapsed(),
+                counters,
+            };
             tracing::warn!("pageferry: {}", summary.line());
         }
     }

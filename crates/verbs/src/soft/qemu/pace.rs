@@ -24,6 +24,8 @@ use crate::soft::qemu_host::QemuGauges;
 const WINDOW: Duration = Duration::from_millis(100);
 /// After this long, QEMU has surely measured anew. It rounds its clock to milliseconds.
 const WINDOW_AT_MOST: Duration = Duration::from_millis(103);
+/// Rounds over a few pages come by the thousand, so those that end within this time count as one.
+const SAME_MOMENT: Duration = Duration::from_millis(1);
 /// How far the last pages may exceed the limit. The promise is 1.5; the rest is for our own errors.
 const TOLERANCE: f64 = 1.25;
 /// Seconds. No round is held back to save less than this, which QEMU's own steps may take too.
@@ -56,6 +58,8 @@ pub(super) struct Pace {
     /// What it has yet to post for the first time, and in this pass.
     unsent_bytes: u64,
     remaining_bytes: u64,
+    /// What it has posted after the first pass.
+    resent_bytes: u64,
     gauges: Option<QemuGauges>,
     /// Those at which the window that QEMU is measuring may have begun, oldest first.
     round_ends: VecDeque<RoundEnd>,
@@ -73,6 +77,7 @@ impl Pace {
             counted_bytes: 0,
             unsent_bytes: 0,
             remaining_bytes: 0,
+            resent_bytes: 0,
             gauges: None,
             round_ends: [RoundEnd { at: now, counted_bytes: 0, rate: 0.0, is_blind: true }].into(),
             allowance: (now, 0.0),
@@ -91,8 +96,15 @@ impl Pace {
         self.gauges = gauges;
     }
 
-    /// Whether QEMU may go on past `bytes` of guest memory now.
-    pub(super) fn admit(&mut self, now: Instant, bytes: u64, scan: impl Scan) -> bool {
+    /// Whether QEMU may go on past `bytes` of guest memory now. It does not count those that it has
+    /// itself found to be zeros.
+    pub(super) fn admit(
+        &mut self,
+        now: Instant,
+        bytes: u64,
+        is_counted: bool,
+        scan: impl Scan,
+    ) -> bool {
         if self.allowance.1 < 0.0 {
             self.rescan(now, WINDOW / 2, scan);
         }
@@ -100,17 +112,33 @@ impl Pace {
         let longest_limit = self.limits().fold(0.0, f64::max);
         let approach = self.remaining_bytes as f64 / (longest_limit + 0.06);
         // The wait at the end is at most this many windows, and an idle guest gets none.
-        let is_idle =
-            self.limits().all(|limit| self.seconds_for(f64::INFINITY, 0) <= tolerated(limit));
-        let rate = approach.max(self.dirty_rate() * if is_idle { 32.0 } else { 2.0 });
-        let (since, allowed) = self.allowance;
+        let is_idle = self.link.is_measured()
+            && self.limits().all(|limit| self.seconds_for(f64::INFINITY, 0) <= tolerated(limit));
+        let least_rate = self.dirty_rate() * if is_idle { 32.0 } else { 2.0 };
+        let (rate, (since, allowed)) = (approach.max(least_rate), self.allowance);
         let allowed = (allowed + rate * (now - since).as_secs_f64()).min(rate * 0.01);
-        let is_admitted = allowed >= 0.0;
-        let used = if is_admitted { bytes } else { 0 };
-        self.allowance = (now, allowed - used as f64);
-        self.remaining_bytes = self.remaining_bytes.saturating_sub(used);
-        self.unsent_bytes = self.unsent_bytes.saturating_sub(used);
-        is_admitted
+        // Zeros that QEMU does not count only have to let a fast window run out.
+        let is_free = !is_counted && self.fastest_window(now) <= least_rate;
+        self.allowance = (now, allowed);
+        if !is_free && allowed < 0.0 {
+            return false;
+        }
+        self.allowance.1 -= if is_free { 0.0 } else { bytes as f64 };
+        self.resent_bytes += bytes.saturating_sub(self.unsent_bytes);
+        self.remaining_bytes = self.remaining_bytes.saturating_sub(bytes);
+        self.unsent_bytes = self.unsent_bytes.saturating_sub(bytes);
+        true
+    }
+
+    /// QEMU opens a round. If its thread ran late, it may have measured its rate only now.
+    pub(super) fn begin_round(&mut self, now: Instant) {
+        if let Some(&last) = self.round_ends.back().filter(|last| now - last.at >= SAME_MOMENT) {
+            self.round_ends.push_back(RoundEnd {
+                at: now,
+                counted_bytes: self.counted_bytes,
+                ..last
+            });
+        }
     }
 
     /// Whether QEMU may end its round now, with `backlog_bytes` not known to have arrived.
@@ -125,8 +153,10 @@ impl Pace {
         let measured = recent.fold(self.fastest_window(now), |rate, end| rate.max(end.rate));
         let given_rate = self.gauges.map_or(0, |gauges| gauges.switchover_rate);
         let rate = if given_rate > 0 { given_rate as f64 } else { measured };
-        let is_drained =
-            backlog_bytes as f64 <= self.dirty_rate() * self.link.latest.round_trip.as_secs_f64();
+        let resent = backlog_bytes.min(self.resent_bytes);
+        let backlog_seconds = (backlog_bytes - resent) as f64 / self.link.bytes_per_second()
+            + resent as f64 / self.dirty_rate();
+        let is_drained = backlog_seconds <= self.link.latest.round_trip.as_secs_f64();
         self.limits().all(|limit| {
             // QEMU pauses the guest if less than this is left.
             let threshold = if is_blind { f64::INFINITY } else { rate * limit };
@@ -166,8 +196,7 @@ impl Pace {
         // If its window did not end here, it began less than a window ago.
         self.round_ends.retain(|start| now - start.at < WINDOW_AT_MOST);
         match self.round_ends.back_mut() {
-            // Rounds over a few pages come by the thousand.
-            Some(last) if now - last.at < Duration::from_millis(1) => {
+            Some(last) if now - last.at < SAME_MOMENT => {
                 (last.rate, last.is_blind) = (last.rate.max(rate), last.is_blind || is_blind);
             }
             _ => self.round_ends.push_back(RoundEnd { at: now, counted_bytes, rate, is_blind }),

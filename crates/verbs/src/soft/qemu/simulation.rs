@@ -105,15 +105,16 @@ impl Model {
 
     fn run_a_round(&mut self) {
         self.tell_gauges();
+        self.pace.begin_round(self.now());
         let began_ms = self.ms;
         while !self.pending.is_empty() && self.ms - began_ms <= 50 {
             let has_lead = self.backlog.iter().filter(|&&bytes| bytes > 0.0).count() as f64
                 * f64::from(PIECE)
-                <= (self.pace.link.bytes_per_second() * 3.0).max(4e6);
+                <= (self.pace.link.measured_rate() * 3.0).max(4e6);
             // QEMU posts about 16 MiB a millisecond.
             for _ in 0..if has_lead { 16 * MIB } else { 0 } {
                 if self.pending.is_empty()
-                    || !self.pace.admit(self.now(), PIECE.into(), self.scan())
+                    || !self.pace.admit(self.now(), PIECE.into(), true, self.scan())
                 {
                     break;
                 }

@@ -6,6 +6,8 @@
 //! - Writes are reported before they are copied out. A page that changes meanwhile is sent again
 //!   anyway. The messages of the last round are reported only once the core has completed them, so
 //!   all has been copied out before QEMU calls the migration complete.
+//! - The end of the stream is not sent until the destination has taken all before it. So a
+//!   destination that fails or hangs there cannot start the guest, and the source keeps it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -41,8 +43,10 @@ const HEADER_BYTES: usize = 16;
 /// When one of QEMU's requests may be reported as complete.
 #[derive(Clone, Copy)]
 enum Due {
-    /// When the lead allows, and the pace for this much guest memory.
-    Ahead { paced_bytes: u64 },
+    /// When the lead allows, and the pace for this much guest memory, which QEMU may count as sent.
+    Ahead { paced_bytes: u64, is_counted: bool },
+    /// As soon as all before it has been.
+    Now,
     /// When the pace lets the round end. After the message that `closes` it, QEMU measures its rate.
     RoundEnd { closes: bool },
     /// When the core has completed this many requests.
@@ -77,6 +81,10 @@ pub(super) struct Source {
     confirmed_bytes: u64,
     /// For each message whose real READY has yet to come: `posted_bytes` then, and whether QEMU waits for it.
     unconfirmed: VecDeque<(u64, bool)>,
+    /// The last of those messages, while it waits for the READY of all before it.
+    stream_end: Option<Work<Slices>>,
+    /// Whether QEMU's latest message was the end of its stream.
+    pub has_finished: bool,
     reported_progress_at: Instant,
 }
 
@@ -105,6 +113,8 @@ impl Source {
             posted_bytes: 0,
             confirmed_bytes: 0,
             unconfirmed: VecDeque::new(),
+            stream_end: None,
+            has_finished: false,
             reported_progress_at: Instant::now(),
         })
     }
@@ -143,7 +153,10 @@ impl Source {
                 self.pace.counted_bytes += work.len as u64;
                 self.write(core, to.addr.0, work, source)
             }
-            _ => Due::Completed(self.forward(core, work, 0)),
+            _ => {
+                self.forward(core, work, 0);
+                Due::Completed(self.forwarded())
+            }
         };
         self.unreported.push_back((completion, due));
     }
@@ -156,7 +169,7 @@ impl Source {
         work: Work<Slices>,
         source: Option<HostAddr>,
     ) -> Due {
-        let (len, mut weight) = (work.len, if source.is_some() { work.len } else { 0 });
+        let (len, mut wire_bytes) = (work.len, if source.is_some() { work.len } else { 0 });
         if let Some((_, sample)) = self.blocks.as_mut().filter(|_| self.is_in_round) {
             let host = self.host;
             let open = source.map(|source| {
@@ -167,11 +180,14 @@ impl Source {
                     )?)
                 }
             });
-            weight = sample.note(addr, len, open, self.pace.link.latest.compresses);
+            wire_bytes = sample.note(addr, len, open, self.pace.link.latest.compresses);
         }
         self.posted_bytes += len as u64;
-        self.forward(core, work, weight);
-        Due::Ahead { paced_bytes: if self.is_in_round { len as u64 } else { 0 } }
+        self.forward(core, work, wire_bytes);
+        Due::Ahead {
+            paced_bytes: if self.is_in_round { len as u64 } else { 0 },
+            is_counted: source.is_some(),
+        }
     }
 
     fn send(&mut self, core: &mut Core<Slices>, message: Vec<u8>) -> Due {
@@ -182,7 +198,7 @@ impl Source {
             self.counters.count(Counter::QuestionsAnswered);
             self.inbox.extend(replies);
             let Some((Place { key, addr }, len)) = zeros else {
-                return Due::Ahead { paced_bytes: 0 };
+                return Due::Ahead { paced_bytes: 0, is_counted: false };
             };
             let to = RemoteAddr { key: RemoteKey(key), addr: DeviceAddr(addr) };
             return self.write(
@@ -194,7 +210,10 @@ impl Source {
         }
 
         let kind = Kind::of(&message);
-        let is_stream = matches!(kind, Kind::RoundOpens | Kind::RoundCloses | Kind::Stream);
+        let is_stream = matches!(
+            kind,
+            Kind::RoundOpens | Kind::RoundCloses | Kind::Footer | Kind::Stream | Kind::StreamEnds
+        );
         if is_stream {
             self.pace.counted_bytes += (message.len() - HEADER_BYTES) as u64;
         }
@@ -205,14 +224,24 @@ impl Source {
             self.counters.count(Counter::MessagesPipelined);
             self.inbox.push_back(dialogue::ready());
         }
-        self.unconfirmed.push_back((self.posted_bytes, !is_pipelined));
         let (send, len) = (Operation::Send { immediate: None }, message.len());
-        let requests = self.forward(core, own(send, Local::Inline(message.into()), len), 0);
+        let (work, requests) =
+            (own(send, Local::Inline(message.into()), len), self.forwarded() + 1);
+        if kind == Kind::StreamEnds && !self.unconfirmed.is_empty() {
+            self.stream_end = Some(work);
+        } else {
+            self.forward(core, work, 0);
+        }
+        self.unconfirmed.push_back((self.posted_bytes, !is_pipelined));
+        self.has_finished = kind == Kind::StreamEnds;
 
         let due = match (kind, self.is_in_round) {
-            (Kind::RoundOpens, _) if self.blocks.is_some() => Due::Ahead { paced_bytes: 0 },
+            (Kind::RoundOpens, _) if self.blocks.is_some() => {
+                Due::Ahead { paced_bytes: 0, is_counted: false }
+            }
             (Kind::RoundFinished, true) => Due::RoundEnd { closes: false },
             (Kind::RoundCloses, true) => Due::RoundEnd { closes: true },
+            (Kind::Footer, _) => return Due::Now,
             (Kind::Other, _) => return Due::Completed(requests),
             _ => Due::Completed(requests),
         };
@@ -225,14 +254,20 @@ impl Source {
         if !matches!(due, Due::Completed(_)) {
             self.pace.set_gauges(self.host.and_then(QemuHost::gauges));
         }
+        if kind == Kind::RoundOpens {
+            self.pace.begin_round(Instant::now());
+        }
         due
     }
 
-    /// Returns how many requests the core has been given.
-    fn forward(&mut self, core: &mut Core<Slices>, work: Work<Slices>, weight: usize) -> u64 {
+    fn forward(&mut self, core: &mut Core<Slices>, work: Work<Slices>, wire_bytes: usize) {
         core.post(work);
-        self.lead.0.push_back(weight);
-        self.lead.1 += weight;
+        self.lead.0.push_back(wire_bytes);
+        self.lead.1 += wire_bytes;
+    }
+
+    /// How many requests the core has been given.
+    fn forwarded(&self) -> u64 {
         self.completed_requests + self.lead.0.len() as u64
     }
 
@@ -252,6 +287,9 @@ impl Source {
                 let (confirmed_bytes, is_awaited) =
                     self.unconfirmed.pop_front().unwrap_or((self.confirmed_bytes, false));
                 self.confirmed_bytes = confirmed_bytes;
+                if let Some(work) = self.stream_end.take_if(|_| self.unconfirmed.len() == 1) {
+                    self.forward(core, work, 0);
+                }
                 if !is_awaited {
                     return Ok(());
                 }
@@ -282,17 +320,18 @@ impl Source {
                 self.completed_requests >= requests && self.confirmed_bytes >= self.lent_bytes,
                 None,
             ),
-            Due::Ahead { paced_bytes } => {
+            Due::Now => (true, None),
+            Due::Ahead { paced_bytes, is_counted } => {
                 let share = if self.is_lead_full { 0.875 } else { 1.0 };
                 let lead_bytes =
-                    (self.pace.link.bytes_per_second() * LEAD_SECONDS).max(MIN_LEAD_BYTES);
+                    (self.pace.link.measured_rate() * LEAD_SECONDS).max(MIN_LEAD_BYTES);
                 self.is_lead_full = self.lead.1 as f64 > lead_bytes * share
                     || self.lead.0.len() as f64 > MAX_LEAD_REQUESTS as f64 * share;
                 if self.is_lead_full {
                     return None;
                 }
                 (
-                    paced_bytes == 0 || self.pace.admit(now(), paced_bytes, &mut scan),
+                    paced_bytes == 0 || self.pace.admit(now(), paced_bytes, is_counted, &mut scan),
                     Some(Counter::WritesPaced),
                 )
             }
@@ -319,6 +358,7 @@ impl Source {
     /// The connection has ended. Gives QEMU's next request that has not been reported.
     pub(super) fn flush(&mut self) -> Option<Completion> {
         let (completion, due) = self.unreported.pop_front()?;
+        self.has_finished = false;
         let has_completed =
             matches!(due, Due::Completed(requests) if self.completed_requests >= requests);
         Some(Completion {

@@ -7,6 +7,8 @@ use crate::soft::counters::{Counter, Counters};
 
 pub(super) struct Summary<'a> {
     pub is_source: bool,
+    /// Only a source can tell.
+    pub is_unfinished: bool,
     pub peer: SocketAddr,
     pub is_encrypted: bool,
     pub lanes: usize,
@@ -23,7 +25,7 @@ impl Summary<'_> {
         let mib = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
         format!(
             "migration {way} {}, {}: {} given and {} {verb} in {:.2} s; zeros saved {}, differences {} \
-             and compression {}; the limit was {}",
+             and compression {}; {}",
             self.peer,
             if self.is_encrypted { "encrypted" } else { "not encrypted" },
             mib(traffic.payload_bytes),
@@ -32,7 +34,11 @@ impl Summary<'_> {
             mib(traffic.zero_bytes),
             mib(traffic.unchanged_bytes),
             mib(traffic.compression_saved_bytes),
-            self.limit(),
+            if self.is_unfinished {
+                "it did not finish".into()
+            } else {
+                format!("the limit was {}", self.limit())
+            },
         )
     }
 
@@ -47,10 +53,14 @@ impl Summary<'_> {
                 "the link or the source, whose log tells which"
             };
         }
+        let was_paced = self.counters.get(Counter::WritesPaced) > 0;
         let limits = [
             (Counter::LinkMicros, "the link"),
             (Counter::ProcessorMicros, "a processor"),
-            (Counter::ProgramMicros, "QEMU"),
+            (
+                Counter::ProgramMicros,
+                if was_paced { "QEMU, as paced for its downtime limit" } else { "QEMU" },
+            ),
         ];
         let times = limits.map(|(counter, name)| (self.counters.get(counter), name));
         times

@@ -312,6 +312,10 @@ impl Port {
     fn announce(&self, stream: Stream, mut request: Request) -> Outcome {
         let local_addr = inet(&stream.socket().local_addr().map_err(Fault::socket)?);
         let peer_addr = inet(&stream.socket().peer_addr().map_err(Fault::socket)?);
+        // A program that was frozen meanwhile must not be made to accept a peer that has given up.
+        if stream.peek()? == Some(None) {
+            return Err(ConnectionError::Abandoned.into());
+        }
         qemu::prepare_request(&self.device.config, &mut request);
         let _share = self.callers.take().map_err(Fault::local)?;
         if let Some((handler, port)) = &*self.program.lock() {
