@@ -17,6 +17,7 @@ mod qemu;
 mod relay;
 mod run_state;
 mod setup;
+mod slow_links;
 mod support;
 mod transfer;
 mod tshark;

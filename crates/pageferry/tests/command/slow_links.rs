@@ -56,7 +56,7 @@ fn zeros_do_not_make_qemu_pause_the_guest_with_too_much_left() {
         let in_the_pause = bytes_on_the_link(&source) - before_the_pause;
         assert!(in_the_pause <= MBIT * 125 * LIMIT_MS * 3 / 2, "{in_the_pause} bytes");
         assert_same_ram(&source, &destination);
-        assert_says(summary(&source), "not encrypted: 128.");
+        assert_says(summary(&source), "zeros saved 11");
     });
 }
 
