@@ -17,7 +17,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import commands
-import goals
 import host
 import hotspots
 import kvm
@@ -128,10 +127,10 @@ def render(results: Results, output: Path) -> None:
         "kernel-machine": machines(results, kernel),
         "headline": migrations.headline(results),
         **{figure: migrations.figures(results, figure) for figure in ["total", "blackout", "processor"]},
+        "busy": migrations.busy(results),
         "losses": migrations.losses(results) + failures(results),
         "relay": relay.figures(results),
         "profile": hotspots.figures(results),
-        "goals": goals.figures(results),
         "kvm": kvm.figures(results),
         "files": commands.file_figures(results),
         "start": commands.start_figures(results),

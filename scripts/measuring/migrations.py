@@ -1,6 +1,7 @@
 """Guests moved by stock QEMU, by `pageferry migrate` and by the engine, beside QEMU's own ways."""
 
 import contextlib
+import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import host
 from markdown import duration, ratio, table
-from results import Result, Results, Setup, least
+from results import Result, Results, Setup
 
 OURS = {"rdma": "Dynamic", "rdma-pin-all": "Pin-all", "command": "`pageferry migrate`", "engine": "Engine"}
 LIMITS = {"bare-tcp": "Bare TCP", "memcpy": "memcpy"}
@@ -30,16 +31,20 @@ class Guest:
     others: str = "bare-tcp memcpy"
     channels: str = "2,4"
     downtime_ms: int = 2
+    timeout_s: int = 15
     at_once: int = 1
     rate: str = ""
     reno: bool = True
     key: bool = False
     linux: bool = False
+    redis: bool = False
 
     def __call__(self, setup: Setup, result: Result) -> None:
-        mib = 64 if setup.quick and not self.linux and self.backing != "1g" else self.mib
+        mib = 64 if setup.quick and not self.linux and not self.redis and self.backing != "1g" else self.mib
         more: list[host.Word] = ["--qemu", setup.qemu]
         more += ["--image", linux_image(setup)] if self.linux else [f"--size={mib}M"]
+        if self.redis:
+            more += ["--saved", redis_guest(setup, mib)]
         if self.key:
             more += ["--key", key_file(setup)]
         with contextlib.ExitStack() as stack:
@@ -50,24 +55,27 @@ class Guest:
             report = setup.bench(
                 f"migrate {self.options} --backing={self.backing} --at-once={self.at_once} --compare-once"
                 f" --rounds={setup.rounds(self.rounds)} --channels={2 if setup.quick else self.channels}"
-                f" --max-downtime={self.downtime_ms}ms --timeout=15s {self.peers} {self.ours} {self.others}",
+                f" --max-downtime={self.downtime_ms}ms --timeout={self.timeout_s}s"
+                f" {self.peers} {self.ours} {self.others}",
                 *more,
             )
         result.facts["QEMU"] = report["qemu"]
         for entry in report["ways"]:
             name = entry["way"] + (f" x{entry['channels']}" if entry["channels"] else "")
-            if entry["error"] or not entry["ram_identical"]:
+            if entry["unfinished"]:
+                result.unfinished.append(name)
+                continue
+            if entry["error"] or entry["ram_identical"] is False:
                 result.failures[name] = entry["error"] or "the RAM differs"
                 continue
             result.add(f"{name}: total", *(total / 1e3 for total, _ in entry["laps_ms"]))
             result.add(f"{name}: processor", entry["cpu_ms"] / 1e3)
             if entry["way"] not in LIMITS:
                 result.add(f"{name}: blackout", *(blackout / 1e3 for _, blackout in entry["laps_ms"]))
-            if entry["qemu_peak_bytes"] and self.backing in HUGE_PAGE_KIB:
-                result.add(f"{name}: memory", entry["qemu_peak_bytes"])
 
 
 ZSTD = "tcp multifd multifd-zstd"
+DIFFERENCES = "multifd-zstd xbzrle"
 BUSY = "--dirty=200MiB/s"
 GUESTS = {
     "default": Guest("2 GiB", mib=2048, rounds=7),
@@ -96,10 +104,25 @@ GUESTS = {
     ),
     "1gbit-busy": Guest(
         "1 Gbit/s, 128 MiB, dirtying 50 MiB/s, 30 ms limit", "--dirty=50MiB/s",
-        mib=128, rate="1gbit", peers=ZSTD, others="", channels="2", downtime_ms=30, rounds=3,
+        mib=128, rate="1gbit", peers=f"{ZSTD} xbzrle", others="postcopy", channels="2", downtime_ms=30, rounds=3,
+    ),
+    "1gbit-busier": Guest(
+        "1 Gbit/s, 256 MiB, dirtying 300 MiB/s within 128 MiB, 512 bytes a page, 30 ms limit",
+        "--dirty=300MiB/s --working-set=128M --write-size=512B",
+        mib=256, backing="thp", rate="1gbit", peers=DIFFERENCES, others="postcopy", channels="2", downtime_ms=30,
+        rounds=1,
+    ),
+    "redis": Guest(
+        "500 Mbit/s, a live guest with Redis, 100 ms limit",
+        redis=True, mib=512, backing="thp", rate="500mbit", peers=DIFFERENCES, ours="rdma rdma-pin-all command",
+        others="postcopy", channels="2", downtime_ms=100, timeout_s=30, rounds=1,
+    ),
+    "distant": Guest(
+        "500 Mbit/s, 30 ms round trip, 128 MiB, 30 ms limit", "--link-rate=500Mbit --round-trip=30ms",
+        mib=128, backing="thp", peers=ZSTD, others="", channels="2", downtime_ms=30, rounds=1,
     ),
 }
-HEADLINES = ["default", "host-tcp", "key", "linux", "scattered", "1gbit-linux"]
+HEADLINES = ["default", "host-tcp", "key", "linux", "scattered", "1gbit-linux", "1gbit-busier", "redis"]
 
 
 def linux_image(setup: Setup) -> Path:
@@ -107,6 +130,15 @@ def linux_image(setup: Setup) -> Path:
     if not image.exists():
         host.run(Path(__file__).with_name("dump-linux"), setup.qemu, image)
     return image
+
+
+def redis_guest(setup: Setup, mib: int) -> Path:
+    """Saved anew for each QEMU, as another's default machine differs."""
+    version = hashlib.sha256(host.run(setup.qemu, "--version").encode()).hexdigest()[:8]
+    saved = setup.cache / f"redis-{mib}-{version}.saved"
+    if not saved.exists():
+        host.run(Path(__file__).with_name("save-redis"), setup.qemu, mib, saved)
+    return saved
 
 
 def key_file(setup: Setup) -> Path:
@@ -127,13 +159,23 @@ def best(result: Result, ways: str, figure: str = "total") -> float:
     return winner(result, ways, figure)[0]
 
 
-def lead(results: Results, name: str, way: str, figure: str = "total", over: str = "") -> float:
-    """How many times `way`'s figure goes into that of the best peer, or of `over`."""
-    return best(results[name], over or GUESTS[name].peers, figure) / best(results[name], way, figure)
+def shown(result: Result, ways: str, figure: str) -> str:
+    """The best figure of `ways`, or why there is none."""
+    def among(names: Iterable[str]) -> bool:
+        return any(name.split()[0] in ways.split() for name in names)
+
+    excuse = "failed" if among(result.failures) else "unfinished" if among(result.unfinished) else ""
+    return duration(best(result, ways, figure)) or excuse
 
 
-def least_lead(results: Results, names: Iterable[str], way: str, figure: str) -> float:
-    return least(lead(results, name, way, figure) for name in names)
+def total_and_blackout(result: Result, way: str) -> str:
+    blackout = duration(best(result, way, "blackout"))
+    return shown(result, way, "total") + (blackout and f" ({blackout})")
+
+
+def lead(results: Results, name: str, way: str) -> float:
+    """How many times `way`'s total goes into that of the best peer."""
+    return best(results[name], GUESTS[name].peers) / best(results[name], way)
 
 
 def title(results: Results, name: str) -> str:
@@ -146,9 +188,9 @@ def figures(results: Results, figure: str) -> str:
 
     def row(name: str) -> list[str]:
         result = results[name]
-        peer, who = winner(result, GUESTS[name].peers, figure)
-        cells = ["failed" if way in result.failures else duration(best(result, way, figure)) for way in columns]
-        return [title(results, name), who and f"{duration(peer)} `{who}`", *cells]
+        _, who = winner(result, GUESTS[name].peers, figure)
+        peer = shown(result, GUESTS[name].peers, figure) + (who and f" `{who}`")
+        return [title(results, name), peer, *(shown(result, way, figure) for way in columns)]
 
     return table(["Guest", "QEMU's best", *columns.values()], map(row, GUESTS))
 
@@ -156,7 +198,7 @@ def figures(results: Results, figure: str) -> str:
 def headline(results: Results) -> str:
     def row(name: str) -> list[str]:
         cells = [
-            duration(best(results[name], ways, figure))
+            shown(results[name], ways, figure)
             for figure in ["total", "blackout"]
             for ways in [GUESTS[name].peers, "command"]
         ]
@@ -166,6 +208,13 @@ def headline(results: Results) -> str:
     return table(header, map(row, HEADLINES))
 
 
+def busy(results: Results) -> str:
+    ways = {way: f"`{way}`" for way in [*DIFFERENCES.split(), "postcopy"]} | {"command": OURS["command"]}
+    names = (name for name, guest in GUESTS.items() if "xbzrle" in guest.peers)
+    rows = ([title(results, name), *(total_and_blackout(results[name], way) for way in ways)] for name in names)
+    return table(["Guest", *ways.values()], rows)
+
+
 def losses(results: Results) -> str:
     def loss(name: str, way: str, figure: str) -> str:
         ours, theirs = best(results[name], way, figure), best(results[name], GUESTS[name].peers, figure)
@@ -173,8 +222,8 @@ def losses(results: Results) -> str:
         return f"{figure} {ratio(ours / theirs)}" if lost else ""
 
     def cell(name: str, way: str) -> str:
-        if way in results[name].failures:
-            return "failed"
+        if math.isnan(best(results[name], way)):
+            return shown(results[name], way, "total")
         return ", ".join(filter(None, [loss(name, way, "total"), loss(name, way, "blackout")]))
 
     rows = [[title(results, name), *(cell(name, way) for way in OURS)] for name in GUESTS]

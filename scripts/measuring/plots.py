@@ -1,6 +1,7 @@
 """The plots. They have no background, and their grey reads on a light page and on a dark one."""
 
 import math
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -49,9 +50,9 @@ def headline(results: Results) -> Figure:
 
 
 def guests(results: Results) -> Figure:
-    figure = Figure(figsize=(8, 6))
+    figure = Figure(figsize=(8, 7.5))
     axes = figure.subplots()
-    titles = [migrations.title(results, name) for name in migrations.GUESTS]
+    titles = [textwrap.fill(migrations.title(results, name), 50) for name in migrations.GUESTS]
     ways = migrations.OURS | {"bare-tcp": "Bare TCP"}
     for (way, label), colour, marker in zip(ways.items(), [ORANGE, PINK, BLUE, GREEN, GREY], "vso^|"):
         speeds = [math.log2(migrations.lead(results, name, way)) for name in migrations.GUESTS]

@@ -53,13 +53,6 @@ def on_devices(setup: Setup, result: Result) -> None:
             note(result, device, setup.bench(f"{connected} --pages=thp --sizes={large}"), "always ")
 
 
-def leads(results: Results, row: str) -> list[float]:
-    """How many times as fast as the plain call we are, on each device."""
-    result = results["kernel-registration"]
-    devices = result.facts.get("devices", "").split()
-    return [result[f"{device} plain {row}"] / result[f"{device} ours {row}"] for device in devices]
-
-
 def slowest_on_soft(results: Results, pattern: str) -> float:
     result = results["soft-registration"]
     return most(result[name] for name in result.samples if re.search(f" (cold|warm) {pattern}$", name))

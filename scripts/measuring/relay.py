@@ -1,7 +1,7 @@
 """Guests moved through two relays with a key, beside QEMU's own ways."""
 
-from markdown import duration, table
-from migrations import Guest, best
+from markdown import table
+from migrations import Guest, total_and_blackout
 from results import Results
 
 PEERS = {way: f"`{way}`" for way in ["tcp", "tcp-tls", "multifd-tls", "multifd-zstd"]}
@@ -23,10 +23,6 @@ GUESTS = {
 
 
 def figures(results: Results) -> str:
-    def cell(name: str, way: str) -> str:
-        total, blackout = (duration(best(results[name], way, figure)) for figure in ["total", "blackout"])
-        return total and f"{total} ({blackout})"
-
     ways = PEERS | OURS
-    rows = ([GUESTS[name].title, *(cell(name, way) for way in ways)] for name in GUESTS)
+    rows = ([GUESTS[name].title, *(total_and_blackout(results[name], way) for way in ways)] for name in GUESTS)
     return table(["Guest", *ways.values()], rows)

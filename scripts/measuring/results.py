@@ -41,6 +41,8 @@ class Result:
     # Seconds, bytes or bytes a second, round by round.
     samples: dict[str, list[float]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    # The ways that ran out of time, which is a result and no failure.
+    unfinished: list[str] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> float:
         """The median; NaN for what was not measured or came out as zero, so that one may divide by it."""

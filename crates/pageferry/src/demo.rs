@@ -8,6 +8,9 @@ use crate::output::{self, Format};
 
 const LARGEST_GUEST: u64 = 1 << 30;
 const SMALLEST_GUEST: u64 = 64 << 20;
+const QUIET: &str = "--dirty=16MiB/s --max-downtime=5ms tcp multifd rdma-pin-all";
+const BUSY: &str = "--dirty=100MiB/s --write-size=64B --working-set=32M --link-rate=300Mbit --max-downtime=100ms \
+    --timeout=12s --rounds=1 multifd-zstd xbzrle rdma-pin-all";
 
 /// The arguments of `pageferry demo`.
 #[derive(Debug, clap::Args)]
@@ -20,6 +23,7 @@ pub struct Args {
 }
 
 /// Migrates a running guest by QEMU's TCP, by its multifd and by pageferry, and prints the comparison.
+/// Then does the like with a busy guest on a slow link.
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     // Two guests, and as much again for everything else.
     let room = crate::lab::available_memory().map_or(LARGEST_GUEST, |bytes| bytes / 4);
@@ -27,5 +31,13 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     output::note(
         "Migrating a running guest between two QEMUs on this host, in three ways, three times each.",
     );
-    migrate::run(&migrate::Args::demo(args.qemu, size, args.format))
+    let exit = migrate::run(&migrate::Args::demo(QUIET, args.qemu.clone(), size, args.format))?;
+    // The JSON report is one object, of one race.
+    if exit != Exit::Done || args.format.json {
+        return Ok(exit);
+    }
+    output::note(
+        "\nNow a guest that dirties memory faster than its link can carry it, once in each way.",
+    );
+    migrate::run(&migrate::Args::demo(BUSY, args.qemu, SMALLEST_GUEST, args.format))
 }

@@ -1,7 +1,7 @@
 //! Our guest: a few dozen x86 instructions in place of the firmware, which write to memory at a steady rate.
 //!
-//! A timer ticks 256 times a second. On each tick the guest makes some writes, numbered from 1, and stores each
-//! write's number at [`Guest::address_of_write`]. So the host can tell exactly what the guest may have changed.
+//! A timer ticks 256 times a second. On each tick the guest makes some writes, numbered from 1, and stores
+//! [`Guest::bytes_of_write`] at [`Guest::address_of_write`]. So the host can tell exactly what the guest may have changed.
 
 /// The unit in which an x86 guest dirties memory, whatever the host's page size.
 pub const PAGE: u64 = 4096;
@@ -17,6 +17,10 @@ pub const TICKS_PER_SECOND: u64 = 256;
 /// The firmware ends at 4 GiB, so offset 0 is address 0xffff_0000.
 const ROM_SIZE: usize = 64 << 10;
 const PARAMETERS: usize = 0x130;
+/// Each word of a write is the one before it times this, so that a long write hardly compresses.
+const FACTOR: u32 = 0x9e37_79b1;
+/// Undoes a multiplication by [`FACTOR`].
+const INVERSE_FACTOR: u32 = 0x0e8b_2f51;
 
 /// Offsets in the firmware, and what lies there.
 #[rustfmt::skip]
@@ -47,12 +51,12 @@ const LISTING: &[(usize, &[&[u8]])] = &[
     // Each tick. Before QEMU 9 the emulator can miss a write to a page that is in its TLB, hence each invlpg.
     (0x80, &[
         b"\x8b\x0d\x30\x01\xff\xff",                  // mov ecx, [writes per tick]
-        b"\xe3\x30",                                  // jecxz done
+        b"\xe3\x45",                                  // jecxz done
         b"\x46",                                      // next: inc esi
         b"\x89\xf0",                                  // mov eax, esi
         b"\x31\xd2",                                  // xor edx, edx
         b"\xf7\x35\x34\x01\xff\xff",                  // div [pages]
-        b"\x25\xff\x03\x00\x00",                      // and eax, 1023
+        b"\x23\x05\x40\x01\xff\xff",                  // and eax, [last start]
         b"\x8d\x3c\x85\x00\x00\x10\x00",              // lea edi, [eax*4 + WORKING_SET_START]
         b"\xa1\x38\x01\xff\xff",                      // mov eax, [stride]
         b"\xf7\xe2",                                  // mul edx
@@ -60,8 +64,14 @@ const LISTING: &[(usize, &[&[u8]])] = &[
         b"\xc1\xe2\x0c",                              // shl edx, 12
         b"\x01\xd7",                                  // add edi, edx
         b"\x0f\x01\x3f",                              // invlpg [edi]
-        b"\x89\x37",                                  // mov [edi], esi
-        b"\xe2\xd0",                                  // loop next
+        b"\x8b\x1d\x3c\x01\xff\xff",                  // mov ebx, [words]
+        b"\x89\xf0",                                  // mov eax, esi
+        b"\x89\x07",                                  // store: mov [edi], eax
+        b"\x83\xc7\x04",                              // add edi, 4
+        b"\x69\xc0\xb1\x79\x37\x9e",                  // imul eax, eax, FACTOR
+        b"\x4b",                                      // dec ebx
+        b"\x75\xf2",                                  // jnz store
+        b"\xe2\xbb",                                  // loop next
         b"\x0f\x01\x3d\x00\x10\x00\x00",              // done: invlpg [STATE_PAGE]
         b"\x89\x35\x04\x10\x00\x00",                  // mov [STATE_PAGE + 4], esi
         b"\x0f\x01\x3d\x00\x10\x00\x00",              // invlpg [STATE_PAGE]
@@ -97,11 +107,14 @@ pub struct Guest {
     pages: u32,
     /// The distance in pages from one write to the next.
     stride: u32,
+    /// The length of each write in words of 32 bits: a power of two, up to a page.
+    words: u32,
 }
 
 impl Guest {
-    /// A guest that dirties pages at about `bytes_per_second`, within `working_set` bytes.
-    pub fn new(bytes_per_second: u64, working_set: u64, pattern: Pattern) -> Self {
+    /// A guest that dirties pages at about `bytes_per_second`, within `working_set` bytes. It rewrites
+    /// `write_len` bytes of each, rounded up to a power of two from 4 to a page.
+    pub fn new(bytes_per_second: u64, working_set: u64, pattern: Pattern, write_len: u64) -> Self {
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
         Self {
             writes_per_tick: narrow(bytes_per_second.div_ceil(PAGE * TICKS_PER_SECOND)),
@@ -111,6 +124,7 @@ impl Guest {
                 Pattern::Scattered => 0x9e37_79b1,
                 Pattern::Sequential => 1,
             },
+            words: narrow(write_len.clamp(4, PAGE).next_power_of_two() / 4),
         }
     }
 
@@ -118,7 +132,9 @@ impl Guest {
     pub fn firmware(&self) -> Vec<u8> {
         let mut rom = vec![0; ROM_SIZE];
         let parameters =
-            [self.writes_per_tick, self.pages, self.stride].map(u32::to_le_bytes).concat();
+            [self.writes_per_tick, self.pages, self.stride, self.words, self.last_start()]
+                .map(u32::to_le_bytes)
+                .concat();
         let parts = LISTING.iter().map(|(offset, lines)| (*offset, lines.concat()));
         for (offset, bytes) in parts.chain([(PARAMETERS, parameters)]) {
             rom[offset..][..bytes.len()].copy_from_slice(&bytes);
@@ -126,12 +142,31 @@ impl Guest {
         rom
     }
 
-    /// Where write `number` stores its number, as 32 bits.
+    /// Where write `number` begins.
     pub fn address_of_write(&self, number: u32) -> u64 {
         let (lap, step) = (u64::from(number / self.pages), u64::from(number % self.pages));
         WORKING_SET_START
             + step * u64::from(self.stride) % u64::from(self.pages) * PAGE
-            + lap % 1024 * 4
+            + (lap & u64::from(self.last_start())) * 4
+    }
+
+    /// The last word of a page at which a write begins, as a mask. Single words move on with each visit, so that
+    /// a lost one shows. Longer writes stay in place, or a few visits would change the whole page.
+    fn last_start(&self) -> u32 {
+        if self.words == 1 { 1023 } else { 0 }
+    }
+
+    /// What write `number` stores. Its first word is its number.
+    pub fn bytes_of_write(&self, number: u32) -> impl Iterator<Item = u8> {
+        (0..self.words)
+            .flat_map(move |index| number.wrapping_mul(FACTOR.wrapping_pow(index)).to_le_bytes())
+    }
+
+    /// The number of the write that stores `word` at `address`, if there is one.
+    pub fn write_of(&self, address: u64, word: u32) -> Option<u32> {
+        let index = u32::try_from(address / 4 % u64::from(self.words)).ok()?;
+        let number = word.wrapping_mul(INVERSE_FACTOR.wrapping_pow(index));
+        (self.address_of_write(number) + 4 * u64::from(index) == address).then_some(number)
     }
 
     /// How far the writes may be ahead of the number in the state page.

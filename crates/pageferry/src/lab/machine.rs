@@ -94,6 +94,10 @@ pub struct Machine {
     pub working_set: u64,
     /// The order in which it does so.
     pub pattern: Pattern,
+    /// The bytes that it rewrites in each of those pages.
+    pub write_len: u64,
+    /// A guest to run in place of ours: the absolute path of a migration stream, from a PC with one serial port.
+    pub saved: Option<PathBuf>,
     /// Further arguments for QEMU.
     pub extra_arguments: Vec<String>,
 }
@@ -108,6 +112,8 @@ impl Machine {
             dirty_rate: 0,
             working_set: u64::MAX,
             pattern: Pattern::Scattered,
+            write_len: 4,
+            saved: None,
             extra_arguments: Vec::new(),
         }
     }
@@ -123,15 +129,18 @@ impl Machine {
             self.dirty_rate,
             self.working_set.min(self.ram_size().saturating_sub(WORKING_SET_START)),
             self.pattern,
+            self.write_len,
         )
     }
 
     pub(super) fn arguments(&self) -> Vec<String> {
         let switch = |on| if on { "on" } else { "off" };
-        let mut line = format!(
-            "-accel tcg,tb-size=8 -nodefaults -no-user-config -display none -m {}B",
-            self.ram_size()
-        );
+        let guest = match self.saved {
+            Some(_) => "-accel tcg,tb-size=64 -serial null",
+            None => "-accel tcg,tb-size=8 -bios ./guest",
+        };
+        let mut line =
+            format!("{guest} -nodefaults -no-user-config -display none -m {}B", self.ram_size());
         for (index, Block { size, backing, shared }) in self.blocks.iter().enumerate() {
             let kind = if *backing == Backing::Thp { "ram" } else { "memfd" };
             let (shared, preallocate) = (switch(*shared), switch(self.preallocate));

@@ -13,7 +13,7 @@ pub use link::{Link, Shape};
 pub use machine::{Backing, Block, Machine};
 pub use qemu::{Qemu, find_qemu};
 pub use ram::Ram;
-pub use transfer::{Timing, Transfer, free_port};
+pub use transfer::{Timing, Transfer, Unfinished, free_port};
 
 /// What the kernel says can be allocated without swapping.
 pub fn available_memory() -> Option<u64> {

@@ -20,6 +20,8 @@ use crate::qmp::{self, Monitor};
 /// Generous, for preallocating a large guest on a busy host.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(4);
+/// For the emulator to translate a restored guest's code, so that it works at its full speed.
+const WARM_UP: Duration = Duration::from_secs(2);
 
 /// A running QEMU with two monitors: one for its owner, and one left free for `pageferry migrate`.
 #[derive(Debug)]
@@ -47,6 +49,9 @@ impl Drop for Process {
 impl Qemu {
     /// Starts a QEMU and waits until its guest runs. `wrapper` goes before QEMU's name, and must end in `exec`.
     pub fn source(machine: &Machine, wrapper: &[OsString]) -> anyhow::Result<Self> {
+        if let Some(saved) = &machine.saved {
+            return Self::destination(machine, wrapper)?.restore(saved);
+        }
         let qemu = Self::start(machine, wrapper, &[])?;
         qemu.wait_for_a_tick()?;
         Ok(qemu)
@@ -55,6 +60,22 @@ impl Qemu {
     /// Starts a QEMU that waits to be told where to listen.
     pub fn destination(machine: &Machine, wrapper: &[OsString]) -> anyhow::Result<Self> {
         Self::start(machine, wrapper, &["-incoming", "defer"])
+    }
+
+    fn restore(mut self, saved: &Path) -> anyhow::Result<Self> {
+        std::os::unix::fs::symlink(saved, self.folder().join("saved"))?;
+        let deadline = Instant::now() + PATIENCE;
+        let mut load = || {
+            self.monitor.call("migrate-incoming", serde_json::json!({"uri": "exec:cat saved"}))?;
+            while self.run_state()? == "inmigrate" {
+                ensure!(Instant::now() < deadline, "it takes too long");
+                std::thread::sleep(POLL);
+            }
+            Ok(self.monitor.run("cont")?)
+        };
+        load().with_context(|| format!("cannot restore {}: {}", saved.display(), self.log()))?;
+        std::thread::sleep(WARM_UP);
+        Ok(self)
     }
 
     fn start(machine: &Machine, wrapper: &[OsString], more: &[&str]) -> anyhow::Result<Self> {
@@ -66,12 +87,7 @@ impl Qemu {
         let mut words = wrapper.iter().map(OsString::as_os_str).chain([machine.qemu.as_os_str()]);
         let mut command = Command::new(words.next().unwrap_or_default());
         // File names are relative to the folder, so that no path has to be escaped for QEMU.
-        command
-            .args(words)
-            .args(machine.arguments())
-            .args(more)
-            .args(["-bios", "./guest"])
-            .current_dir(&folder);
+        command.args(words).args(machine.arguments()).args(more).current_dir(&folder);
         command.args([
             "-qmp",
             "unix:own,server=on,wait=off",

@@ -85,7 +85,7 @@ impl Ram {
             ..=copy.word(STATE_PAGE + 4)? + self.guest.writes_per_tick();
         self.compare(copy, |offset, word| {
             offset / PAGE == STATE_PAGE / PAGE
-                || since.contains(&word) && self.guest.address_of_write(word) == offset
+                || self.guest.write_of(offset, word).is_some_and(|number| since.contains(&number))
         })
     }
 

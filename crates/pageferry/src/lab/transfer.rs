@@ -33,7 +33,14 @@ pub struct Transfer {
     pub capabilities: Vec<&'static str>,
     /// The argument of `migrate-set-parameters`, for both sides.
     pub parameters: Value,
+    /// Whether the guest changes sides after the first pass, and runs there at once. It needs `postcopy-ram`.
+    pub postcopy: bool,
 }
+
+/// A migration was given up after this long.
+#[derive(Debug, thiserror::Error)]
+#[error("not finished after {}", crate::output::human::duration(*.0))]
+pub struct Unfinished(pub Duration);
 
 /// How long a migration took.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +48,7 @@ pub struct Timing {
     /// From the `migrate` command until both sides have answered that it has completed.
     pub total: Duration,
     /// From the guest's stop until that same moment, which is when a manager could resume it.
+    /// With postcopy, until the destination runs it.
     pub blackout: Duration,
 }
 
@@ -52,13 +60,16 @@ impl Transfer {
             via: None,
             capabilities: capabilities.to_vec(),
             parameters: json!({"max-bandwidth": 1_u64 << 40}),
+            postcopy: false,
         }
     }
 
-    /// Makes `destination` listen. It will keep the guest paused, so that the two RAMs can be compared.
+    /// Makes `destination` listen. Without postcopy it will keep the guest paused, so that the two RAMs can be compared.
     pub fn listen(&self, destination: &mut Qemu) -> anyhow::Result<()> {
         self.configure(destination)?;
-        destination.monitor.run("stop")?;
+        if !self.postcopy {
+            destination.monitor.run("stop")?;
+        }
         let result = destination.monitor.call("migrate-incoming", json!({"uri": self.uri}));
         result
             .map(drop)
@@ -85,23 +96,21 @@ impl Transfer {
     ) -> anyhow::Result<Timing> {
         self.listen(destination)?;
         let began = self.start(source)?;
-        let (mut stopped, mut completed) = (None, 0);
+        let (mut stopped, mut resumed, mut completed) = (None, None, 0);
         while completed < 2 {
-            ensure!(
-                began.elapsed() < limit,
-                "not finished after {}",
-                crate::output::human::duration(limit)
-            );
+            ensure!(began.elapsed() < limit, Unfinished(limit));
             ensure!(!interrupt.happened(), "interrupted");
             Monitor::wait_for_any(
                 [&source.monitor, &destination.monitor],
                 Duration::from_millis(200),
             );
-            let mut failed = false;
+            let (mut failed, mut first_pass_ended) = (false, false);
             for monitor in [&mut source.monitor, &mut destination.monitor] {
                 failed |= monitor.collect_events().is_err();
                 for (event, _) in monitor.take_events() {
                     stopped = stopped.or((event.name == "STOP").then_some(event.timestamp));
+                    resumed = resumed.or((event.name == "RESUME").then_some(event.timestamp));
+                    first_pass_ended |= event.name == "MIGRATION_PASS" && event.data["pass"] == 2;
                     completed += usize::from(event.data["status"] == "completed");
                     failed |= event.data["status"] == "failed";
                 }
@@ -113,12 +122,16 @@ impl Transfer {
                     destination.log()
                 );
             }
+            if self.postcopy && first_pass_ended {
+                source.monitor.run("migrate-start-postcopy")?;
+            }
         }
         // An event can leave QEMU while its monitor is still blocked, for instance by a slow deregistration.
         source.run_state()?;
         destination.run_state()?;
         let (total, now) = (began.elapsed(), SystemTime::UNIX_EPOCH.elapsed()?);
-        Ok(Timing { total, blackout: stopped.map_or(total, |stopped| now.saturating_sub(stopped)) })
+        let end = resumed.unwrap_or(now);
+        Ok(Timing { total, blackout: stopped.map_or(total, |stopped| end.saturating_sub(stopped)) })
     }
 
     fn configure(&self, qemu: &mut Qemu) -> Result<(), qmp::Error> {

@@ -29,6 +29,7 @@ pub(super) struct DeviceStatus {
     pub payload_bytes: u64,
     pub wire_bytes: u64,
     pub zero_bytes: u64,
+    pub unchanged_bytes: u64,
     pub compression_saved_bytes: u64,
     pub last_error: Option<String>,
 }

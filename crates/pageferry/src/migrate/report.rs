@@ -47,6 +47,7 @@ pub(super) struct Wire {
     payload_bytes: u64,
     wire_bytes: u64,
     zero_bytes: u64,
+    unchanged_bytes: u64,
     compression_saved_bytes: u64,
 }
 
@@ -59,6 +60,7 @@ impl Wire {
                 .filter(|&bytes| bytes > 0)?,
             wire_bytes: after.wire_bytes.checked_sub(before.wire_bytes)?,
             zero_bytes: after.zero_bytes.checked_sub(before.zero_bytes)?,
+            unchanged_bytes: after.unchanged_bytes.checked_sub(before.unchanged_bytes)?,
             compression_saved_bytes: after
                 .compression_saved_bytes
                 .checked_sub(before.compression_saved_bytes)?,
@@ -70,9 +72,10 @@ impl Display for Wire {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let share = |bytes| 100.0 * bytes as f64 / self.payload_bytes as f64;
         let (zero, compression) = (share(self.zero_bytes), share(self.compression_saved_bytes));
+        let unchanged = share(self.unchanged_bytes);
         write!(
             out,
-            "{} (zero runs saved {zero:.0}%, compression {compression:.0}%)",
+            "{} (zero runs saved {zero:.0}%, unchanged blocks {unchanged:.0}%, compression {compression:.0}%)",
             human::size(self.wire_bytes)
         )
     }

@@ -33,6 +33,7 @@ pub(crate) struct Args {
 struct Sent {
     file_bytes: u64,
     wire_bytes: u64,
+    unchanged_bytes: u64,
     #[serde(rename = "total_ms", serialize_with = "output::as_milliseconds")]
     total: Duration,
 }
@@ -40,7 +41,11 @@ struct Sent {
 impl Display for Sent {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (size, wire) = (human::size(self.file_bytes), human::size(self.wire_bytes));
-        write!(out, "Sent {size} in {}, with {wire} on the wire.", human::duration(self.total))
+        write!(out, "Sent {size} in {}, with {wire} on the wire.", human::duration(self.total))?;
+        if self.unchanged_bytes > 0 {
+            write!(out, " Unchanged blocks saved {}.", human::size(self.unchanged_bytes))?;
+        }
+        Ok(())
     }
 }
 
@@ -66,8 +71,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     bar.finish_and_clear();
     match outcome {
         Ok(report) => {
-            let (file_bytes, wire_bytes) = (sender.total_bytes(), report.traffic.wire_bytes);
-            args.common.format.print(&Sent { file_bytes, wire_bytes, total: report.total })?;
+            args.common.format.print(&Sent {
+                file_bytes: sender.total_bytes(),
+                wire_bytes: report.traffic.wire_bytes,
+                unchanged_bytes: report.traffic.unchanged_bytes,
+                total: report.total,
+            })?;
             Ok(Exit::Done)
         }
         Err(Failure::Stayed(cause)) => fail(cause, format!("cannot send to {}", args.address)),

@@ -28,8 +28,34 @@ fn race(line: &str) -> Vec<Value> {
 
 #[test]
 fn every_way_delivers_the_same_ram() {
-    let ways = "tcp,tcp-tls,multifd,multifd-zstd,multifd-tls,rdma,rdma-pin-all,command,relay,relay-multifd,engine,bare-tcp,memcpy";
-    assert_eq!(race(&format!("--size=16M --dirty=2MiB/s {ways}")).len(), 13);
+    let ways = "tcp,tcp-tls,multifd,multifd-zstd,multifd-tls,xbzrle,rdma,rdma-pin-all,command,relay,relay-multifd,engine,bare-tcp,memcpy";
+    assert_eq!(race(&format!("--size=16M --dirty=2MiB/s --write-size=512B {ways}")).len(), 14);
+}
+
+#[test]
+fn postcopy_delivers_the_same_ram() {
+    if !lacks("root, for userfaultfd", rustix::process::geteuid().is_root()) {
+        // This guest is too busy to move in any other way.
+        let line = "--size=16M --backing=thp --rounds=1 --dirty=50MiB/s --link-rate=200Mbit --max-downtime=1ms postcopy";
+        assert_says(String::from_utf8_lossy(&bench(line).stdout), "identical");
+    }
+}
+
+#[test]
+fn a_link_delays_every_way() {
+    for way in race("--size=16M --mix=9:0:1 --round-trip=100ms tcp rdma command engine") {
+        assert!(way["total_ms"].as_f64() > Some(150.0), "{way}");
+    }
+}
+
+#[test]
+fn only_a_way_of_ours_fails_the_race_by_not_finishing() {
+    for (way, status) in [("tcp", 0), ("command", 1)] {
+        let output =
+            bench(&format!("--size=16M --backing=thp --link-rate=20Mbit --timeout=300ms {way}"));
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
+        assert_says(String::from_utf8_lossy(&output.stdout), "unfinished");
+    }
 }
 
 #[test]
@@ -74,6 +100,9 @@ fn what_cannot_be_run_is_refused_with_the_cure() {
     for (line, status, words) in [
         ("--size=2048", 2, "512M or 2G"),
         ("--mix=0:0:0", 2, "three weights"),
+        ("--write-size=12B", 2, "power of two"),
+        ("--round-trip=1ms memcpy", 2, "name other ways"),
+        ("--saved=/dev/null engine", 2, "name other ways"),
         ("--max-downtime=0.5ms", 2, "from 1ms"),
         ("--backing=1g --size=512M", 2, "whole number of 1 GiB"),
         ("--backing=2m --size=1000T", 1, "nr_hugepages"),

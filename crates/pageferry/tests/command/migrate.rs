@@ -72,6 +72,7 @@ fn a_move_is_reported_and_the_settings_are_put_back() {
     assert!(figure("/transferred_bytes") >= (32 * MIB) as f64, "{report}");
     assert!(
         figure("/wire/zero_bytes") > 0.0
+            && figure("/wire/unchanged_bytes") < figure("/wire/payload_bytes")
             && figure("/wire/wire_bytes") < figure("/wire/payload_bytes"),
         "{report}"
     );

@@ -1,7 +1,7 @@
 //! What every way is given, checked against this host before the first migration.
 
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use super::Args;
 use crate::exit::UsageError;
 use crate::interrupt::Interrupt;
-use crate::lab::{self, Backing, Block, Content, Machine, Qemu};
+use crate::lab::{self, Backing, Block, Content, Link, Machine, Qemu, Shape};
 use crate::output::human;
 use crate::qmp::Version;
 
@@ -22,6 +22,8 @@ pub(super) struct Course {
     pub machine: Machine,
     pub qemu_version: Version,
     pub content: Content,
+    /// `None` for plain loopback.
+    link: Option<Shape>,
     pub max_downtime: Duration,
     pub timeout: Duration,
     pub key: Option<PathBuf>,
@@ -30,6 +32,21 @@ pub(super) struct Course {
 
 impl Course {
     pub(super) fn new(args: &Args) -> anyhow::Result<Self> {
+        let link = (args.link_rate.is_some() || args.round_trip.is_some()).then(|| Shape {
+            bytes_per_second: args.link_rate,
+            round_trip: args.round_trip.unwrap_or_default(),
+        });
+        for way in &args.ways {
+            let refuse = |options| {
+                UsageError(format!("{way} does not work with {options}; name other ways"))
+            };
+            ensure!(link.is_none() || way.can_take_a_link(), refuse("--link-rate or --round-trip"));
+            ensure!(args.saved.is_none() || way.has_qemu(), refuse("--saved"));
+        }
+        let find = |path: &Path| {
+            path.canonicalize().with_context(|| format!("cannot read {}", path.display()))
+        };
+        let saved = args.saved.as_deref().map(find).transpose()?;
         let image = args.image.as_deref().map(open_image).transpose()?;
         let size = image.as_ref().map_or(args.size, |&(_, size)| size);
         let backing = backing(args.backing, size, 2 * u64::from(args.at_once))?;
@@ -42,6 +59,8 @@ impl Course {
                 dirty_rate: args.dirty.unwrap_or(0).min(1 << 40).next_multiple_of(MIB),
                 working_set: args.working_set,
                 pattern: args.pattern,
+                write_len: args.write_size,
+                saved,
                 ..Machine::new(qemu, Block::new(size, backing))
             },
             qemu_version: sample.monitor.version(),
@@ -49,11 +68,17 @@ impl Course {
                 Some((file, _)) => Content::Image(file),
                 None => sample.ram.mixed(args.mix, 1)?,
             },
+            link,
             max_downtime: args.max_downtime,
             timeout: args.timeout,
             key: args.key.clone(),
             interrupt,
         })
+    }
+
+    /// The simulated link to `destination`, if one was asked for.
+    pub(super) fn link_to(&self, destination: SocketAddr) -> std::io::Result<Option<Link>> {
+        self.link.map(|shape| Link::to(destination, shape)).transpose()
     }
 }
 

@@ -20,8 +20,8 @@ use pageferry_verbs::{Device, SoftConfig};
 use super::course::{self, Course};
 use super::heat::{Lap, Track};
 use super::hosts::Hosts;
-use crate::lab::Timing;
 use crate::lab::guest::{PAGE, TICKS_PER_SECOND};
+use crate::lab::{Link, Timing, Unfinished};
 use crate::security::SecurityArgs;
 
 pub(super) fn run(course: &Course, track: Track<'_>) -> anyhow::Result<Lap> {
@@ -32,6 +32,8 @@ pub(super) fn run(course: &Course, track: Track<'_>) -> anyhow::Result<Lap> {
     leaving.max_downtime = course.max_downtime;
     arriving.cancel = leaving.cancel.clone();
     let listener = there.listen((course::destination_host(), 0).into())?;
+    let link = course.link_to(listener.local_addr())?;
+    let address = link.as_ref().map_or(listener.local_addr(), Link::address);
 
     let hosts = Hosts::new(course)?;
     let [from, to] = [&hosts.source, &hosts.destination]
@@ -45,10 +47,10 @@ pub(super) fn run(course: &Course, track: Track<'_>) -> anyhow::Result<Lap> {
             scope.spawn(move || guest.run(course, &ended, cancel));
             scope.spawn(|| arriving.receive(&listener, &to, &mut &successor));
             let began = Instant::now();
-            let sent = leaving.send(listener.local_addr(), &from, &mut { guest }, &mut { guest });
+            let sent = leaving.send(address, &from, &mut { guest }, &mut { guest });
             cancel.cancel();
             let in_time = sent.is_ok() || began.elapsed() < course.timeout;
-            ensure!(in_time, "it did not converge within {:?}", course.timeout);
+            ensure!(in_time, Unfinished(course.timeout));
             Ok(sent.map(|report| Timing { total: report.total, blackout: report.blackout })?)
         })
     })
@@ -83,6 +85,7 @@ impl<'a> Guest<'a> {
         let (program, began) = (course.machine.guest(), Instant::now());
         let tick = Duration::from_secs(1) / u32::try_from(TICKS_PER_SECOND)?;
         let (mut due, mut number) = (began, 0_u32);
+        let mut bytes = Vec::new();
         while ended.recv_timeout(due.saturating_duration_since(Instant::now()))
             == Err(RecvTimeoutError::Timeout)
         {
@@ -94,8 +97,10 @@ impl<'a> Guest<'a> {
             for _ in 0..program.writes_per_tick().saturating_mul(speed.unwrap_or(0)) / 100 {
                 number = number.wrapping_add(1);
                 let offset = program.address_of_write(number).try_into()?;
-                self.memory.write_at(offset, &number.to_le_bytes())?;
-                self.written.set_addr_range(offset, size_of_val(&number));
+                bytes.clear();
+                bytes.extend(program.bytes_of_write(number));
+                self.memory.write_at(offset, &bytes)?;
+                self.written.set_addr_range(offset, bytes.len());
             }
         }
         Ok(())

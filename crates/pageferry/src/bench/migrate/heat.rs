@@ -16,13 +16,13 @@ pub(super) struct Lap {
     /// Of all sides, the guests' own work included.
     pub processor_time: Duration,
     pub qemu_peak_bytes: Option<u64>,
-    /// False if a comparison found a difference.
-    pub ram_identical: bool,
+    /// `None` if the RAMs were not compared.
+    pub ram_identical: Option<bool>,
 }
 
 impl Lap {
     pub(super) fn new(timing: Timing) -> Self {
-        Self { timing, processor_time: Duration::ZERO, qemu_peak_bytes: None, ram_identical: true }
+        Self { timing, processor_time: Duration::ZERO, qemu_peak_bytes: None, ram_identical: None }
     }
 
     fn beside(self, other: Self) -> Self {
@@ -33,7 +33,7 @@ impl Lap {
             },
             processor_time: self.processor_time + other.processor_time,
             qemu_peak_bytes: self.qemu_peak_bytes.max(other.qemu_peak_bytes),
-            ram_identical: self.ram_identical && other.ram_identical,
+            ram_identical: self.ram_identical.into_iter().chain(other.ram_identical).min(),
         }
     }
 }

@@ -54,7 +54,10 @@ impl Hosts {
     ) -> anyhow::Result<Lap> {
         let compare = track.compare;
         let timing = track.run(transfer)?;
-        Ok(Lap { ram_identical: !compare || self.are_identical()?, ..Lap::new(timing) })
+        Ok(Lap {
+            ram_identical: compare.then(|| self.are_identical()).transpose()?,
+            ..Lap::new(timing)
+        })
     }
 
     fn are_identical(&self) -> io::Result<bool> {

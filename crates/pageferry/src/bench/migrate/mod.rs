@@ -17,7 +17,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::exit::{Exit, UsageError};
 use crate::input;
-use crate::lab::guest::Pattern;
+use crate::lab::guest::{PAGE, Pattern};
 use crate::lab::{self, Backing, Mix};
 use crate::output::Format;
 use course::{Course, MIB};
@@ -57,7 +57,20 @@ pub struct Args {
     /// The order in which it does so
     #[arg(long, default_value = "scattered", ignore_case = true)]
     pattern: Pattern,
-    /// The downtime limit of every way but `command`, which keeps its defaults
+    /// How much of each such page it rewrites: a power of two from 4B to 4K
+    #[arg(long, value_name = "SIZE", default_value = "4B", value_parser = write_len)]
+    write_size: u64,
+    /// Run this guest of --size in place of ours: a stream that the same QEMU has saved, of a PC with one serial
+    /// port and the memory backend `ram0`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "mix", "dirty", "working_set", "pattern", "write_size"])]
+    saved: Option<PathBuf>,
+    /// Migrate over a simulated link of this speed, such as 500Mbit
+    #[arg(long, value_name = "RATE", value_parser = input::rate)]
+    link_rate: Option<u64>,
+    /// Migrate over a simulated link with this round trip, such as 30ms
+    #[arg(long, value_name = "TIME", value_parser = input::duration)]
+    round_trip: Option<Duration>,
+    /// The downtime limit; `command` keeps its default of 30ms unless this is longer
     #[arg(long, value_name = "TIME", default_value = "30ms", value_parser = crate::migrate::downtime)]
     max_downtime: Duration,
     /// When a migration counts as not converging
@@ -85,14 +98,14 @@ pub struct Args {
 }
 
 impl Args {
-    /// The race that `pageferry demo` runs.
-    pub(crate) fn demo(qemu: PathBuf, size: u64, format: Format) -> Self {
-        let line = "demo --dirty=16MiB/s --max-downtime=5ms tcp multifd rdma-pin-all";
-        Self { qemu, size, format, ..clap::Parser::parse_from(line.split(' ')) }
+    /// A race of `pageferry demo`, with the arguments in `line`.
+    pub(crate) fn demo(line: &str, qemu: PathBuf, size: u64, format: Format) -> Self {
+        let words = ["demo"].into_iter().chain(line.split(' '));
+        Self { qemu, size, format, ..clap::Parser::parse_from(words) }
     }
 }
 
-/// Runs the race and prints the standings. Fails if any way fails or changes a byte.
+/// Runs the race and prints the standings. Fails if any way fails or changes a byte, or one of ours does not finish.
 pub fn run(args: &Args) -> anyhow::Result<Exit> {
     let course = Course::new(args)?;
     let contenders = Contender::all(&args.ways, &args.channels);
@@ -122,9 +135,13 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
         ram_bytes: course.machine.ram_size(),
         backing: course.machine.blocks[0].backing,
         cold: args.cold,
-        mix: args.image.is_none().then_some(args.mix),
+        mix: (args.image.is_none() && args.saved.is_none()).then_some(args.mix),
+        saved: args.saved.is_some(),
         dirty_bytes_per_second: course.machine.dirty_rate,
         pattern: args.pattern,
+        write_bytes: args.write_size,
+        link_bytes_per_second: args.link_rate,
+        round_trip_ms: args.round_trip.map(crate::output::milliseconds),
         at_once: args.at_once,
         encrypted: args.key.is_some(),
         rounds: args.rounds,
@@ -141,6 +158,12 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
 fn ram_size(text: &str) -> Result<u64, UsageError> {
     let advice = "a guest needs a whole number of MiB, at least 16; write it like 512M or 2G";
     Some(input::size(text)?).filter(course::is_ram_size).ok_or_else(|| UsageError(advice.into()))
+}
+
+fn write_len(text: &str) -> Result<u64, UsageError> {
+    let size =
+        Some(input::size(text)?).filter(|size| (4..=PAGE).contains(size) && size.is_power_of_two());
+    size.ok_or_else(|| UsageError("a write must be a power of two from 4B to 4K".into()))
 }
 
 fn working_set(text: &str) -> Result<u64, UsageError> {

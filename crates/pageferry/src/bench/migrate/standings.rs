@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::heat::Lap;
 use super::ways::Contender;
 use crate::lab::guest::Pattern;
-use crate::lab::{Backing, Mix};
+use crate::lab::{Backing, Mix, Unfinished};
 use crate::output::{self, human};
 
 #[derive(Debug, Serialize)]
@@ -17,10 +17,14 @@ pub(super) struct Standings {
     pub ram_bytes: u64,
     pub backing: Backing,
     pub cold: bool,
-    /// `None` for an image.
+    /// `None` for an image or a saved guest.
     pub mix: Option<Mix>,
+    pub saved: bool,
     pub dirty_bytes_per_second: u64,
     pub pattern: Pattern,
+    pub write_bytes: u64,
+    pub link_bytes_per_second: Option<u64>,
+    pub round_trip_ms: Option<f64>,
     pub at_once: u8,
     pub encrypted: bool,
     pub rounds: u32,
@@ -36,6 +40,8 @@ pub(super) struct Entry {
     /// Total and blackout, round by round.
     laps_ms: Vec<[f64; 2]>,
     error: Option<String>,
+    /// Whether the error is that the time ran out.
+    unfinished: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -48,8 +54,8 @@ struct Medians {
     processor_time: Duration,
     /// The most in any round, without hugetlb pages.
     qemu_peak_bytes: Option<u64>,
-    /// In every round, not in the median one.
-    ram_identical: bool,
+    /// In every round that compared them; `None` if none did.
+    ram_identical: Option<bool>,
 }
 
 impl Entry {
@@ -65,16 +71,24 @@ impl Entry {
                 blackout: median(|lap| lap.timing.blackout),
                 processor_time: median(|lap| lap.processor_time),
                 qemu_peak_bytes: laps.iter().filter_map(|lap| lap.qemu_peak_bytes).max(),
-                ram_identical: laps.iter().all(|lap| lap.ram_identical),
+                ram_identical: laps.iter().filter_map(|lap| lap.ram_identical).min(),
             }
         });
         let times = |lap: &Lap| [lap.timing.total, lap.timing.blackout].map(output::milliseconds);
         let laps_ms = laps.iter().flatten().map(times).collect();
-        Self { contender, figures, laps_ms, error: laps.err().map(|error| format!("{error:#}")) }
+        let unfinished = laps.as_ref().is_err_and(|error| error.is::<Unfinished>());
+        Self {
+            contender,
+            figures,
+            laps_ms,
+            error: laps.err().map(|error| format!("{error:#}")),
+            unfinished,
+        }
     }
 
     pub(super) fn succeeded(&self) -> bool {
-        self.figures.is_some_and(|figures| figures.ram_identical)
+        self.figures.is_some_and(|figures| figures.ram_identical != Some(false))
+            || self.unfinished && !self.contender.way.is_ours()
     }
 }
 
@@ -91,18 +105,27 @@ impl Display for Standings {
             Some(Mix { zero, files, random }) => {
                 write!(out, ", zero:files:random {zero}:{files}:{random}")?
             }
+            None if self.saved => {}
             None => out.write_str(", from an image")?,
         }
         let dirty = human::rate(self.dirty_bytes_per_second as f64);
         match self.pattern {
+            _ if self.saved => writeln!(out, ", restored from a file.")?,
             _ if self.dirty_bytes_per_second == 0 => writeln!(out, ", idle.")?,
             Pattern::Scattered => writeln!(out, ", dirtying {dirty} in single pages.")?,
             Pattern::Sequential => writeln!(out, ", dirtying {dirty} in long runs.")?,
         }
+        let rate = self.link_bytes_per_second.map(|rate| human::rate(rate as f64));
+        let delay = self.round_trip_ms.map(|ms| format!("{ms} ms there and back"));
+        let limits: Vec<_> = rate.into_iter().chain(delay).collect();
+        let link = match limits[..] {
+            [] => "loopback".into(),
+            _ => format!("a simulated link ({})", limits.join(", ")),
+        };
         let key = if self.encrypted { "encrypted" } else { "in clear" };
         writeln!(
             out,
-            "QEMU {} over loopback; pageferry on its soft device, {key}. Median of {}.\n",
+            "QEMU {} over {link}; pageferry on its soft device, {key}. Median of {}.\n",
             self.qemu, self.rounds
         )?;
 
@@ -114,8 +137,14 @@ impl Display for Standings {
                 format!("{:.2}x", first.div_duration_f64(figures.total)),
                 human::duration(figures.blackout),
                 human::duration(figures.processor_time),
-                if figures.ram_identical { "identical" } else { "DIFFERS" }.to_owned(),
+                match figures.ram_identical {
+                    Some(true) => "identical",
+                    Some(false) => "DIFFERS",
+                    None => "not compared",
+                }
+                .to_owned(),
             ],
+            None if entry.unfinished => vec![entry.contender.to_string(), "unfinished".to_owned()],
             None => vec![entry.contender.to_string(), "failed".to_owned()],
         });
         writeln!(

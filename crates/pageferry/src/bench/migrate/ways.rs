@@ -23,11 +23,15 @@ pub(super) enum Way {
     MultifdZstd,
     /// The same, encrypted
     MultifdTls,
+    /// QEMU's own migration over one connection, sending differences from a cache as large as the guest
+    Xbzrle,
+    /// The same connection, with the guest changing sides after the first pass; a failure then loses it
+    Postcopy,
     /// pageferry's soft device, with QEMU registering chunk by chunk
     Rdma,
     /// pageferry's soft device, with all memory registered at once
     RdmaPinAll,
-    /// pageferry's soft device, driven by `pageferry migrate` with its defaults
+    /// pageferry's soft device, driven by `pageferry migrate --no-throttle`
     Command,
     /// QEMU's own migration over one connection, through two of pageferry's relays
     Relay,
@@ -62,8 +66,22 @@ impl Way {
         matches!(self, Self::Multifd | Self::MultifdZstd | Self::MultifdTls | Self::RelayMultifd)
     }
 
+    pub(super) fn has_qemu(self) -> bool {
+        self != Self::Engine && !self.is_limit()
+    }
+
+    pub(super) fn can_take_a_link(self) -> bool {
+        !self.is_relayed() && !self.is_limit()
+    }
+
     fn is_limit(self) -> bool {
         matches!(self, Self::BareTcp | Self::Memcpy)
+    }
+}
+
+impl Display for Way {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.to_possible_value().unwrap_or_default().get_name())
     }
 }
 
@@ -109,7 +127,7 @@ impl Display for Contender {
             way if way.is_limit() => "limit:",
             _ => "QEMU",
         };
-        write!(out, "{owner} {}", self.way.to_possible_value().unwrap_or_default().get_name())?;
+        write!(out, "{owner} {}", self.way)?;
         self.channels.map_or(Ok(()), |count| write!(out, " x{count}"))
     }
 }
