@@ -10,7 +10,11 @@ use crate::support::*;
 const RANDOM: Mix = Mix { zero: 0, files: 0, random: 1 };
 
 /// A source and a destination in a network of their own, which carries `mbit` megabits a second.
-fn behind_a_bucket(machine: &Machine, mbit: u64, wrappers: [Vec<OsString>; 2]) -> Option<(Qemu, Qemu)> {
+fn behind_a_bucket(
+    machine: &Machine,
+    mbit: u64,
+    wrappers: [Vec<OsString>; 2],
+) -> Option<(Qemu, Qemu)> {
     let bucket = format!("tc qdisc add dev lo root tbf rate {mbit}mbit burst 64k latency 10ms");
     let network = in_own_network(&format!("ip link set lo mtu 9000 && {bucket}"))?;
     let [sender, receiver] = wrappers;
@@ -38,7 +42,9 @@ fn zeros_do_not_make_qemu_pause_the_guest_with_too_much_left() {
     for_all([PIN_ALL, DYNAMIC], |mode| {
         // At QEMU's default bandwidth too, the zeros pass at ten times the link's rate.
         let machine = Machine { blocks: vec![Block::new(128 * MIB, Backing::Thp)], ..machine() };
-        let Some((mut source, mut destination)) = behind_a_bucket(&machine, MBIT, [soft(&[]), soft(&[])]) else {
+        let Some((mut source, mut destination)) =
+            behind_a_bucket(&machine, MBIT, [soft(&[]), soft(&[])])
+        else {
             return;
         };
         // One page in each MiB keeps QEMU from finding the zeros by itself.
@@ -47,7 +53,8 @@ fn zeros_do_not_make_qemu_pause_the_guest_with_too_much_left() {
         fastrand::Rng::with_seed(1).fill(&mut data);
         source.ram.write(120 * MIB, &data).unwrap();
 
-        let transfer = Transfer { parameters: json!({"downtime-limit": LIMIT_MS}), ..transfer(mode) };
+        let transfer =
+            Transfer { parameters: json!({"downtime-limit": LIMIT_MS}), ..transfer(mode) };
         transfer.listen(&mut destination).unwrap();
         transfer.start(&mut source).unwrap();
         wait_for_event(&mut source, "STOP");
@@ -76,10 +83,15 @@ fn move_back(seed: u64, binaries: [&str; 2]) -> Option<[String; 2]> {
         let ram = if random.bool() { &source.ram } else { &destination.ram };
         ram.write(random.u64(4 * MIB..31 * MIB), &bytes).unwrap();
     }
-    migrate(&transfer(if seed & 2 == 0 { PIN_ALL } else { DYNAMIC }), &mut source, &mut destination);
-    Some([(&source, binaries[0]), (&destination, binaries[1])].map(|(qemu, binary)| {
-        if binary == PAGEFERRY { summary(qemu) } else { String::new() }
-    }))
+    migrate(
+        &transfer(if seed & 2 == 0 { PIN_ALL } else { DYNAMIC }),
+        &mut source,
+        &mut destination,
+    );
+    Some(
+        [(&source, binaries[0]), (&destination, binaries[1])]
+            .map(|(qemu, binary)| if binary == PAGEFERRY { summary(qemu) } else { String::new() }),
+    )
 }
 
 /// `PAGEFERRY_SOAK` migrations, with and without a key and `rdma-pin-all`.
@@ -89,7 +101,8 @@ fn only_what_the_destination_lacks_is_sent_and_both_ends_say_so() {
     for_all(0..2, |first| {
         for seed in (first..count).step_by(2) {
             for line in move_back(seed, [PAGEFERRY; 2]).into_iter().flatten() {
-                let saved = line.split("differences ").nth(1).and_then(|rest| rest.split(' ').next());
+                let saved =
+                    line.split("differences ").nth(1).and_then(|rest| rest.split(' ').next());
                 assert!(saved.unwrap().parse::<f64>().unwrap() > 4.0, "{line}");
                 assert_says(&line, if seed & 1 == 0 { ", not encrypted:" } else { ", encrypted:" });
             }
@@ -100,7 +113,8 @@ fn only_what_the_destination_lacks_is_sent_and_both_ends_say_so() {
 #[test]
 #[ignore = "it needs a build of the last release, which scripts/check-released makes"]
 fn guests_move_to_and_from_the_released_library() {
-    let released = std::env::var("PAGEFERRY_RELEASED").expect("PAGEFERRY_RELEASED names that build");
+    let released =
+        std::env::var("PAGEFERRY_RELEASED").expect("PAGEFERRY_RELEASED names that build");
     for_all([[&released, PAGEFERRY], [PAGEFERRY, &released]], |binaries| {
         for seed in 0..4 {
             assert_says(move_back(seed, binaries).unwrap().concat(), "differences 0.0 MiB");

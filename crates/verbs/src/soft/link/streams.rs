@@ -151,6 +151,7 @@ impl Link {
         };
         let first = self.streams[FIRST_STREAM].stream.info();
         let mut reading = LinkReading {
+            traffic: self.context.dispatcher.counters.sent(),
             acked_bytes: first.acked_bytes(),
             is_full: first.has_unsent(),
             is_unacknowledged: first.is_unacknowledged_for(Duration::ZERO),

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::Traffic;
+
 /// Each estimate is the average over up to this long.
 const SPAN: Duration = Duration::from_millis(200);
 /// And over no less than this, as a token bucket lets the first megabytes pass at any speed.
@@ -14,6 +16,7 @@ const LEAST_RATE: f64 = 1e6;
 /// The state of a link's sockets and stages at one moment.
 #[derive(Clone, Copy, Default)]
 pub(in crate::soft) struct LinkReading {
+    pub traffic: Traffic,
     /// What the peer's TCP has acknowledged on all streams.
     pub acked_bytes: u64,
     /// Whether bytes are waiting to leave.

@@ -34,6 +34,8 @@ const SHORTEST_PAUSE: f64 = 0.010;
 const USUAL_LIMITS: [f64; 6] = [0.01, 0.03, 0.1, 0.3, 1.0, 2.0];
 /// Bytes a second of dirty memory that digests and zstd can be counted on for.
 const STAGES_RATE: f64 = 1e9;
+/// How much of what has been sent again is remembered, to judge the next dirty pages by.
+const REMEMBERED_BYTES: f64 = 4e6;
 
 /// The moment at which QEMU was let go on after a round.
 #[derive(Clone, Copy)]
@@ -66,8 +68,10 @@ pub(super) struct Pace {
     /// Bytes that may be posted, as of that moment. It is negative after a long Write.
     allowance: (Instant, f64),
     scanned: Option<(Instant, Option<Changes>)>,
-    /// What a dirty byte has taken on the wire in earlier scans, and when that was last updated.
-    wire_share: (Instant, f64),
+    /// The link's data and wire bytes at the last round, once the first pass is over.
+    traffic_before: Option<(u64, u64)>,
+    /// Their increase over the latest rounds: what pages that were sent again have taken.
+    resent_traffic: (f64, f64),
 }
 
 impl Pace {
@@ -82,7 +86,8 @@ impl Pace {
             round_ends: [RoundEnd { at: now, counted_bytes: 0, rate: 0.0, is_blind: true }].into(),
             allowance: (now, 0.0),
             scanned: None,
-            wire_share: (now, 1.0),
+            traffic_before: None,
+            resent_traffic: (1e5, 1e5),
         }
     }
 
@@ -178,6 +183,7 @@ impl Pace {
 
     /// QEMU goes on, and may measure its rate.
     pub(super) fn end_round(&mut self, now: Instant) {
+        self.note_resent_traffic();
         let shortest_limit = self.limits().fold(f64::INFINITY, f64::min);
         let is_blind = self.round_ends.iter().any(|start| {
             let (bytes, time) = ((self.counted_bytes - start.counted_bytes) as f64, now - start.at);
@@ -222,9 +228,6 @@ impl Pace {
         if self.scanned.is_some_and(|(at, _)| now - at < max_age) {
             return;
         }
-        if now - self.wire_share.0 >= WINDOW {
-            self.wire_share = (now, self.current_wire_share());
-        }
         // Without differences, a page that is dirty and unchanged costs as much as any, and is not seen.
         // That matters where the link is so slow that all is compressed.
         let link = self.link.latest;
@@ -239,11 +242,27 @@ impl Pace {
         ((pages - 2.0 * pages.sqrt()) * stride, (pages + 2.0 * pages.sqrt() + 4.0) * stride)
     }
 
-    /// What a dirty byte takes on the wire. Earlier scans count as much as three pages of the latest.
+    /// What a dirty byte takes on the wire. The pages that were last sent again count as much as
+    /// three sampled ones, so a guest that changes its ways is judged by the sample.
     fn current_wire_share(&self) -> f64 {
         let changes = self.scanned.and_then(|(_, changes)| changes).unwrap_or_default();
-        let pages_on_wire = changes.wire_bytes as f64 / PAGE as f64 + 3.0 * self.wire_share.1;
+        let (data_bytes, wire_bytes) = self.resent_traffic;
+        let pages_on_wire = changes.wire_bytes as f64 / PAGE as f64 + 3.0 * wire_bytes / data_bytes;
         pages_on_wire / (f64::from(changes.pages) + 3.0)
+    }
+
+    fn note_resent_traffic(&mut self) {
+        let traffic = self.link.latest.traffic;
+        let now = (traffic.payload_bytes.saturating_sub(traffic.zero_bytes), traffic.wire_bytes);
+        if let Some(before) = self.traffic_before {
+            let data_bytes = self.resent_traffic.0 + now.0.saturating_sub(before.0) as f64;
+            let wire_bytes = self.resent_traffic.1 + (now.1 - before.1) as f64;
+            let kept = (REMEMBERED_BYTES / data_bytes).min(1.0);
+            self.resent_traffic = (data_bytes * kept, wire_bytes * kept);
+        }
+        if self.traffic_before.is_some() || self.remaining_bytes == 0 {
+            self.traffic_before = Some(now);
+        }
     }
 
     /// Bytes a second at which pages can be sent again.
