@@ -147,8 +147,9 @@ pub(super) fn remove(
 ) -> anyhow::Result<()> {
     let is_installed =
         |path: &String| manifest.paths().any(|listed| listed == Path::new(path) && listed.exists());
+    let [relay_unit, rule_unit, _drop_in] = systemd::unit_paths(layout);
     let has_service =
-        systemd::is_running(layout) && systemd::unit_paths(layout).iter().all(is_installed);
+        systemd::is_running(layout) && is_installed(&relay_unit) && is_installed(&rule_unit);
     let table = Rule::TABLE;
     if has_service {
         systemd::stop(report)?;

@@ -1,4 +1,5 @@
-//! The relay's two services: the rule, from boot, and the relay itself.
+//! The relay's two services: the rule, from boot, and the relay itself. A drop-in has
+//! `nftables.service` put the rule back.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -12,23 +13,26 @@ use crate::setup::report::{Change, Report};
 
 const RELAY: &str = "pageferry-relay.service";
 const RULE: &str = "pageferry-relay-rule.service";
+const DROP_IN: &str = "nftables.service.d/pageferry-relay.conf";
 
 pub(super) fn is_running(layout: &Layout) -> bool {
     Path::new(&layout.system("/run/systemd/system")).is_dir()
 }
 
-pub(super) fn unit_paths(layout: &Layout) -> [String; 2] {
-    [RELAY, RULE].map(|name| layout.system(&format!("/etc/systemd/system/{name}")))
+pub(super) fn unit_paths(layout: &Layout) -> [String; 3] {
+    [RELAY, RULE, DROP_IN].map(|name| layout.system(&format!("/etc/systemd/system/{name}")))
 }
 
-pub(super) fn units(layout: &Layout, stall_timeout: Duration) -> [Wanted; 2] {
+pub(super) fn units(layout: &Layout, stall_timeout: Duration) -> [Wanted; 3] {
     let seconds = stall_timeout.as_millis().div_ceil(1000).to_string();
     let relay = include_str!("pageferry-relay.service").replace("@STALL_SECONDS@", &seconds);
     let rule = include_str!("pageferry-relay-rule.service");
-    let [relay_path, rule_path] = unit_paths(layout);
+    let drop_in = include_str!("nftables-drop-in.conf");
+    let [relay_path, rule_path, drop_in_path] = unit_paths(layout);
     [
         Wanted::new(relay_path, relay, 0o644, "runs the relay"),
         Wanted::new(rule_path, rule, 0o644, "loads the rule at boot"),
+        Wanted::new(drop_in_path, drop_in, 0o644, "loads the rule again after a flush"),
     ]
 }
 

@@ -10,6 +10,7 @@ use crate::support::*;
 
 const CONFIG: &str = "etc/pageferry/relay.conf";
 const RULE: &str = "etc/pageferry/relay.nft";
+const DROP_IN: &str = "etc/systemd/system/nftables.service.d/pageferry-relay.conf";
 
 /// Its systemctl agrees to everything, and adds what is not a question to `calls`.
 fn host_with_systemd(calls: &tempfile::NamedTempFile) -> Host {
@@ -39,7 +40,7 @@ fn it_is_shown_then_started_once_then_undone_exactly() {
     assert_says(host.setup(&["--key=key", "--peers=none"]), "only receives");
     assert_says(take_calls(), "restart pageferry-relay-rule.service pageferry-relay.service");
     assert!(
-        !host.read(RULE).contains("redirect") && !host.read("libvirt/defined/1").contains("wrap")
+        !host.read(RULE).contains("goto carry") && !host.read("libvirt/defined/1").contains("wrap")
     );
     assert_eq!(host.path("etc/pageferry/relay.key").metadata().unwrap().mode() & 0o777, 0o600);
     assert_says(host.setup(&[]), "Nothing to change");
@@ -53,6 +54,9 @@ fn it_is_shown_then_started_once_then_undone_exactly() {
     assert_says(host.read(RULE), "tcp dport 49152-49215");
     assert_says(host.read("etc/systemd/system/pageferry-relay.service"), "WatchdogSec=30\n");
     assert_says(host.read(CONFIG), "relay.key");
+    for step in ["ExecStartPost", "ExecReload", "ExecStopPost"] {
+        assert_says(host.read(DROP_IN), &format!("\n{step}=nft --file /{RULE}\n"));
+    }
 
     host.setup(&["--undo"]);
     assert_says(take_calls(), "disable --now");
@@ -68,11 +72,12 @@ fn systemd_finds_no_fault_with_the_units() {
     let calls = tempfile::NamedTempFile::new().unwrap();
     let host = host_with_systemd(&calls);
     host.setup(KEY);
-    let units = ["pageferry-relay.service", "pageferry-relay-rule.service"];
+    let units = ["pageferry-relay.service", "pageferry-relay-rule.service", "nftables.service"];
     let units = units.map(|name| format!("etc/systemd/system/{name}"));
     // The program is below the root, where systemd does not look.
     let relay = host.read(&units[0]).replace("/usr/local/libexec/pageferry/pageferry", "/bin/sh");
     fs::write(host.path(&units[0]), relay).unwrap();
+    fs::write(host.path(&units[2]), "[Service]\nType=oneshot\nExecStart=/bin/sh\n").unwrap();
     let mut verify = Command::new("systemd-analyze");
     let output = verify.arg("verify").args(units.map(|unit| host.path(&unit))).output().unwrap();
     let complaints = String::from_utf8_lossy(&output.stderr);
