@@ -68,21 +68,15 @@ fn removal() -> String {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let redirect = self.lines(&format!("redirect to :{INTAKE_PORT}"));
-        let reject = self.lines("reject with tcp reset");
         write!(
             f,
-            "{}table {} {{\n\
-             \tchain to_relay {{\n\
-             \t\ttype nat hook output priority -199\n{redirect}\
-             \t}}\n\
-             \t# A connection that NAT does not see, as under `notrack`, must not leave in clear.\n\
-             \tchain not_past_relay {{\n\
-             \t\ttype filter hook output priority -99\n{reject}\
-             \t}}\n\
-             }}\n",
-            removal(),
-            Self::TABLE
+            include_str!("rule.nft.in"),
+            removal = removal(),
+            table = Self::TABLE,
+            ports = self.ports,
+            intake_port = INTAKE_PORT,
+            carry_openings = self.lines("goto carry"),
+            reject_openings = self.lines("reject with tcp reset"),
         )
     }
 }

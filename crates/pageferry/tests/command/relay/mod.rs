@@ -30,8 +30,8 @@ fn tcp(host: &str, capabilities: &[&'static str]) -> Transfer {
 }
 
 /// Starts a migration that stays in its first pass until it is [hurried](hurry).
-fn start_slowly(capabilities: &[&'static str], from: &mut Qemu, to: &mut Qemu) {
-    let mut transfer = tcp(DESTINATION, capabilities);
+fn start_slowly(host: &str, capabilities: &[&'static str], from: &mut Qemu, to: &mut Qemu) {
+    let mut transfer = tcp(host, capabilities);
     transfer.parameters = json!({"max-bandwidth": MIB, "max-postcopy-bandwidth": MIB});
     transfer.listen(to).unwrap();
     transfer.start(from).unwrap();
@@ -41,6 +41,14 @@ fn start_slowly(capabilities: &[&'static str], from: &mut Qemu, to: &mut Qemu) {
 fn hurry(from: &mut Qemu) {
     let parameters = json!({"max-bandwidth": 1_u64 << 40, "max-postcopy-bandwidth": 1_u64 << 40});
     from.monitor.call("migrate-set-parameters", parameters).unwrap();
+}
+
+/// NAT then sees no packet of the source's. A counter takes those that leave for the migration port.
+fn stop_tracking(hosts: &Hosts) {
+    let untrack = "chain untrack { type filter hook output priority raw; notrack; }";
+    let count =
+        "chain leaving { type filter hook postrouting priority 0; tcp dport 49152 counter; }";
+    hosts.source.shell(&format!("nft 'table inet t {{ {untrack}; {count}; }}'"));
 }
 
 fn assert_completes(from: &mut Qemu, to: &mut Qemu) {
@@ -99,8 +107,7 @@ fn without_a_working_relay_at_each_end_nothing_leaves() {
         let _far =
             (case == "wrong key").then(|| hosts.relay(&hosts.destination, &["--key", &other_key]));
         if case == "untracked" {
-            let chain = "chain c { type filter hook output priority raw; notrack; }";
-            hosts.source.shell(&format!("nft 'table inet t {{ {chain}; }}'"));
+            stop_tracking(&hosts);
         }
         let capture = hosts.capture();
         let outcome =
@@ -117,13 +124,27 @@ fn without_a_working_relay_at_each_end_nothing_leaves() {
 }
 
 #[test]
+fn a_stream_that_nat_forgets_does_not_go_on_in_clear() {
+    for_all([DESTINATION, DESTINATION_V6], |host| {
+        let Some(hosts) = Hosts::new() else { return };
+        let (mut from, mut to) = guests(&hosts, &[]);
+        let _relays = hosts.relays(&[]);
+        start_slowly(host, &[], &mut from, &mut to);
+        stop_tracking(&hosts);
+        wait_for_status(&mut from, "failed");
+        assert_says(hosts.source.shell("nft list chain inet t leaving"), "packets 0 ");
+        assert_runs(&mut from);
+    });
+}
+
+#[test]
 fn a_guest_stays_when_either_relay_is_killed_or_frozen() {
     let cases = [0, 1].map(|victim| [(victim, Signal::KILL), (victim, Signal::STOP)]);
     for_all(cases.concat(), |(victim, signal)| {
         let Some(hosts) = Hosts::new() else { return };
         let (mut from, mut to) = guests(&hosts, &[]);
         let (mut relays, capture) = (hosts.relays(&["--stall-timeout=3s"]), hosts.capture());
-        start_slowly(&["return-path"], &mut from, &mut to);
+        start_slowly(DESTINATION, &["return-path"], &mut from, &mut to);
         relays[victim].signal(signal);
         relays[1 - victim].wait_for_line("failed");
         assert_runs(&mut from);
@@ -144,9 +165,11 @@ fn postcopy_pauses_when_a_relay_is_lost_and_recovers_through_the_next() {
     };
     let (mut from, mut to) = guests(&hosts, &[]);
     let ([near, _far], capture) = (hosts.relays(&[]), hosts.capture());
-    start_slowly(&["postcopy-ram"], &mut from, &mut to);
+    start_slowly(DESTINATION, &["postcopy-ram"], &mut from, &mut to);
     from.monitor.run("migrate-start-postcopy").unwrap();
     wait_until("the destination has the guest", || to.run_state().unwrap() == "paused");
+    // QEMU 11 is first in `postcopy-device`, where a lost link only fails the migration.
+    wait_for_status(&mut from, "postcopy-active");
     drop(near);
     wait_for_status(&mut from, "postcopy-paused");
     wait_for_status(&mut to, "postcopy-paused");
@@ -165,7 +188,7 @@ fn sigterm_lets_a_migration_finish_and_leaves_the_rule() {
     let Some(hosts) = Hosts::new() else { return };
     let (mut from, mut to) = guests(&hosts, &[]);
     let mut relays = hosts.relays(&[]);
-    start_slowly(&[], &mut from, &mut to);
+    start_slowly(DESTINATION, &[], &mut from, &mut to);
     for relay in &mut relays {
         relay.signal(Signal::TERM);
         relay.wait_for_line("stopping once");
