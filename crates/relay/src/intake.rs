@@ -13,7 +13,10 @@ use crate::StartError;
 pub const INTAKE_PORT: u16 = 297;
 const BACKLOG: i32 = 1024;
 /// The program's send buffer grows with this, and what both hold at switchover is downtime.
-const RECEIVE_BUFFER_LEN: usize = 128 << 10;
+const RECEIVE_BUFFER_LEN: usize = 64 << 10;
+/// Linux also sizes that send buffer by the segment, and loopback's 64 KiB make it up to 4 MiB.
+/// It counts each segment with its headers as the next power of two, so this is just below one.
+const SEGMENT_LEN: u32 = 15_000;
 
 /// A socket on loopback whose connections the relay carries.
 pub struct Intake {
@@ -45,6 +48,7 @@ impl Intake {
             let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
             socket.set_reuse_address(true)?;
             socket.set_recv_buffer_size(RECEIVE_BUFFER_LEN)?;
+            socket.set_tcp_mss(SEGMENT_LEN)?;
             socket.bind(&addr.into())?;
             socket.listen(BACKLOG)?;
             Ok(Self { socket, destination })
