@@ -2,11 +2,12 @@
 
 use std::io;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use pageferry_units::input::UsageError;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::exit::{Exit, UsageError};
+use crate::exit::Exit;
 
 const LOG_VARIABLE: &str = "PAGEFERRY_LOG";
 
@@ -25,7 +26,7 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Migrate a running guest between two local QEMUs, beside QEMU's own TCP
-    Demo(crate::demo::Args),
+    Demo(crate::bench::Demo),
     /// Run a program, such as QEMU, with an RDMA device that needs no hardware
     Run(crate::run::Args),
     /// Move a guest from one QEMU to another, and say where it runs afterwards
@@ -65,7 +66,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Exit> {
         match self {
-            Self::Demo(args) => crate::demo::run(args),
+            Self::Demo(args) => crate::bench::demo(args),
             Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
             Self::Relay(args) => {
@@ -79,8 +80,8 @@ impl Command {
             Self::Setup(target) => crate::setup::run(target),
             Self::Emulator(args) => crate::setup::emulator::run(args),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
-            Self::Completions { shell } => crate::manual::completions(shell),
-            Self::ManPages { folder } => crate::manual::man_pages(&folder),
+            Self::Completions { shell } => crate::manual::completions(Cli::command(), shell),
+            Self::ManPages { folder } => crate::manual::man_pages(Cli::command(), &folder),
         }
     }
 }

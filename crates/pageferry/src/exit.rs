@@ -2,6 +2,8 @@
 
 use std::process::ExitCode;
 
+use pageferry_units::input::UsageError;
+
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -29,8 +31,3 @@ impl From<Exit> for ExitCode {
         Self::from(exit as u8)
     }
 }
-
-/// Input that makes no sense, with what to type instead. Ends the command with [`Exit::Usage`].
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct UsageError(pub String);

@@ -1,8 +1,9 @@
 //! What to change, as a pure function of the findings.
 
+use pageferry_units::human;
+
 use super::host::{DeviceFacts, Host, Memlock};
 use super::process::{Examined, Mapping};
-use crate::output::human;
 
 const SWITCHES: &str = "/sys/kernel/mm/transparent_hugepage";
 const RAISE_MEMLOCK: &str =

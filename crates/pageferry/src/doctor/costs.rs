@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use pageferry_units::human;
 use pageferry_verbs::memory::{Memory, Pages, Process};
 use pageferry_verbs::{Device, Policy, tuned};
 use serde::Serialize;
 
 use super::host::GUEST_ACCESS;
 use super::ring::Ring;
-use crate::output::human;
 
 /// The second fits the usual memlock limit of 8 MiB.
 const SAMPLE_BYTES: [usize; 2] = [32 << 20, 4 << 20];

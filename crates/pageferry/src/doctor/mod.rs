@@ -4,14 +4,14 @@ mod advice;
 mod costs;
 mod host;
 mod process;
+mod report;
 mod ring;
-mod text;
 
 use pageferry_verbs::Device;
-use serde::Serialize;
 
 use self::host::Host;
 use self::process::Examined;
+use self::report::Report;
 use crate::exit::Exit;
 use crate::output::Format;
 
@@ -22,18 +22,10 @@ pub(crate) struct Args {
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pid: Option<u32>,
     /// Leave out smaller mappings
-    #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "pid", value_parser = crate::input::size)]
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "pid", value_parser = pageferry_units::input::size)]
     min_size: u64,
     #[command(flatten)]
     format: Format,
-}
-
-#[derive(Debug, Serialize)]
-struct Report {
-    #[serde(flatten)]
-    host: Host,
-    process: Option<Examined>,
-    advice: Vec<String>,
 }
 
 /// Prints the findings. It changes nothing, and advice does not make it fail.

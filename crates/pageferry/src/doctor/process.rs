@@ -4,13 +4,13 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use pageferry_qemu::environment::Settings;
 use pageferry_verbs::memory::{MappingUsage, PageSize, Process, transparent_page_size};
 use pageferry_verbs::{Device, DeviceAttributes, SoftConfig};
 use serde::Serialize;
 
 use super::costs::{Costs, Estimate};
 use super::host::{Memlock, strategies};
-use crate::run::Settings;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Examined {

@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::limits::DOWNTIME;
-use super::options::Options;
+use pageferry_qemu::migrate::{Options, downtime};
+use pageferry_units::input::{self, Address, QmpAddress, UsageError};
+
 use super::progress::Style;
-use crate::exit::UsageError;
-use crate::input::{self, Address, QmpAddress};
 use crate::output::Format;
 
 const DEFAULT_PORT: u16 = 4444;
@@ -81,10 +80,4 @@ fn reachable(text: &str) -> Result<Address, UsageError> {
     } else {
         Ok(address)
     }
-}
-
-/// A time that QEMU takes as its `downtime-limit`.
-pub(crate) fn downtime(text: &str) -> Result<Duration, UsageError> {
-    let span = Some(input::duration(text)?).filter(|span| DOWNTIME.contains(span));
-    span.ok_or_else(|| UsageError("QEMU accepts a downtime from 1ms to 2000s".into()))
 }

@@ -1,40 +1,20 @@
-//! `pageferry migrate`: drives two QEMUs over QMP and says where the guest is afterwards.
+//! `pageferry migrate`: its arguments, its progress and its exit status.
 
 mod args;
-mod doubt;
-mod driver;
-mod evidence;
-mod handover;
-mod limits;
-mod local;
-#[cfg(test)]
-mod model;
-mod options;
-mod path;
-mod preflight;
 mod progress;
-mod report;
-mod sample;
-mod session;
-mod settings;
-mod shape;
-mod side;
-mod workarounds;
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use pageferry_qemu::interrupt::Interrupt;
+use pageferry_qemu::migrate::{Outcome, migrate};
+use pageferry_units::input::UsageError;
 
+use crate::exit::Exit;
 pub use args::Args;
-pub(crate) use args::downtime;
-pub use shape::{RamBlock, parse_ram_blocks};
-
-use crate::exit::{Exit, UsageError};
-use crate::interrupt::Interrupt;
 use progress::Progress;
-use report::Outcome;
 
 /// Migrates the guest and prints the report.
 pub fn run(args: &Args) -> anyhow::Result<Exit> {
@@ -45,7 +25,7 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
     }
     let interrupt = Interrupt::catch()?;
     let progress = Progress::new(args.progress);
-    let (mut report, samples) = session::migrate(&args.options(), &interrupt, &progress);
+    let (mut report, samples) = migrate(&args.options(), &interrupt, &progress);
     progress.finish();
 
     // From here on the exit status says where the guest is, whatever else goes wrong.

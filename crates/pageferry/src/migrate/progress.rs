@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use pageferry_lab::plot::{self, Axis, Line, Panel};
+use pageferry_qemu::migrate::{Sample, Watcher};
+use pageferry_units::human;
 use serde_json::json;
 
-use super::sample::{Sample, Watcher};
-use crate::output::plot::{self, Axis, Line, Panel};
-use crate::output::{self, human};
+use crate::output;
 
 const MIB: f64 = (1 << 20) as f64;
 

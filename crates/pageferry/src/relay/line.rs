@@ -5,9 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use pageferry_relay::{Direction, Report};
+use pageferry_units::human::{self, as_milliseconds};
 use serde::Serialize;
-
-use crate::output::{as_milliseconds, human};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Line {

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use pageferry_relay::{DEFAULT_PORT, DeviceChoice, Peers, Ports, Rule, Settings};
+use pageferry_units::input::{self, UsageError};
 use pageferry_verbs::{Security, SoftConfig};
 
-use crate::exit::UsageError;
-use crate::input;
 use crate::security::SecurityArgs;
 
 /// Under this, a busy host would look like a frozen one.

@@ -1,8 +1,8 @@
 //! Which device the program gets.
 
+use pageferry_units::input::UsageError;
 use pageferry_verbs::Device;
 
-use crate::exit::UsageError;
 use crate::output::note;
 
 /// The value of `--device`.

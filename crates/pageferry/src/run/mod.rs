@@ -3,7 +3,6 @@
 mod device;
 mod library;
 mod program;
-mod settings;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -12,13 +11,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
+use pageferry_qemu::environment;
+use pageferry_units::input;
 use pageferry_verbs::{Policy, Security};
 
 use self::device::Choice;
 use self::library::Library;
-pub(crate) use self::settings::Settings;
 use crate::exit::Exit;
-use crate::input;
 use crate::security::SecurityArgs;
 
 /// Replaces libibverbs and librdmacm with the soft device.
@@ -46,7 +45,7 @@ pub(crate) struct Args {
     security: SecurityArgs,
 
     /// Fail a connection whose peer makes no progress for this long [default: 10s]
-    #[arg(long, value_name = "TIME", env = settings::STALL_TIMEOUT, value_parser = input::duration)]
+    #[arg(long, value_name = "TIME", env = environment::STALL_TIMEOUT, value_parser = input::duration)]
     stall_timeout: Option<Duration>,
 
     /// Extra TCP connections for bulk writes, up to 16 [default: by the number of cores]
@@ -72,7 +71,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<Exit> {
     } else {
         ("soft", &SOFT_DEVICE)
     };
-    command.env(settings::DEVICE, device);
+    command.env(environment::DEVICE, device);
     let library = library.install()?;
     command.env("LD_PRELOAD", preload_list(library.path.as_os_str()));
     Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
@@ -83,11 +82,11 @@ fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     // Only the command line decides on security, never an inherited variable.
     command.env("PAGEFERRY_INSECURE", if args.security.insecure { "1" } else { "0" });
     match args.security.load()? {
-        Security::Key(key) => command.env(settings::KEY_FILE, key.path()),
-        _ => command.env_remove(settings::KEY_FILE),
+        Security::Key(key) => command.env(environment::KEY_FILE, key.path()),
+        _ => command.env_remove(environment::KEY_FILE),
     };
     if let Some(timeout) = args.stall_timeout {
-        command.env(settings::STALL_TIMEOUT, humantime::format_duration(timeout).to_string());
+        command.env(environment::STALL_TIMEOUT, humantime::format_duration(timeout).to_string());
     }
     if let Some(lanes) = args.lanes {
         command.env("PAGEFERRY_LANES", lanes.to_string());

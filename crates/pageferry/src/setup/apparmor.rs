@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::layout::Layout;
-use super::quoted;
+use super::layout::{Layout, quoted};
 
 /// The rules that every guest's profile includes.
 const ABSTRACTION: &str = "abstractions/libvirt-qemu";

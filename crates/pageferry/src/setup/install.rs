@@ -5,15 +5,16 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::Context;
+use pageferry_qemu::virsh::{self, Guest};
+use pageferry_qemu::xml::Confinement;
+use pageferry_units::input::UsageError;
 use pageferry_verbs::Security;
 
+use super::args::Args;
 use super::files::{Manifest, Wanted};
 use super::layout::{Layout, can_wrap};
 use super::report::Report;
-use super::virsh::{self, Guest};
-use super::xml::Confinement;
-use super::{Args, config, emulator, relay, remaining};
-use crate::exit::UsageError;
+use super::{config, emulator, relay, remaining};
 
 const RULES: [(&str, &str); 3] = [
     ("apparmor-daemon", include_str!("rules/apparmor-daemon")),
@@ -56,7 +57,7 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
     }
     for guest in guests.iter().filter_map(|guest| guest.defined.as_ref()) {
         if emulators.contains(&guest.emulator) {
-            virsh::set_emulator(guest, &layout.wrapper(&guest.emulator), report)?;
+            report.set_emulator(guest, &layout.wrapper(&guest.emulator))?;
         }
     }
     report.left_to_do.extend(guests.iter().flat_map(|guest| remaining::for_guest(guest, layout)));

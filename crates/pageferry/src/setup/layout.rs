@@ -5,8 +5,6 @@ use std::path::{Component, Path};
 
 use anyhow::Context;
 
-use super::quoted;
-
 /// Paths are text here, as they go into XML, a script and JSON.
 pub(super) struct Layout {
     /// With no final slash, and so usually empty.
@@ -83,4 +81,10 @@ pub(super) fn can_wrap(emulator: &str) -> bool {
     path.is_absolute()
         && path.components().all(|part| part != Component::ParentDir)
         && fs::metadata(path).is_ok_and(|file| file.is_file())
+}
+
+/// `text` as one word for a POSIX shell.
+pub(super) fn quoted(text: &str) -> String {
+    // Only a NUL cannot be quoted, and neither paths nor XML can hold one.
+    shlex::try_quote(text).unwrap_or_default().into_owned()
 }

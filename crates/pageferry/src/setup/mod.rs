@@ -2,6 +2,7 @@
 //! emulator wrapper.
 
 mod apparmor;
+mod args;
 pub mod config;
 pub mod emulator;
 mod files;
@@ -11,69 +12,13 @@ pub mod relay;
 mod remaining;
 mod report;
 mod undo;
-mod virsh;
-pub mod xml;
-
-use std::path::PathBuf;
 
 use anyhow::ensure;
 
+pub use self::args::{Args, RelayArgs, Target};
 use self::layout::Layout;
 use self::report::Report;
 use crate::exit::Exit;
-use crate::output::Format;
-use crate::security::SecurityArgs;
-
-/// What `pageferry setup` can set up.
-#[derive(Debug, clap::Subcommand)]
-pub enum Target {
-    /// Run the relay as a service, so that every migration from or to this host goes through it
-    Relay(RelayArgs),
-    /// The same, and let libvirt's guests migrate with `virsh migrate --migrateuri rdma://HOST`
-    Libvirt(Args),
-}
-
-/// The arguments of `pageferry setup libvirt`.
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    security: SecurityArgs,
-    /// Switch only this guest to pageferry; may be repeated [default: every defined guest]
-    #[arg(long, value_name = "NAME")]
-    guest: Vec<String>,
-    /// Also wrap this QEMU, for guests that will arrive from other hosts; may be repeated
-    #[arg(long, value_name = "PATH")]
-    emulator: Vec<PathBuf>,
-    /// Give guests their own emulators back, and remove all that was installed
-    #[arg(long, conflicts_with_all = ["key", "insecure", "guest", "emulator"])]
-    undo: bool,
-    #[command(flatten)]
-    common: Common,
-}
-
-/// The arguments of `pageferry setup relay`.
-#[derive(Debug, clap::Args)]
-pub struct RelayArgs {
-    #[command(flatten)]
-    options: crate::relay::Options,
-    /// Stop the relay, and remove its rule and its files
-    #[arg(long, conflicts_with_all = ["key", "insecure", "ports", "peers", "device", "relay_port", "stall_timeout"])]
-    undo: bool,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Debug, clap::Args)]
-struct Common {
-    /// Show the changes, and make none
-    #[arg(long)]
-    dry_run: bool,
-    /// Install below this folder instead of /, for tests
-    #[arg(long, hide = true, default_value = "/")]
-    root: PathBuf,
-    #[command(flatten)]
-    format: Format,
-}
 
 /// Makes or takes back the changes, and prints them with what is left to do.
 pub fn run(target: Target) -> anyhow::Result<Exit> {
@@ -93,10 +38,4 @@ pub fn run(target: Target) -> anyhow::Result<Exit> {
         common.format.print(&report)?;
     }
     result.map(|()| Exit::Done)
-}
-
-/// `text` as one word for a POSIX shell.
-fn quoted(text: &str) -> String {
-    // Only a NUL cannot be quoted, and neither paths nor XML can hold one.
-    shlex::try_quote(text).unwrap_or_default().into_owned()
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
-use super::layout::{Layout, can_wrap};
+use pageferry_qemu::virsh::Guest;
+use pageferry_qemu::xml::{Confinement, Definition};
+
+use super::apparmor;
+use super::layout::{Layout, can_wrap, quoted};
 use super::report::Report;
-use super::virsh::Guest;
-use super::xml::{Confinement, Definition};
-use super::{apparmor, quoted};
 
 fn has_selinux_rules() -> bool {
     let modules = Command::new("semodule").arg("--list-modules").output();

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use pageferry_qemu::virsh;
+use pageferry_qemu::xml::Definition;
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -38,6 +40,17 @@ impl Report {
         }
         self.changes.push(change);
         Ok(())
+    }
+
+    /// Makes the next start of `guest` use `emulator`.
+    pub(super) fn set_emulator(
+        &mut self,
+        guest: &Definition,
+        emulator: &str,
+    ) -> anyhow::Result<()> {
+        let detail = format!("<emulator> {} becomes {emulator}", guest.emulator);
+        let change = Change { action: "redefine", subject: guest.name.clone(), detail };
+        self.change(change, || virsh::set_emulator(guest, emulator))
     }
 }
 

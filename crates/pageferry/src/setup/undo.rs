@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use pageferry_qemu::virsh;
+
 use super::files::Manifest;
-use super::layout::Layout;
+use super::layout::{Layout, quoted};
 use super::report::Report;
-use super::{quoted, relay, remaining, virsh};
+use super::{relay, remaining};
 
 pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
@@ -14,7 +16,7 @@ pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
         if let Some(defined) = &guest.defined
             && let Some(emulator) = layout.wrapped(&defined.emulator)
         {
-            virsh::set_emulator(defined, emulator, report)?;
+            report.set_emulator(defined, emulator)?;
         }
         if guest.running.is_some_and(|running| layout.wrapped(&running.emulator).is_some()) {
             report.left_to_do.push(format!(

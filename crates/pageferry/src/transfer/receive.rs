@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use pageferry_migrate::Error;
 use pageferry_migrate::file::Receiver;
+use pageferry_units::human;
+use pageferry_units::input::Address;
 use serde::Serialize;
 
-use super::{Common, fail, resolve, with_port};
+use super::common::{Common, fail, resolve, with_port};
 use crate::exit::Exit;
-use crate::input::Address;
-use crate::output::{self, human};
+use crate::output;
 
 /// The arguments of `pageferry receive`.
 #[derive(Debug, clap::Args)]
@@ -33,7 +34,7 @@ pub(crate) struct Args {
 #[derive(Serialize)]
 struct Received {
     file_bytes: u64,
-    #[serde(rename = "total_ms", serialize_with = "output::as_milliseconds")]
+    #[serde(rename = "total_ms", serialize_with = "human::as_milliseconds")]
     total: Duration,
 }
 

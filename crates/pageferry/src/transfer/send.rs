@@ -8,14 +8,15 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use pageferry_migrate::file::Sender;
 use pageferry_migrate::{Error, Failure};
+use pageferry_units::human;
+use pageferry_units::input::Address;
 use pageferry_verbs::chunked::ChunkError;
 use pageferry_verbs::{self as verbs, ConnectionError};
 use serde::Serialize;
 
-use super::{Common, fail, resolve, with_port};
+use super::common::{Common, fail, resolve, with_port};
 use crate::exit::Exit;
-use crate::input::Address;
-use crate::output::{self, human};
+use crate::output;
 
 /// The arguments of `pageferry send`.
 #[derive(Debug, clap::Args)]
@@ -34,7 +35,7 @@ struct Sent {
     file_bytes: u64,
     wire_bytes: u64,
     unchanged_bytes: u64,
-    #[serde(rename = "total_ms", serialize_with = "output::as_milliseconds")]
+    #[serde(rename = "total_ms", serialize_with = "human::as_milliseconds")]
     total: Duration,
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Output};
 
-use pageferry::lab::Content;
+use pageferry_lab::Content;
 use serde_json::Value;
 
 use crate::support::*;

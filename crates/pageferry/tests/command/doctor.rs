@@ -2,7 +2,7 @@
 
 use std::process::{Command, Output};
 
-use pageferry::lab::{Backing, Block, Machine};
+use pageferry_lab::{Backing, Block, Machine};
 use pageferry_verbs::memory::PageSize;
 use serde_json::{Value, json};
 

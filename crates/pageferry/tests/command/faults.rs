@@ -9,7 +9,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use pageferry::lab::{Machine, Qemu};
+use pageferry_lab::{Machine, Qemu};
 use rustix::process::Signal;
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pageferry::lab::{Machine, Qemu};
+use pageferry_lab::{Machine, Qemu};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;

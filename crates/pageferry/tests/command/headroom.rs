@@ -5,8 +5,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use pageferry::interrupt::Interrupt;
-use pageferry::lab::{Machine, Qemu};
+use pageferry_lab::{Machine, Qemu};
+use pageferry_qemu::interrupt::Interrupt;
 
 use crate::support::*;
 

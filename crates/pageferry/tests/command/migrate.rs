@@ -1,8 +1,8 @@
 //! The limits, settings and reports of `pageferry migrate`.
 
-use pageferry::lab::guest::TICKS_PER_SECOND;
-use pageferry::lab::{Machine, Qemu};
-use pageferry::qmp::{Version, capabilities};
+use pageferry_lab::guest::TICKS_PER_SECOND;
+use pageferry_lab::{Machine, Qemu};
+use pageferry_qemu::qmp::{Version, capabilities};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use pageferry::lab::Qemu;
-use pageferry::qmp::capabilities;
+use pageferry_lab::Qemu;
+use pageferry_qemu::qmp::capabilities;
 use rustix::process::Signal;
 
 use crate::support::*;

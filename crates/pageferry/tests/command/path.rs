@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use pageferry::lab::{Backing, Block, Machine, Mix, Qemu, Shape};
+use pageferry_lab::{Backing, Block, Machine, Mix, Qemu, Shape};
 
 use crate::support::*;
 

@@ -3,8 +3,8 @@
 use std::net::TcpListener;
 use std::path::Path;
 
-use pageferry::lab::{Backing, Block, Machine, Qemu};
-use pageferry::qmp::capabilities;
+use pageferry_lab::{Backing, Block, Machine, Qemu};
+use pageferry_qemu::qmp::capabilities;
 use serde_json::json;
 
 use crate::support::*;

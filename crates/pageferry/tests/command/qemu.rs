@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::net::Ipv6Addr;
 
-use pageferry::lab::{Backing, Block, Machine, Mix, Qemu, Transfer, free_port};
+use pageferry_lab::{Backing, Block, Machine, Mix, Qemu, Transfer, free_port};
 use rustix::process::Signal;
 use serde_json::json;
 

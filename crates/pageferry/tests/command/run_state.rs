@@ -1,7 +1,7 @@
 //! The guest ends in the run state that its operator, or it itself, gave it, and its QEMU can do all that it could.
 
-use pageferry::lab::{Machine, Qemu};
-use pageferry::qmp::Version;
+use pageferry_lab::{Machine, Qemu};
+use pageferry_qemu::qmp::Version;
 use rustix::process::Signal;
 use tempfile::TempDir;
 

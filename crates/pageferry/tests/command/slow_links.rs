@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use pageferry::lab::{Backing, Block, Machine, Mix, Qemu, Transfer};
+use pageferry_lab::{Backing, Block, Machine, Mix, Qemu, Transfer};
 use serde_json::json;
 
 use crate::support::*;

@@ -10,10 +10,10 @@ use anyhow::Context;
 use pageferry_relay::{Peers, Ports, Rule};
 
 pub use self::settings::{host_options, libvirt_ports};
+use super::config;
 use super::files::{Manifest, Wanted};
-use super::layout::Layout;
+use super::layout::{Layout, quoted};
 use super::report::{Change, Report};
-use super::{config, quoted};
 use crate::relay::Options;
 use crate::security::SecurityArgs;
 

@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use pageferry::interrupt::Interrupt;
-use pageferry::lab::{Backing, Block, Machine, Qemu, Transfer, free_port};
+use pageferry_lab::{Backing, Block, Machine, Qemu, Transfer, free_port};
+use pageferry_qemu::interrupt::Interrupt;
 use serde_json::Value;
 use tempfile::TempDir;
 

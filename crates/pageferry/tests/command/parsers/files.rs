@@ -2,7 +2,7 @@
 
 use pageferry::setup::config;
 use pageferry::setup::relay::libvirt_ports;
-use pageferry::setup::xml::{Confinement, Definition};
+use pageferry_qemu::xml::{Confinement, Definition};
 use pageferry_verbs::Keyring;
 use pageferry_verbs::memory::{Memlock, parse_smaps};
 

@@ -3,11 +3,11 @@
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
-use pageferry::input::{self, Address, QmpAddress};
-use pageferry::lab::Mix;
-use pageferry::migrate::parse_ram_blocks;
-use pageferry::qmp::Message;
+use pageferry_lab::Mix;
+use pageferry_qemu::migrate::parse_ram_blocks;
+use pageferry_qemu::qmp::Message;
 use pageferry_relay::{Peers, Ports};
+use pageferry_units::input::{self, Address, QmpAddress};
 use pageferry_verbs::Policy;
 use pageferry_verbs::memory::Pages;
 

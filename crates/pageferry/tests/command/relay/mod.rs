@@ -4,8 +4,8 @@ mod hosts;
 
 use std::ffi::OsString;
 
-use pageferry::interrupt::Interrupt;
-use pageferry::lab::{Qemu, Transfer};
+use pageferry_lab::{Qemu, Transfer};
+use pageferry_qemu::interrupt::Interrupt;
 use rustix::process::Signal;
 use serde_json::json;
 

@@ -7,9 +7,9 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::process::Command;
 
-use pageferry::lab::Machine;
 use pageferry::setup::config;
-use pageferry::setup::xml::{Confinement, Definition};
+use pageferry_lab::Machine;
+use pageferry_qemu::xml::{Confinement, Definition};
 use proptest::prelude::*;
 
 use self::host::{Host, QEMU};

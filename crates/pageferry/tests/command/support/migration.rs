@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{Child, Command};
 
-use pageferry::lab::Qemu;
+use pageferry_lab::Qemu;
 use serde_json::Value;
 
 use super::{PAGEFERRY, free_address, wait_until};

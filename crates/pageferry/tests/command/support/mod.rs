@@ -9,9 +9,10 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use pageferry::interrupt::Interrupt;
-use pageferry::lab::{self, Backing, Block, Machine, Mix, Qemu, Transfer};
-use pageferry::qmp::Monitor;
+use pageferry_lab as lab;
+use pageferry_lab::{Backing, Block, Machine, Mix, Qemu, Transfer};
+use pageferry_qemu::interrupt::Interrupt;
+use pageferry_qemu::qmp::Monitor;
 use rustix::process::{Pid, Signal};
 
 pub(crate) use migration::Migration;

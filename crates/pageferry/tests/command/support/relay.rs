@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::thread;
 
-use pageferry::lab::{Link, Qemu, Shape};
+use pageferry_lab::{Link, Qemu, Shape};
 use serde_json::{Value, json};
 
 /// A link, and a free port behind it.

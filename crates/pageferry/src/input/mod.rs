@@ -1,7 +1,0 @@
-//! Values as people type them. Each parser is a pure function of text, fit for clap's `value_parser`.
-
-mod address;
-mod quantity;
-
-pub use address::{Address, QmpAddress};
-pub use quantity::{duration, rate, size};

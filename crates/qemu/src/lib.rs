@@ -1,0 +1,10 @@
+//! The control of QEMU and libvirt: QMP, the checks and the handover of a migration, and `virsh`. It prints nothing.
+
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+pub mod environment;
+pub mod interrupt;
+pub mod migrate;
+pub mod qmp;
+pub mod virsh;
+pub mod xml;

@@ -1,0 +1,175 @@
+//! Hosts, ports and QMP sockets.
+
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::{fmt, io};
+
+use super::error::UsageError;
+
+/// A host with an optional port: `host`, `host:4444`, `::1`, `[::1]:4444`, `rdma://host`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// A name or an IP address, without brackets.
+    pub host: String,
+    /// The port, if one was typed.
+    pub port: Option<u16>,
+}
+
+impl Address {
+    /// This address, with `port` unless it has its own.
+    pub fn or_port(&self, port: u16) -> Self {
+        Self { host: self.host.clone(), port: self.port.or(Some(port)) }
+    }
+
+    /// Looks the host up. A missing port becomes 0.
+    pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        Ok((self.host.as_str(), self.port.unwrap_or(0)).to_socket_addrs()?.collect())
+    }
+}
+
+impl FromStr for Address {
+    type Err = UsageError;
+
+    fn from_str(text: &str) -> Result<Self, UsageError> {
+        let refuse = |why| {
+            UsageError(format!("{text:?} {why}; write it like host, host:4444 or [::1]:4444"))
+        };
+        let bare = without_scheme(text.trim()).trim_end_matches('/');
+        let (host, port) = match bare.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            Some((host, "")) => (host, None),
+            Some((host, rest)) => (host, Some(rest.strip_prefix(':').unwrap_or("missing colon"))),
+            None if is_ipv6(bare) => (bare, None),
+            None => bare.rsplit_once(':').map_or((bare, None), |(host, port)| (host, Some(port))),
+        };
+        // A lone number is a port, which the resolver would take for an IPv4 address.
+        let is_name =
+            host.chars().all(is_name_character) && !host.chars().all(|c| c.is_ascii_digit());
+        if !is_name && !is_ipv6(host) {
+            return Err(refuse("names no host"));
+        }
+        let port = port
+            .map(str::parse)
+            .transpose()
+            .map_err(|_| refuse("has no port between 0 and 65535"))?;
+        Ok(Self { host: host.to_owned(), port })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.host.contains(':') {
+            write!(out, "[{}]", self.host)
+        } else {
+            out.write_str(&self.host)
+        }?;
+        self.port.map_or(Ok(()), |port| write!(out, ":{port}"))
+    }
+}
+
+fn without_scheme(text: &str) -> &str {
+    let Some((scheme, rest)) = text.split_once(':') else { return text };
+    let known = ["rdma", "tcp"].iter().any(|name| scheme.eq_ignore_ascii_case(name));
+    // `rdma:4444` is a host called rdma.
+    if known && rest.parse::<u16>().is_err() { rest.trim_start_matches("//") } else { text }
+}
+
+fn is_name_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "-._".contains(character)
+}
+
+fn is_ipv6(text: &str) -> bool {
+    let (address, zone) = text.split_once('%').unwrap_or((text, ""));
+    address.parse::<Ipv6Addr>().is_ok() && zone.chars().all(is_name_character)
+}
+
+/// Where a QEMU's monitor listens: `/path`, `unix:/path`, `host:port` or `tcp:host:port`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum QmpAddress {
+    /// A Unix socket.
+    Unix(PathBuf),
+    /// A TCP port.
+    Tcp(Address),
+}
+
+impl FromStr for QmpAddress {
+    type Err = UsageError;
+
+    fn from_str(text: &str) -> Result<Self, UsageError> {
+        let refuse =
+            || UsageError(format!("{text:?} is not a QMP socket; give its path, or HOST:PORT"));
+        // What follows a comma in QEMU's own `-qmp` argument is for the listening side.
+        let pasted = text.trim().split(",server").next().unwrap_or_default();
+        let path = pasted.strip_prefix("unix://").or(pasted.strip_prefix("unix:"));
+        match (path, pasted.parse::<Address>()) {
+            (Some(""), _) => Err(refuse()),
+            (Some(path), _) => Ok(Self::Unix(path.into())),
+            (None, Ok(address)) if address.port.is_some() => Ok(Self::Tcp(address)),
+            _ if pasted.is_empty() || pasted.contains(':') && !pasted.contains('/') => {
+                Err(refuse())
+            }
+            _ => Ok(Self::Unix(pasted.into())),
+        }
+    }
+}
+
+impl fmt::Display for QmpAddress {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => path.display().fmt(out),
+            Self::Tcp(address) => address.fmt(out),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_people_type_them() {
+        for (typed, clean) in [
+            ("host", "host"),
+            (" host.example:4444\r\n", "host.example:4444"),
+            ("rdma://host", "host"),
+            ("rdma://host:1/", "host:1"),
+            ("rdma:10.0.0.2:4444", "10.0.0.2:4444"),
+            ("rdma:4444", "rdma:4444"),
+            ("::1", "[::1]"),
+            ("[::1]:4444", "[::1]:4444"),
+            ("rdma://[fe80::1%eth0]", "[fe80::1%eth0]"),
+        ] {
+            assert_eq!(typed.parse::<Address>().unwrap().to_string(), clean);
+        }
+    }
+
+    #[test]
+    fn an_address_cannot_smuggle_options_into_a_uri() {
+        for text in [
+            "",
+            ":4444",
+            "4444",
+            "host:",
+            "host:70000",
+            "host,to=5",
+            "a b",
+            "[::1]4444",
+            "[::1",
+            "ssh://host",
+        ] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_monitor_is_a_path_or_a_port() {
+        let unix = |path: &str| Ok(QmpAddress::Unix(path.into()));
+        assert_eq!("/run/a:1.qmp".parse(), unix("/run/a:1.qmp"));
+        assert_eq!("vm.qmp".parse(), unix("vm.qmp"));
+        assert_eq!("unix:/run/vm,server=on,wait=off".parse(), unix("/run/vm"));
+        assert_eq!("tcp:[::1]:4445".parse(), Ok(QmpAddress::Tcp("[::1]:4445".parse().unwrap())));
+        for text in ["", "unix:", "host:99999", "tcp:host"] {
+            assert!(text.parse::<QmpAddress>().is_err(), "{text}");
+        }
+    }
+}
