@@ -167,7 +167,7 @@ fn the_guest_moves_when_the_source_is_lost_only_if_all_of_it_has_arrived() {
 }
 
 #[test]
-fn the_handover_can_be_finished_after_the_command_itself_is_lost() {
+fn a_command_that_is_lost_leaves_the_guest_running_or_a_handover_that_can_be_finished() {
     for_all(cases(), |(stage, fault)| {
         let scene = Scene::new();
         let (mut source, mut destination, migration) =
@@ -177,6 +177,23 @@ fn the_handover_can_be_finished_after_the_command_itself_is_lost() {
                 .end()
                 .expect("moved");
             return assert_moved(&mut source, &mut destination);
+        }
+        if fault == Fault::Kill && matches!(stage, Stage::Copying | Stage::Switchover) {
+            let mut status = Value::Null;
+            wait_until("the copy ends", || {
+                status = source.monitor.run("query-migrate").unwrap()["status"].take();
+                ["completed", "cancelled", "failed"].iter().any(|end| status == *end)
+            });
+            if stage == Stage::Copying || status != "completed" {
+                wait_until("the settings are back", || {
+                    settings(&mut source)[1]["max-bandwidth"] == 128 * MIB
+                });
+                if stage == Stage::Switchover && source.run_state().unwrap() == "postmigrate" {
+                    let again = Migration::start(&source, &destination, &[]).end();
+                    return assert_says(&again.expect("stayed")["reason"], "resume it with `cont`");
+                }
+                return assert_stayed(&mut source, &mut destination);
+            }
         }
         lift_the_limit(&mut source);
         wait_for_both(&mut source, &mut destination);

@@ -23,11 +23,6 @@ fn behind_a_bucket(
     Some((source, destination))
 }
 
-fn bytes_on_the_link(qemu: &Qemu) -> u64 {
-    let table = std::fs::read_to_string(format!("/proc/{}/net/dev", qemu.pid())).unwrap();
-    table.split("lo:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-}
-
 /// The line that the migration has left in the log of `qemu`.
 fn summary(qemu: &Qemu) -> String {
     let find = || qemu.log().lines().find(|line| line.contains("the limit was")).map(str::to_owned);

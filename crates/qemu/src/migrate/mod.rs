@@ -18,6 +18,7 @@ mod session;
 mod settings;
 mod shape;
 mod side;
+mod watchdog;
 mod workarounds;
 
 pub use limits::downtime;

@@ -16,6 +16,7 @@ use super::report::{Outcome, Report, SideReport, Wire};
 use super::sample::{Sample, Watcher};
 use super::settings::{self, Settings};
 use super::side::{Role, Side};
+use super::watchdog::Watchdog;
 use super::{doubt, path, preflight, workarounds};
 use crate::interrupt::Interrupt;
 use crate::qmp::{self, Version};
@@ -159,9 +160,13 @@ impl Session<'_> {
         };
 
         let (uri, sent_before) = (format!("rdma:{address}"), self.source.device_status());
+        let undo = self.undo[Role::Source as usize].clone().unwrap_or_default();
+        let watchdog = Watchdog::start(&self.source.monitor, &undo)
+            .inspect_err(|error| tracing::warn!("pageferry: cannot start a watchdog: {error}"));
         self.record =
             Driver::new(&mut self.source, &mut self.destination, limits, interrupt, watcher)
                 .migrate(&uri);
+        drop(watchdog);
         self.report.connect_pause_ms = Some(milliseconds(self.record.connect_pause));
         let Some(ending) = self.record.ending else {
             if let (None, Some(error)) = (self.destination.look().cloned(), &self.destination.lost)

@@ -50,10 +50,17 @@ impl Settings {
     }
 
     /// Capabilities go first. QEMU refuses them during a migration, so nobody else's gets our parameters.
-    pub(super) fn apply(&self, monitor: &mut Monitor) -> Result<(), qmp::Error> {
+    pub(super) fn commands(&self) -> [(&'static str, Value); 2] {
         let states = self.capabilities.iter().map(|(name, &state)| (name.as_str(), state));
-        monitor.call("migrate-set-capabilities", qmp::capabilities(states))?;
-        monitor.call("migrate-set-parameters", self.parameters.clone().into()).map(drop)
+        [
+            ("migrate-set-capabilities", qmp::capabilities(states)),
+            ("migrate-set-parameters", self.parameters.clone().into()),
+        ]
+    }
+
+    pub(super) fn apply(&self, monitor: &mut Monitor) -> Result<(), qmp::Error> {
+        let mut commands = self.commands().into_iter();
+        commands.try_for_each(|(name, arguments)| monitor.call(name, arguments).map(drop))
     }
 
     /// Without the capabilities that QEMU 10.1 and later refuse for as long as their last migration used `rdma:`.

@@ -125,6 +125,11 @@ impl Monitor {
         sockopt::socket_peercred(&self.socket).ok().map(|credentials| credentials.pid)
     }
 
+    /// This same connection, for another process to write to.
+    pub(crate) fn share(&self) -> io::Result<OwnedFd> {
+        self.socket.try_clone()
+    }
+
     /// Runs a command that takes no arguments.
     pub fn run(&mut self, command: &str) -> Result<Value, Error> {
         self.call(command, json!({}))

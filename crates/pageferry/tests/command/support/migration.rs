@@ -67,6 +67,9 @@ fn read(output: &File) -> String {
 
 impl Drop for Migration {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("pageferry migrate said: {}", self.outputs.each_ref().map(read).concat());
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

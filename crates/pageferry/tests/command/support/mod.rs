@@ -73,6 +73,12 @@ pub(crate) fn beside(qemu: &Qemu) -> Vec<OsString> {
     line.split(' ').map(Into::into).collect()
 }
 
+/// What has crossed the loopback interface in the network of `qemu`.
+pub(crate) fn bytes_on_the_link(qemu: &Qemu) -> u64 {
+    let table = std::fs::read_to_string(format!("/proc/{}/net/dev", qemu.pid())).unwrap();
+    table.split("lo:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
 /// The words that put a QEMU on the soft device.
 pub(crate) fn soft(options: &[&str]) -> Vec<OsString> {
     [&[PAGEFERRY, "run", "--device=soft"], options, &["--"]]
