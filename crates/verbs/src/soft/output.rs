@@ -11,9 +11,6 @@ use super::fault::{Fault, Outcome};
 use super::keys::{Lease, Slice, cut};
 use super::outbox::{Payload, SHORT_JOB_BYTES};
 
-/// Less than this is cheaper to copy than to list for the kernel.
-const MIN_LISTED_BYTES: usize = 512;
-
 enum Part {
     Own(Range<usize>),
     Copied(Range<usize>),
@@ -74,7 +71,6 @@ impl Output {
         copies: &[u8],
         copy: bool,
     ) -> Outcome {
-        let copy = copy || range.len() < MIN_LISTED_BYTES;
         match payload {
             Payload::Copied(whole) => {
                 let range = whole.start + range.start..whole.start + range.end;

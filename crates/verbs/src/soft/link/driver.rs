@@ -14,7 +14,6 @@ use pageferry_iwarp::Control;
 
 use super::assist::Supervisor;
 use super::exit;
-use super::reader::BATCHES_IN_TURN;
 use super::streams::Link;
 use crate::ConnectionError;
 use crate::soft::core::{Core, FIRST_STREAM, Observation, Step, Watchdog};
@@ -68,8 +67,7 @@ impl Driver {
             keeper.attend(link, read);
         }
         dispatcher.note_awake(self.index);
-        let mut steps = (0..BATCHES_IN_TURN).map(|_| link.write(self.index));
-        let written = steps.find(|&flow| flow != Flow::Again).unwrap_or(Flow::Again);
+        let written = link.write(self.index);
         if dispatcher.needs_kick() {
             link.kick();
         }

@@ -13,9 +13,8 @@ use crate::soft::counters::Counter;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::stream::{Flow, Stream};
 
-/// Frames, or batches, that one stream handles before the others of its thread get a turn.
+/// Frames that the first stream handles before the others of its thread get a turn. A lane handles one batch.
 const FRAMES_IN_TURN: usize = 256;
-pub(super) const BATCHES_IN_TURN: usize = 4;
 
 pub(super) enum Decoder {
     Frames(FrameReader),
@@ -51,7 +50,7 @@ impl Reader {
             (&link.dispatcher.counters, (self.index != FIRST_STREAM).then(Instant::now));
         self.input.begin_turn(!link.dispatcher.task(self.index).saw_hangup());
         let mut flow = Flow::Again;
-        for _ in 0..if lane_began.is_some() { BATCHES_IN_TURN } else { FRAMES_IN_TURN } {
+        for _ in 0..if lane_began.is_some() { 1 } else { FRAMES_IN_TURN } {
             flow = match closing.load(Acquire) {
                 true => discard(link, stream)?,
                 false => self.step(link, stream, await_writers)?,

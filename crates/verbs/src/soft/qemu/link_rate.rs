@@ -6,8 +6,8 @@ use crate::Traffic;
 
 /// Each estimate is the average over up to this long.
 const SPAN: Duration = Duration::from_millis(200);
-/// And over no less than this, as a token bucket lets the first megabytes pass at any speed.
-const SHORTEST_SPAN: Duration = Duration::from_millis(50);
+/// What a token bucket may let pass at any speed.
+const BURST_BYTES: u64 = 2 << 20;
 /// Bytes a second that a link is taken to carry for as long as it has kept up with everything.
 const UNTRIED_RATE: f64 = 125e6;
 /// And the least that one is taken to carry before it has been watched for a whole span.
@@ -32,12 +32,11 @@ pub(in crate::soft) struct LinkReading {
 
 pub(super) struct LinkRate {
     pub latest: LinkReading,
-    /// From the spans that have ended.
-    settled: f64,
-    /// From the one that has not.
-    running: f64,
-    /// Whether it has been full at two readings in a row.
+    /// The last full span's, or any higher one since.
+    rate: f64,
+    /// Whether it has been full at two readings in a row; and for a whole span.
     has_fallen_behind: bool,
+    was_ever_full: bool,
     span_start: (Instant, u64),
     readings: u32,
     full_readings: u32,
@@ -48,9 +47,9 @@ impl LinkRate {
         let (latest, span_start) = (LinkReading::default(), (now, 0));
         Self {
             latest,
-            settled: LEAST_RATE,
+            rate: LEAST_RATE,
             has_fallen_behind: false,
-            running: 0.0,
+            was_ever_full: false,
             span_start,
             readings: 0,
             full_readings: 0,
@@ -60,22 +59,31 @@ impl LinkRate {
     pub(super) fn update(&mut self, now: Instant, reading: LinkReading) {
         let (since, acked_before) = self.span_start;
         let carried = reading.acked_bytes.saturating_sub(acked_before);
-        self.running = carried as f64 / (now - since).max(SHORTEST_SPAN).as_secs_f64();
         self.has_fallen_behind |= self.latest.is_full && reading.is_full;
         self.latest = reading;
         self.readings += 1;
         self.full_readings += u32::from(reading.is_full);
+        let seconds = (now - since).as_secs_f64();
+        let beyond_burst = carried.saturating_sub(BURST_BYTES) as f64 / seconds.max(0.001);
+        self.rate =
+            self.rate.max(beyond_burst).max(carried as f64 / seconds.max(SPAN.as_secs_f64()));
         if now - since >= SPAN {
             // A link that was not full may be faster than it seemed, but not slower.
-            let was_full = self.full_readings > self.readings * 3 / 4 && carried > 0;
-            self.settled = if was_full { self.running } else { self.settled.max(self.running) };
+            if self.full_readings > self.readings * 3 / 4 && carried > 0 {
+                (self.rate, self.was_ever_full) = (carried as f64 / seconds, true);
+            }
             (self.span_start, self.readings, self.full_readings) =
                 ((now, reading.acked_bytes), 0, 0);
         }
     }
 
     pub(super) fn measured_rate(&self) -> f64 {
-        self.settled.max(self.running)
+        self.rate
+    }
+
+    /// Whether it is fast and has never been the limit, so that its rate is only that of its load.
+    pub(super) fn has_headroom(&self) -> bool {
+        self.rate > UNTRIED_RATE && !self.was_ever_full
     }
 
     pub(super) fn is_measured(&self) -> bool {

@@ -28,8 +28,10 @@ const WINDOW_AT_MOST: Duration = Duration::from_millis(103);
 const SAME_MOMENT: Duration = Duration::from_millis(1);
 /// How far the last pages may exceed the limit. The promise is 1.5; the rest is for our own errors.
 const TOLERANCE: f64 = 1.25;
-/// Seconds. No round is held back to save less than this, which QEMU's own steps may take too.
-const SHORTEST_PAUSE: f64 = 0.010;
+/// Seconds. What the sample is too coarse to show may take this long, even under a shorter limit.
+const UNSEEN_PAUSE: f64 = 0.010;
+/// And this many times as long at the rate of a link that has never been the limit.
+const HEADROOM: f64 = 4.0;
 /// Seconds. A QEMU that does not tell its limit is paced for each of these.
 const USUAL_LIMITS: [f64; 6] = [0.01, 0.03, 0.1, 0.3, 1.0, 2.0];
 /// Bytes a second of dirty memory that digests and zstd can be counted on for.
@@ -47,6 +49,13 @@ struct RoundEnd {
     /// Whether QEMU may have no rate, or one that comes to no byte. Before 11.0 it then pauses the
     /// guest at the end of the pass, without looking at what is dirty.
     is_blind: bool,
+}
+
+/// Dirty bytes by the sample's count, and two standard deviations to either side.
+struct Dirty {
+    least: f64,
+    likely: f64,
+    most: f64,
 }
 
 /// Looks at the guest's memory. Its argument says whether changes would be compressed.
@@ -84,7 +93,7 @@ impl Pace {
             resent_bytes: 0,
             gauges: None,
             round_ends: [RoundEnd { at: now, counted_bytes: 0, rate: 0.0, is_blind: true }].into(),
-            allowance: (now, 0.0),
+            allowance: (now, f64::INFINITY),
             scanned: None,
             traffic_before: None,
             resent_traffic: (1e5, 1e5),
@@ -118,7 +127,7 @@ impl Pace {
         let approach = self.remaining_bytes as f64 / (longest_limit + 0.06);
         // The wait at the end is at most this many windows, and an idle guest gets none.
         let is_idle = self.link.is_measured()
-            && self.limits().all(|limit| self.seconds_for(f64::INFINITY, 0) <= tolerated(limit));
+            && self.limits().all(|limit| self.fits(limit, f64::INFINITY, 0));
         let least_rate = self.dirty_rate() * if is_idle { 32.0 } else { 2.0 };
         let (rate, (since, allowed)) = (approach.max(least_rate), self.allowance);
         let allowed = (allowed + rate * (now - since).as_secs_f64()).min(rate * 0.01);
@@ -171,13 +180,13 @@ impl Pace {
             // An operator who gives QEMU the rate has taken the estimate over.
             if !is_drained
                 || given_rate > 0
-                || threshold / self.link.bytes_per_second() <= tolerated(limit)
+                || threshold / self.link.bytes_per_second() <= limit * TOLERANCE
             {
                 return is_drained;
             }
             self.rescan(now, WINDOW / 10, &mut scan);
-            self.dirty_bytes().0 > threshold
-                || self.seconds_for(threshold, self.remaining_bytes) <= tolerated(limit)
+            self.dirty_bytes().least > threshold
+                || self.fits(limit, threshold, self.remaining_bytes)
         })
     }
 
@@ -194,10 +203,10 @@ impl Pace {
             self.remaining_bytes,
             self.link.bytes_per_second(),
             self.dirty_rate(),
-            self.dirty_bytes(),
+            self.dirty_bytes().likely,
         );
         tracing::trace!(
-            "a round ends: {remaining} bytes remain and {dirty:.0?} are dirty; bytes a second: QEMU {rate:.0}, link {link:.0}, resending {resend:.0}"
+            "a round ends: {remaining} bytes remain and {dirty:.0} are dirty; bytes a second: QEMU {rate:.0}, link {link:.0}, resending {resend:.0}"
         );
         // If its window did not end here, it began less than a window ago.
         self.round_ends.retain(|start| now - start.at < WINDOW_AT_MOST);
@@ -235,11 +244,13 @@ impl Pace {
         self.scanned = Some((now, changes.flatten()));
     }
 
-    /// The least and the most that is likely to be dirty: two standard deviations from the count.
-    fn dirty_bytes(&self) -> (f64, f64) {
-        let Some((_, Some(changes))) = self.scanned else { return (0.0, f64::INFINITY) };
+    fn dirty_bytes(&self) -> Dirty {
+        let Some((_, Some(changes))) = self.scanned else {
+            return Dirty { least: 0.0, likely: f64::INFINITY, most: f64::INFINITY };
+        };
         let (pages, stride) = (f64::from(changes.pages), changes.stride_bytes as f64);
-        ((pages - 2.0 * pages.sqrt()) * stride, (pages + 2.0 * pages.sqrt() + 4.0) * stride)
+        let (likely, margin) = (pages * stride, 2.0 * pages.sqrt() * stride);
+        Dirty { least: likely - margin, likely, most: likely + margin + 4.0 * stride }
     }
 
     /// What a dirty byte takes on the wire. The pages that were last sent again count as much as
@@ -274,17 +285,16 @@ impl Pace {
         }
     }
 
-    /// How long a pause may take in which QEMU sends `remaining_bytes` of this pass and what is
+    /// Whether `limit` allows a pause in which QEMU sends `remaining_bytes` of this pass and what is
     /// dirty, but no more than `threshold` in all.
-    fn seconds_for(&self, threshold: f64, remaining_bytes: u64) -> f64 {
+    fn fits(&self, limit: f64, threshold: f64, remaining_bytes: u64) -> bool {
         let unsent = self.unsent_bytes.min(remaining_bytes) as f64;
-        let resent =
-            self.dirty_bytes().1.max(remaining_bytes as f64 - unsent).min(threshold - unsent);
-        unsent / self.link.bytes_per_second() + resent / self.dirty_rate()
+        let seconds = |dirty: f64| {
+            let resent = dirty.max(remaining_bytes as f64 - unsent).min(threshold - unsent);
+            unsent / self.link.bytes_per_second() + resent / self.dirty_rate()
+        };
+        let (Dirty { likely, most, .. }, tolerated) = (self.dirty_bytes(), limit * TOLERANCE);
+        let headroom = if self.link.has_headroom() { HEADROOM } else { 1.0 };
+        seconds(likely) <= tolerated && seconds(most) <= tolerated.max(UNSEEN_PAUSE) * headroom
     }
-}
-
-/// The seconds that the last pages may take under `limit`.
-fn tolerated(limit: f64) -> f64 {
-    (limit * TOLERANCE).max(SHORTEST_PAUSE)
 }

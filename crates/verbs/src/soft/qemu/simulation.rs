@@ -221,3 +221,13 @@ fn the_pace_leaves_the_link_little_idle_time() {
         assert!(f64::from(total_ms) + pause_ms < 1.25 * ideal_ms, "{total_ms} ms, not {ideal_ms}");
     }
 }
+
+#[test]
+fn an_idle_guest_of_mostly_zeros_is_not_held_back_on_a_fast_link() {
+    for (pieces, limit_ms) in [(GIB / 16, 2), (GIB / 2, 2), (4 * GIB, 30)] {
+        let (data, link_bytes_per_ms) = (0..32 * MIB, 2.5e6);
+        let case = Case { pieces, data, link_bytes_per_ms, limit_ms, ..MOSTLY_ZEROS };
+        let (total_ms, ideal_ms) = (migrate(&case).0, pieces / (16 * MIB) + 14);
+        assert!(total_ms < ideal_ms * 3 / 2, "{total_ms} ms, not {ideal_ms}");
+    }
+}

@@ -72,8 +72,6 @@ pub(super) struct Source {
     unreported: VecDeque<(Completion, Due)>,
     /// For each request in the core, about what it will take on the wire; and their sum.
     lead: (VecDeque<usize>, usize),
-    /// Once the lead is used up, QEMU waits for room for many Writes, which wakes it once.
-    is_lead_full: bool,
     is_holding: bool,
     completed_requests: u64,
     /// Guest memory that has been posted, and how much of it the destination has confirmed.
@@ -107,7 +105,6 @@ impl Source {
             lent_bytes: 0,
             unreported: VecDeque::new(),
             lead: Default::default(),
-            is_lead_full: false,
             is_holding: false,
             completed_requests: 0,
             posted_bytes: 0,
@@ -322,12 +319,9 @@ impl Source {
             ),
             Due::Now => (true, None),
             Due::Ahead { paced_bytes, is_counted } => {
-                let share = if self.is_lead_full { 0.875 } else { 1.0 };
                 let lead_bytes =
                     (self.pace.link.measured_rate() * LEAD_SECONDS).max(MIN_LEAD_BYTES);
-                self.is_lead_full = self.lead.1 as f64 > lead_bytes * share
-                    || self.lead.0.len() as f64 > MAX_LEAD_REQUESTS as f64 * share;
-                if self.is_lead_full {
+                if self.lead.1 as f64 > lead_bytes || self.lead.0.len() > MAX_LEAD_REQUESTS {
                     return None;
                 }
                 (

@@ -12,6 +12,8 @@ const FASTEST_ZSTD_RATE: f64 = 1e9;
 /// Bytes a second that any peer places. A receive window that holds a lane to less is that of a
 /// proxy or tunnel in front of a slow link.
 const SLOWEST_RECEIVER_RATE: f64 = 40e6;
+/// But only if it does so for this long: a busy host keeps a thread waiting for a few time slices.
+const LONGEST_RECEIVER_PAUSE: Duration = Duration::from_millis(100);
 /// Beyond this level, zstd takes twice the time for one or two percent.
 const HIGHEST_LEVEL: i32 = 4;
 
@@ -52,6 +54,8 @@ pub(super) struct Governor {
     /// The most bytes a second that the lane has lately carried.
     link_rate: f64,
     was_ever_full: bool,
+    /// For how long the socket has been mostly full.
+    blocked_for: Duration,
 }
 
 impl Governor {
@@ -59,7 +63,10 @@ impl Governor {
         let Period { elapsed, idle, blocked, on_link, .. } = *period;
         let per_second = |bytes: usize| bytes as f64 / elapsed.as_secs_f64();
         self.link_rate = self.link_rate.max(per_second(period.wire_bytes));
-        let is_behind_proxy = blocked > elapsed * 3 / 4 && self.link_rate < SLOWEST_RECEIVER_RATE;
+        self.blocked_for =
+            if blocked > elapsed * 3 / 4 { self.blocked_for + elapsed } else { Duration::ZERO };
+        let is_behind_proxy =
+            self.blocked_for >= LONGEST_RECEIVER_PAUSE && self.link_rate < SLOWEST_RECEIVER_RATE;
         if blocked > elapsed / 8 && on_link > elapsed * 7 / 8 || is_behind_proxy {
             // One slow period on a fast link is a late thread at the peer, not a slow link.
             self.link_rate = per_second(period.wire_bytes).max(self.link_rate * 0.75);
@@ -142,9 +149,10 @@ mod tests {
     fn a_slow_link_behind_a_proxy_counts_and_a_busy_peer_does_not() {
         let held = |rate| Period { blocked: PERIOD, on_link: Duration::ZERO, ..full(rate) };
         assert_eq!(
-            [10_000_000, 100_000_000].map(|rate| after(&[held(rate)])),
+            [10_000_000, 100_000_000].map(|rate| after(&[held(rate); 5])),
             [(16, true), (0, false)]
         );
+        assert_eq!(after(&[held(10_000_000); 4]), (0, false));
     }
 
     #[test]
