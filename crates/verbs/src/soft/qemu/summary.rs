@@ -26,7 +26,7 @@ impl Summary<'_> {
         format!(
             "migration {way} {}, {}: {} given and {} {verb} in {:.2} s; zeros saved {}, differences {} \
              and compression {}; {}",
-            self.peer,
+            SocketAddr::new(self.peer.ip().to_canonical(), self.peer.port()),
             if self.is_encrypted { "encrypted" } else { "not encrypted" },
             mib(traffic.payload_bytes),
             mib(traffic.wire_bytes),
