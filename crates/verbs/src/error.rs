@@ -28,7 +28,8 @@ pub enum Error {
     Unsupported(&'static str),
     #[error(
         "refusing to {action} {addr}: beyond loopback, memory would cross the network in clear \
-         text. Encrypt it with `--key FILE`, or allow clear text with `--insecure`"
+         text. Encrypt it with a key (`Security::Key`; for the command, `--key FILE`), or allow \
+         clear text (`Security::Insecure`; `--insecure`)"
     )]
     BeyondLoopback { action: &'static str, addr: SocketAddr },
     #[error("cannot {action} {addr}: {source}")]

@@ -85,9 +85,11 @@ impl Default for SoftConfig {
 }
 
 impl SoftConfig {
-    /// The number that [`lanes`](Self::lanes) comes to on this host.
+    /// The number that [`lanes`](Self::lanes) comes to on this host. It is 0 without the feature
+    /// `compression`, since any peer may compress on a lane.
     pub fn lanes_wanted(&self) -> u8 {
-        self.lanes.unwrap_or_else(reactor::width).min(MAX_LANES)
+        let most = if cfg!(feature = "compression") { MAX_LANES } else { 0 };
+        self.lanes.unwrap_or_else(reactor::width).min(most)
     }
 
     /// The stall timeout, within what a timer and the wire can hold.

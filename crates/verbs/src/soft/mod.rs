@@ -36,6 +36,7 @@ mod quirks;
 mod quota;
 mod reactor;
 mod revocable;
+#[cfg_attr(not(feature = "encryption"), path = "secure/left_out.rs")]
 mod secure;
 mod setup;
 mod shared;

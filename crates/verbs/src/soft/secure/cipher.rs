@@ -1,10 +1,14 @@
 //! AES-GCM on whole records, in place, for one direction under one key.
 
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use rustls::{ConnectionTrafficSecrets, Error};
+use rustls::crypto::cipher::{
+    AeadKey, InboundOpaqueMessage, InboundPlainMessage, Iv, MessageDecrypter, MessageEncrypter,
+    OutboundOpaqueMessage, OutboundPlainMessage, Tls13AeadAlgorithm, UnsupportedOperationError,
+};
+use rustls::{ConnectionTrafficSecrets, ContentType, Error, ProtocolVersion};
 use zeroize::Zeroizing;
 
-use super::record::{self, HEADER_LEN, Refusal, TAG_LEN};
+use super::record::{self, HEADER_LEN, MAX_CONTENT_LEN, Refusal, TAG_LEN};
 
 /// AWS-LC wipes the key when it is dropped.
 pub(super) struct Cipher {
@@ -66,5 +70,79 @@ impl Cipher {
         }
         self.sequence += 1;
         Nonce::assume_unique_for_key(nonce)
+    }
+}
+
+/// The cipher as rustls uses it, for the few records of the handshake.
+pub(super) struct Aes128Gcm;
+
+struct ForHandshake(Result<Cipher, Error>);
+
+impl ForHandshake {
+    fn new(key: AeadKey, iv: Iv) -> Box<Self> {
+        Box::new(Self(Cipher::new((0, ConnectionTrafficSecrets::Aes128Gcm { key, iv }))))
+    }
+
+    fn at(&mut self, sequence: u64) -> Result<&mut Cipher, Error> {
+        let cipher = self.0.as_mut().map_err(|error| error.clone())?;
+        cipher.sequence = sequence;
+        Ok(cipher)
+    }
+}
+
+impl Tls13AeadAlgorithm for Aes128Gcm {
+    fn encrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageEncrypter> {
+        ForHandshake::new(key, iv)
+    }
+
+    fn decrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageDecrypter> {
+        ForHandshake::new(key, iv)
+    }
+
+    fn key_len(&self) -> usize {
+        AES_128_GCM.key_len()
+    }
+
+    fn extract_keys(
+        &self,
+        key: AeadKey,
+        iv: Iv,
+    ) -> Result<ConnectionTrafficSecrets, UnsupportedOperationError> {
+        Ok(ConnectionTrafficSecrets::Aes128Gcm { key, iv })
+    }
+}
+
+impl MessageEncrypter for ForHandshake {
+    fn encrypt(
+        &mut self,
+        message: OutboundPlainMessage<'_>,
+        sequence: u64,
+    ) -> Result<OutboundOpaqueMessage, Error> {
+        let mut record = vec![0; HEADER_LEN];
+        message.payload.copy_to_vec(&mut record);
+        self.at(sequence)?.seal(&mut record, 0, message.typ.into())?;
+        let (outer_type, version) = (ContentType::ApplicationData, ProtocolVersion::TLSv1_2);
+        Ok(OutboundOpaqueMessage::new(outer_type, version, record[HEADER_LEN..].into()))
+    }
+
+    fn encrypted_payload_len(&self, content_len: usize) -> usize {
+        content_len + 1 + TAG_LEN
+    }
+}
+
+impl MessageDecrypter for ForHandshake {
+    fn decrypt<'a>(
+        &mut self,
+        mut message: InboundOpaqueMessage<'a>,
+        sequence: u64,
+    ) -> Result<InboundPlainMessage<'a>, Error> {
+        let content_len = message.payload.len().checked_sub(1 + TAG_LEN);
+        let content_len = content_len.filter(|&len| len <= MAX_CONTENT_LEN);
+        let header = record::header(content_len.ok_or(Error::DecryptError)?);
+        let mut record = [&header[..], &message.payload].concat();
+        let plain = self.at(sequence)?.open(&mut record).or(Err(Error::DecryptError))?;
+        message.payload.truncate(plain.len());
+        message.payload.copy_from_slice(plain);
+        message.into_tls13_unpadded_message()
     }
 }

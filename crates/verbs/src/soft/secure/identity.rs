@@ -10,9 +10,8 @@ use std::sync::Arc;
 use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
-use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, sign};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
@@ -24,9 +23,7 @@ use rustls::{
 use zeroize::Zeroizing;
 
 use super::key_file::{Key, Keyring};
-
-/// What precedes the seed in the PKCS #8 form of an Ed25519 key (RFC 8410).
-const PKCS8_PREFIX: [u8; 16] = *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+use super::provider::{key_pair, provider};
 
 #[derive(Debug)]
 pub(super) struct Identity {
@@ -37,10 +34,12 @@ pub(super) struct Identity {
 
 impl Identity {
     pub(super) fn new(keyring: &Keyring) -> Result<Arc<Self>, Error> {
-        let cipher_suites = vec![cipher_suite::TLS13_AES_128_GCM_SHA256];
-        let provider = Arc::new(CryptoProvider { cipher_suites, ..default_provider() });
+        Self::on(provider(), keyring)
+    }
+
+    pub(super) fn on(provider: CryptoProvider, keyring: &Keyring) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
-            provider,
+            provider: Arc::new(provider),
             pairs: keyring.0.iter().map(derive).collect::<Result<_, _>>()?,
         }))
     }
@@ -82,17 +81,13 @@ impl Identity {
 
 fn derive(key: &Key) -> Result<Arc<CertifiedKey>, Error> {
     let failed = || Error::General("cannot derive a signing key".into());
-    let mut pkcs8 = Zeroizing::new([0; 48]);
-    let (prefix, seed) = pkcs8.split_at_mut(PKCS8_PREFIX.len());
-    prefix.copy_from_slice(&PKCS8_PREFIX);
+    let mut seed = Zeroizing::new([0; 32]);
     let secret = Salt::new(HKDF_SHA256, b"pageferry key 1").extract(&**key);
     secret
         .expand(&[b"ed25519 identity"], HKDF_SHA256)
-        .and_then(|bytes| bytes.fill(seed))
+        .and_then(|bytes| bytes.fill(&mut *seed))
         .map_err(|_| failed())?;
-    let signer = sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(&pkcs8[..]))?;
-    let public = signer.public_key().ok_or_else(failed)?.to_vec();
-    Ok(Arc::new(CertifiedKey::new(vec![public.into()], signer)))
+    key_pair(&seed).map(Arc::new).ok_or_else(failed)
 }
 
 /// The methods that the two verifier traits have in common.

@@ -4,9 +4,11 @@
 
 mod buffers;
 mod cipher;
+mod exchange;
 mod handshake;
 mod identity;
 mod key_file;
+mod provider;
 mod record;
 mod session;
 mod tls;

@@ -71,9 +71,8 @@ pub(super) fn greeting(terms: &setup::Terms) -> Greeting {
 
 pub(super) fn key_at_one_end(here: bool) -> Fault {
     let (with, without) = if here { ("this end", "the peer") } else { ("the peer", "this end") };
-    let message = format!(
-        "{with} has a key, but {without} has none: give both ends `--key` with the same file"
-    );
+    let message =
+        format!("{with} has a key, but {without} has none: give both ends the same key file");
     ConnectionError::Security(message).into()
 }
 

@@ -6,6 +6,7 @@
 //! | `differences` | 2 | blocks that a migration's target holds already |
 //! | `compression` | 1 | what zstd can, of the rest |
 
+#[cfg_attr(not(feature = "compression"), path = "no_compression.rs")]
 mod compression;
 mod decoder;
 mod differences;

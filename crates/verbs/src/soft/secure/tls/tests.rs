@@ -109,7 +109,9 @@ impl Forger {
 fn start(is_client: bool, fragment_len: Option<usize>) -> (Ours, Peer) {
     let folder = tempfile::tempdir().unwrap();
     let key = KeyFile::generate(folder.path().join("key")).unwrap();
-    let identity = Identity::new(&key.read().unwrap()).unwrap();
+    // Rustls's own cryptography, as in the release, and so a check of ours.
+    let provider = rustls::crypto::aws_lc_rs::default_provider();
+    let identity = Identity::on(provider, &key.read().unwrap()).unwrap();
     let mut rustls: Connection = if is_client {
         let mut config = identity.server().unwrap();
         config.max_fragment_size = fragment_len;
@@ -123,6 +125,21 @@ fn start(is_client: bool, fragment_len: Option<usize>) -> (Ours, Peer) {
     rustls.set_buffer_limit(None);
     let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
     (Ours { tls: Tls::new(&key, is_client).unwrap(), socket: near }, Peer { rustls, socket: far })
+}
+
+#[test]
+fn a_handshake_record_of_any_length_is_refused_without_a_panic() {
+    use rustls::crypto::cipher::{InboundOpaqueMessage, Tls13AeadAlgorithm};
+    for len in [0, 16, 17, MAX_CONTENT_LEN + 17, MAX_CONTENT_LEN + 18, MAX_CONTENT_LEN + 2048] {
+        let ((mut ours, mut peer), mut bytes) = (start(true, None), vec![0; len]);
+        shake_hands(&mut ours, &mut peer, 1 << 16);
+        let secrets = peer.rustls.dangerous_extract_secrets().unwrap().tx.1;
+        let ConnectionTrafficSecrets::Aes128Gcm { key, iv } = secrets else { unreachable!() };
+        let (typ, version) = (ContentType::ApplicationData, ProtocolVersion::TLSv1_2);
+        let mut cipher = super::super::cipher::Aes128Gcm.decrypter(key, iv);
+        let refusal = cipher.decrypt(InboundOpaqueMessage::new(typ, version, &mut bytes), 0);
+        assert_eq!(refusal.err(), Some(Error::DecryptError));
+    }
 }
 
 /// The peer's bytes arrive in pieces of `piece_len`. Returns those behind the handshake.
