@@ -36,7 +36,7 @@ pub(crate) struct Absence {
 
 impl Absence {
     /// Below this, reading the pages is cheaper than finding out.
-    const WORTHWHILE_BYTES: usize = 8 << 20;
+    pub(crate) const WORTHWHILE_BYTES: usize = 8 << 20;
 
     pub(crate) fn if_worthwhile(range: HostRange) -> Option<Self> {
         (range.len() >= Self::WORTHWHILE_BYTES).then(|| Self { range, sources: Lookup::default() })

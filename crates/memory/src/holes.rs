@@ -77,8 +77,10 @@ fn read_zero_len(file: &File, position: u64, len: usize, page: usize) -> usize {
     /// that waits for signs of life.
     const MAX_BYTES: usize = 256 << 20;
     const ZEROS: [u8; 16 << 10] = [0; 16 << 10];
-    if !file.metadata().is_ok_and(|file| file.blocks() * 512 < file.len()) {
-        return 0;
+    match file.metadata().map(|file| (file.blocks() * 512, file.len())) {
+        Ok((0, file_len)) if position.saturating_add(len as u64) <= file_len => return len,
+        Ok((allocated, file_len)) if allocated < file_len => {}
+        _ => return 0,
     }
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let len = len.min(MAX_BYTES.max(threads * page));

@@ -69,5 +69,5 @@ pub use socket::{IOV_MAX, Source, Target, receive, send};
 pub use splice::Splicer;
 pub use system::{HugePool, TransparentMode, huge_pools, transparent_page_size};
 pub use table::TranslationTable;
-pub use thread::spawn_quiet;
+pub use thread::{set_thread_hook, spawn_quiet};
 pub use unbacked::explain_fault;

@@ -28,7 +28,7 @@ impl<T: Send + Sync + 'static> Lookup<T> {
                 drop(lock.lock());
                 found.notify_all();
             });
-            finder.ok().map(|_| Instant::now())
+            finder.ok().map(|()| Instant::now())
         });
         let (answer, lock, found) = &*self.shared;
         if answer.get().is_none()

@@ -28,7 +28,7 @@ mod kvm {
 
     use pageferry_migrate::verbs::{Device, SoftConfig};
     use pageferry_migrate::vm_memory::{Bytes, GuestMemoryBackend, MemoryRegionAddress};
-    use pageferry_migrate::{HookResult, Migration, Ram, Report};
+    use pageferry_migrate::{Handover, HookResult, Migration, Report};
 
     use crate::machine::{GuestMemory, Machine, guest_memory};
 
@@ -118,11 +118,12 @@ mod kvm {
     fn migrate(from: &mut Machine, to: &mut Machine) -> HookResult<Report> {
         let [here, there] = [0, 1].map(|_| Device::soft(SoftConfig::default()));
         let listener = there.listen("127.0.0.1:0".parse()?)?;
-        let (source, destination) = (Ram::new(&from.memory)?, Ram::new(&to.memory)?);
         std::thread::scope(|scope| {
-            scope.spawn(|| Migration::new(&there).receive(&listener, &destination, to));
-            let address = listener.local_addr();
-            Ok(Migration::new(&here).send(address, &source, &mut from.tracker()?, from)?)
+            scope.spawn(|| Migration::new(&there).accept(&listener).map(|guest| guest.arrive(to)));
+            match Migration::new(&here).depart(listener.local_addr(), from)? {
+                Handover::Moved(report) => Ok(report),
+                Handover::InDoubt(cause, _) => Err(cause.into()),
+            }
         })
     }
 

@@ -7,25 +7,15 @@ use std::time::{Duration, Instant};
 use pageferry_verbs::chunked::{Channel, ChunkError, Target, Writer};
 use pageferry_verbs::{self as verbs, Listener};
 
-use crate::error::{Error, Failure, Result};
+use crate::error::{Ending, Error, Failure, Handover, Result, Stayed};
 use crate::handover::{Destination, Event, Outcome};
-use crate::{Arrival, Cancel, GuestRange, Message, Migration, Ram, Vm};
+use crate::{Arrival, Cancel, DestinationVm, GuestRange, Message, Migration, Ram};
 
 /// How soon waiting for a source notices that it is cancelled.
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Migration {
-    /// Waits for a source, and takes its guest into `ram`. On success the guest runs here.
-    pub fn receive(
-        &self,
-        listener: &Listener,
-        ram: &Ram,
-        vm: &mut dyn Vm,
-    ) -> Result<Arrival, Failure> {
-        self.accept(listener)?.receive(ram, vm)
-    }
-
-    /// Waits for a source, until cancelled. For a VMM that builds its machine to suit the guest.
+    /// Waits for a source, until cancelled. The only failure is [`Failure::Stayed`].
     pub fn accept(&self, listener: &Listener) -> Result<Incoming, Failure> {
         let mut channel = self.configure(self.wait_for_source(listener).map_err(Failure::Stayed)?);
         let began = Instant::now();
@@ -85,66 +75,94 @@ impl Incoming {
         decline(&mut self.channel, Error::Refused(reason.to_string()))
     }
 
-    /// Takes the guest into `ram`, whatever that holds now. On success the guest runs here.
-    pub fn receive(mut self, ram: &Ram, vm: &mut dyn Vm) -> Result<Arrival, Failure> {
+    /// Takes the guest into `vm`, whatever its memory holds now. After an error, throw it away.
+    pub fn arrive(self, vm: &mut dyn DestinationVm) -> Result<Handover<Arrival>, Stayed<Arrival>> {
+        match vm.ram() {
+            Ok(ram) => self.arrive_in(&ram, ram.take_zeroed(), vm),
+            Err(cause) => Err(self.give_up(Ram::hook_failed(cause))),
+        }
+    }
+
+    pub(crate) fn arrive_in(
+        mut self,
+        ram: &Ram,
+        is_zero: bool,
+        vm: &mut dyn DestinationVm,
+    ) -> Ending<Arrival> {
         let channel = &mut self.channel;
         let welcomed = ram.check_matches(&self.layout).and_then(|()| {
             channel.send(&Message::Welcome.to_bytes())?;
-            let new = if ram.take_zeroed() { Target::zeroed } else { Target::new };
+            let new = if is_zero { Target::zeroed } else { Target::new };
             Ok(new(channel, &ram.parts, self.settings.pinning)?)
         });
-        let mut target = match welcomed {
-            Ok(target) => target,
-            Err(cause) => return Err(decline(&mut self.channel, cause)),
+        let mut takeover = match welcomed {
+            Ok(target) => Takeover { target, ram, vm, is_paused: false },
+            Err(cause) => return Err(self.give_up(cause)),
         };
-        let (outcome, cause) = take_over(&mut target, ram, vm, self.settings.stall_timeout);
-        let arrival = Arrival { total: self.began.elapsed() };
+        let (outcome, cause) = takeover.run(self.settings.stall_timeout);
+        let arrival = Arrival { total: self.began.elapsed(), paused: takeover.is_paused };
         // Only now, with the guest running or given up, are the regions released.
+        let channel = takeover.target.channel();
         match (outcome, &cause) {
-            (Outcome::Stayed, Some(cause)) => target.channel().abort(&cause.to_string()),
-            (Outcome::Moved, _) => target.channel().close(),
-            _ => target.channel().disconnect(),
+            (Outcome::Stayed, Some(cause)) => channel.abort(&cause.to_string()),
+            (Outcome::Moved, _) => channel.close(),
+            _ => channel.disconnect(),
         }
-        outcome.explain(cause).map(|()| arrival)
+        outcome.explain(cause, arrival)
+    }
+
+    fn give_up(mut self, cause: Error) -> Stayed<Arrival> {
+        self.channel.abort(&cause.to_string());
+        Stayed::new(cause, Arrival { total: self.began.elapsed(), paused: false })
     }
 }
 
-fn take_over(
-    target: &mut Target<'_>,
-    ram: &Ram,
-    vm: &mut dyn Vm,
-    patience: Duration,
-) -> (Outcome, Option<Error>) {
-    let (mut state, mut cause, mut message) = (Destination::AwaitState, None, Vec::new());
-    loop {
-        let result = match state {
-            Destination::AwaitState => {
-                target.channel().patience = patience.saturating_mul(Writer::BACKLOG);
-                target.receive().map(|bytes| message = bytes).map_err(Error::from)
-            }
-            Destination::Load => load(&message, target.channel(), ram, vm),
-            Destination::SendLoaded => {
-                let channel = target.channel();
-                (channel.patience, channel.cancel) = (patience, Cancel::default());
-                target.send(&Message::Loaded.to_bytes()).map_err(Error::from)
-            }
-            Destination::AwaitCommit => {
-                target.receive().map_err(Error::from).and_then(|m| Message::Commit.expect_in(&m))
-            }
-            Destination::Resume => vm.resume().map_err(Error::hook("resume the guest")),
-            Destination::SendRunning => {
-                target.send(&Message::Running.to_bytes()).map_err(Error::from)
-            }
-            Destination::End(outcome) => return (outcome, cause),
+struct Takeover<'a> {
+    target: Target<'a>,
+    ram: &'a Ram,
+    vm: &'a mut dyn DestinationVm,
+    is_paused: bool,
+}
+
+impl Takeover<'_> {
+    fn run(&mut self, patience: Duration) -> (Outcome, Option<Error>) {
+        let (mut state, mut cause, mut message) = (Destination::AwaitState, None, Vec::new());
+        loop {
+            let target = &mut self.target;
+            let result = match state {
+                Destination::AwaitState => {
+                    target.channel().patience = patience.saturating_mul(Writer::BACKLOG);
+                    target.receive().map(|bytes| message = bytes).map_err(Error::from)
+                }
+                Destination::Load => self.load(&message),
+                Destination::SendLoaded => {
+                    let channel = target.channel();
+                    (channel.patience, channel.cancel) = (patience, Cancel::default());
+                    target.send(&Message::Loaded.to_bytes()).map_err(Error::from)
+                }
+                Destination::AwaitCommit => (target.receive().map_err(Error::from))
+                    .and_then(|bytes| Message::Commit.expect_in(&bytes)),
+                Destination::Resume if self.is_paused => Ok(()),
+                Destination::Resume => self.vm.resume().map_err(Error::hook("resume the guest")),
+                Destination::SendRunning => {
+                    target.send(&Message::Running.to_bytes()).map_err(Error::from)
+                }
+                Destination::End(outcome) => return (outcome, cause),
+            };
+            state = state.next(Event::of(result, &mut cause));
+        }
+    }
+
+    fn load(&mut self, message: &[u8]) -> Result<()> {
+        let saved;
+        (saved, self.is_paused) = match Message::parse(message)? {
+            Message::State(saved) => (saved, false),
+            Message::PausedState(saved) => (saved, true),
+            _ => return Err(Error::Protocol),
         };
-        state = state.next(Event::of(result, &mut cause));
+        self.vm.load(saved).map_err(Error::hook("load the state"))?;
+        self.ram.check_is_still(self.vm.ram())?;
+        // A source that has gone meanwhile cannot have committed, so that is no cause for doubt.
+        Ok(self.target.channel().poll()?)
     }
-}
-
-fn load(message: &[u8], channel: &mut Channel, ram: &Ram, vm: &mut dyn Vm) -> Result<()> {
-    let Message::State(saved) = Message::parse(message)? else { return Err(Error::Protocol) };
-    vm.load(saved).map_err(Error::hook("load the state"))?;
-    ram.check_is_still(vm.current_ram())?;
-    // A source that has gone meanwhile cannot have committed, so that is no cause for doubt.
-    Ok(channel.poll()?)
 }

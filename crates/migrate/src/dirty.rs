@@ -10,7 +10,7 @@ use crate::GuestRange;
 const WORD: usize = u64::BITS as usize;
 
 /// A set of the guest's base pages, which a [`DirtyTracker`](crate::DirtyTracker) adds to by
-/// address. A whole page outside the guest's [`Ram`](crate::Ram) makes the migration fail: the
+/// address. A range or a whole page outside the guest's [`Ram`](crate::Ram) makes the migration fail: the
 /// guest has memory that would be left behind.
 #[derive(Debug)]
 pub struct DirtyPages {
@@ -44,7 +44,7 @@ impl DirtyPages {
                 }
             }
         }
-        if outside >= page_len {
+        if outside >= page_len.min(range.len).max(1) {
             self.stray.get_or_insert(range.start);
         }
     }

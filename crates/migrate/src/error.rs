@@ -7,12 +7,53 @@ use std::time::Duration;
 use pageferry_verbs::chunked::ChunkError;
 use pageferry_verbs::memory::MemoryError;
 
-type AnyError = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What a VMM's hook returns.
 pub type HookResult<T = ()> = Result<T, AnyError>;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A migration after which the source must not resume the guest, nor the destination discard it.
+///
+/// Doubt is on this side of the `Result`, so code that treats all errors alike is still right.
+#[derive(Debug)]
+#[must_use = "the guest may be in doubt"]
+pub enum Handover<T> {
+    /// The guest is the destination's.
+    Moved(T),
+    /// Contact was lost in the middle of the handover. This host has the whole guest, paused. Ask
+    /// the other host: if the guest runs there discard this copy, else resume exactly one.
+    InDoubt(Error, T),
+}
+
+/// The guest is the source's, and is as it was unless the cause is [`Error::NotResumed`]. The
+/// destination's copy is to be thrown away.
+#[derive(Debug, thiserror::Error)]
+#[error("the guest stayed on the source: {cause}")]
+#[non_exhaustive]
+pub struct Stayed<T> {
+    /// What went wrong.
+    pub cause: Error,
+    /// How far the migration had come.
+    pub report: Box<T>,
+}
+
+impl<T> Stayed<T> {
+    pub(crate) fn new(cause: Error, report: T) -> Self {
+        Self { cause, report: Box::new(report) }
+    }
+}
+
+pub(crate) type Ending<T> = Result<Handover<T>, Stayed<T>>;
+
+pub(crate) fn flatten<T>(ending: Ending<T>) -> Result<T, Failure> {
+    match ending {
+        Ok(Handover::Moved(report)) => Ok(report),
+        Ok(Handover::InDoubt(cause, _)) => Err(Failure::InDoubt(cause)),
+        Err(stayed) => Err(Failure::Stayed(stayed.cause)),
+    }
+}
 
 /// A migration that did not end as *moved*. Whatever happens, the guest never runs on both hosts.
 #[derive(Debug, thiserror::Error)]
@@ -61,9 +102,14 @@ pub enum Error {
     #[error(
         "the guest dirties memory faster than the link carries it, even when throttled: the last \
          {bytes} bytes do not fit in {max_downtime:?}. Allow a longer downtime, use a faster link, \
-         or check that the VMM implements `throttle`"
+         set a deadline that switches over, or check that the VMM implements `throttle`"
     )]
     NotConverging { bytes: u64, max_downtime: Duration },
+    #[error(
+        "the guest was not ready to switch over within its deadline of {0:?}: allow more time or \
+         a longer downtime, or have the deadline switch over"
+    )]
+    Deadline(Duration),
     #[error(
         "{what} is not the memory that is being moved, at guest address {address:#x}: make the \
          `Ram` and the tracker from the guest's present memory, and plug none in meanwhile"

@@ -13,6 +13,8 @@
 //!                      ◀───────          Running
 //! ```
 //!
+//! A guest that was paused before gets `PausedState` in place of `State`, and is not resumed.
+//!
 //! A message is a tag byte and its fields; numbers are little-endian. `Hello` starts with the
 //! version, and unlike versions refuse each other. An end that gives up aborts the channel with
 //! its reason, but only when it is sure that the guest stays on the source.
@@ -34,6 +36,8 @@ pub enum Message<'a> {
     Welcome,
     /// The paused guest's processors and devices. All its memory is in place.
     State(&'a [u8]),
+    /// The same, of a guest that was paused before and is not to be resumed.
+    PausedState(&'a [u8]),
     /// The destination could run the guest.
     Loaded,
     /// The source gives the guest up.
@@ -52,6 +56,7 @@ impl<'a> Message<'a> {
             [3] => Ok(Self::Loaded),
             [4] => Ok(Self::Commit),
             [5] => Ok(Self::Running),
+            [6, state @ ..] => Ok(Self::PausedState(state)),
             _ => Err(Error::Protocol),
         }
     }
@@ -84,6 +89,7 @@ impl<'a> Message<'a> {
             Self::Loaded => vec![3],
             Self::Commit => vec![4],
             Self::Running => vec![5],
+            Self::PausedState(state) => [&[6], *state].concat(),
         }
     }
 

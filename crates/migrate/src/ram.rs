@@ -10,7 +10,7 @@ use pageferry_verbs::memory::{HostAddr, HostRange, Memory};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
-use crate::error::{Error, Result};
+use crate::error::{AnyError, Error, HookResult, Result};
 
 /// Consecutive guest addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,18 +75,23 @@ impl Ram {
         Self { layout, parts, ..Self::default() }
     }
 
-    /// Promises that a destination's memory is all zero, as it is when newly mapped. The engine
-    /// then need not make sure, which takes time and allocates private hugetlb pages.
+    /// Says that a destination's memory is newly mapped, so that zeros need not be sent or made.
+    /// The engine makes sure of that, and ignores the claim unless the kernel shows no sign of use.
     ///
-    /// The promise is spent by the first migration into or out of it, even a failed one.
+    /// It holds for the first migration into or out of it, even a failed one.
     #[must_use]
     pub fn assume_zeroed(self) -> Self {
         self.zeroed.store(true, Ordering::Relaxed);
         self
     }
 
-    pub(crate) fn take_zeroed(&self) -> bool {
+    pub(crate) fn forget_zeroed(&self) -> bool {
         self.zeroed.swap(false, Ordering::Relaxed)
+    }
+
+    /// Whether it was said to be zeroed, and is.
+    pub(crate) fn take_zeroed(&self) -> bool {
+        self.forget_zeroed() && self.parts.iter().all(|p| Memory::renewed(p).seems_untouched())
     }
 
     /// Where the regions are, in order.
@@ -135,8 +140,12 @@ impl Ram {
     }
 
     /// Fails if the VMM says that its guest's memory is no longer this.
-    pub(crate) fn check_is_still(&self, now: Option<Self>) -> Result<()> {
-        now.map_or(Ok(()), |now| self.check_is("the guest's memory", now.placement()))
+    pub(crate) fn check_is_still(&self, now: HookResult<Self>) -> Result<()> {
+        self.check_is("the guest's memory", now.map_err(Self::hook_failed)?.placement())
+    }
+
+    pub(crate) fn hook_failed(cause: AnyError) -> Error {
+        Error::hook("find the guest's memory")(cause)
     }
 
     /// The same memory through `parts`, which are renewed views of its own.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Memory;
-use crate::absent::{LONG_WAIT, SHORT_WAIT};
+use crate::absent::{Absence, LONG_WAIT, SHORT_WAIT};
 use crate::fault::{self, WINDOW_PAGES};
 use crate::span::Span;
 use crate::{HostRange, PageSize};
@@ -54,6 +54,20 @@ impl Memory {
             let step = page.bytes().max(PROBE_STEP_BYTES) - at.offset_in(page);
             offset = if run.is_empty() { offset + step } else { run.end };
             Some(run)
+        })
+    }
+
+    /// Whether it is known to be all zero, as new memory is, without reading more than a little.
+    /// Private hugetlb memory has no such proof, and counts as long as none of its pages is mapped.
+    pub fn seems_untouched(&self) -> bool {
+        self.spans(0, self.len()).into_iter().flatten().all(|(at, span)| {
+            let (range, mapping) = (span.range(), span.mapping());
+            if mapping.hugetlb && !mapping.shared {
+                return !range.split(mapping.page_size).any(|p| fault::is_resident(p.part(0, 1)));
+            }
+            let proven = absent_len(span, LONG_WAIT);
+            let rest = range.len() - proven;
+            rest < Absence::WORTHWHILE_BYTES && self.is_zero(at + proven, rest).unwrap_or(false)
         })
     }
 

@@ -103,6 +103,8 @@ fn a_quiet_thread_blocks_signals_and_its_parent_does_not() {
         let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:\t")).unwrap();
         u128::from_str_radix(mask, 16).unwrap() >> (libc::SIGTERM - 1) & 1 == 1
     };
-    assert!(spawn_quiet("quiet", blocks_sigterm).unwrap().join().unwrap());
+    let (answer, answered) = std::sync::mpsc::channel();
+    spawn_quiet("quiet", move || answer.send(blocks_sigterm()).unwrap()).unwrap();
+    assert!(answered.recv().unwrap());
     assert!(!blocks_sigterm());
 }

@@ -11,12 +11,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_regs, kvm_segment, kvm_userspace_memory_region};
-use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
+use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use pageferry_migrate::vm_memory::bitmap::AtomicBitmap;
 use pageferry_migrate::vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
 };
-use pageferry_migrate::{HookResult, KvmTracker, Vm};
+use pageferry_migrate::{DestinationVm, DirtyTracker, HookResult, KvmTracker, Ram, SourceVm};
 
 pub(crate) type GuestMemory = GuestMemoryMmap<AtomicBitmap>;
 
@@ -66,8 +66,7 @@ pub(crate) struct Machine {
     jobs: Option<mpsc::Sender<Job>>,
     thread: Option<JoinHandle<()>>,
     lap: Arc<Mutex<Result<u64, String>>>,
-    vm: Arc<VmFd>,
-    slots: Vec<kvm_userspace_memory_region>,
+    tracker: KvmTracker,
     /// Last, so that it outlives the slots.
     pub(crate) memory: GuestMemory,
 }
@@ -88,6 +87,8 @@ impl Machine {
             .collect();
         // SAFETY: the regions do not overlap, and stay mapped until the processor has stopped.
         slots.iter().try_for_each(|&slot| unsafe { vm.set_user_memory_region(slot) })?;
+        // SAFETY: these are the machine's slots, which never change.
+        let tracker = unsafe { KvmTracker::new(vm.clone(), &slots, &memory) }?;
         let vcpu = vm.create_vcpu(0)?;
         vcpu.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
         enter_long_mode(&vcpu)?;
@@ -96,7 +97,7 @@ impl Machine {
         let pace = Duration::from_nanos(BATCH_BYTES * 1_000_000_000 / dirty_rate.max(1));
         let processor = Processor { vcpu, pace, throttle: 0, due: None, lap: lap.clone() };
         let thread = thread::spawn(move || processor.serve(&inbox));
-        Ok(Self { jobs: Some(jobs), thread: Some(thread), lap, vm, slots, memory })
+        Ok(Self { jobs: Some(jobs), thread: Some(thread), lap, tracker, memory })
     }
 
     /// Starts the guest on `working_set` bytes (1020 MiB at most) from both regions by turns.
@@ -120,13 +121,11 @@ impl Machine {
         let (start, end) = (2 * LARGE_PAGE, (2 + count) * LARGE_PAGE);
         let registers = [CODE_START, 2, 0, start, 0, LARGE_PAGE, start, end];
         self.load(&registers.map(u64::to_le_bytes).concat())?;
-        self.resume()
+        self.run()
     }
 
-    /// A tracker for this machine's memory.
-    pub(crate) fn tracker(&self) -> std::io::Result<KvmTracker> {
-        // SAFETY: these are the machine's slots, which never change.
-        unsafe { KvmTracker::new(self.vm.clone(), &self.slots, &self.memory) }
+    fn run(&self) -> HookResult {
+        self.ask(|processor| processor.due = Some(Instant::now()))
     }
 
     /// The lap that the guest is in, or why it has stopped.
@@ -157,7 +156,15 @@ impl Machine {
     }
 }
 
-impl Vm for Machine {
+impl SourceVm for Machine {
+    fn ram(&self) -> HookResult<Ram> {
+        Ok(Ram::new(&self.memory)?)
+    }
+
+    fn tracker(&mut self) -> &mut dyn DirtyTracker {
+        &mut self.tracker
+    }
+
     fn pause(&mut self) -> HookResult {
         self.ask(|processor| processor.due = None)
     }
@@ -167,6 +174,20 @@ impl Vm for Machine {
         Ok([r.rip, r.rflags, r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi]
             .map(u64::to_le_bytes)
             .concat())
+    }
+
+    fn resume(&mut self) -> HookResult {
+        self.run()
+    }
+
+    fn throttle(&mut self, percent: u8) -> bool {
+        self.ask(move |processor| processor.throttle = percent.into()).is_ok()
+    }
+}
+
+impl DestinationVm for Machine {
+    fn ram(&self) -> HookResult<Ram> {
+        Ok(Ram::new(&self.memory)?)
     }
 
     fn load(&mut self, state: &[u8]) -> HookResult {
@@ -179,12 +200,7 @@ impl Vm for Machine {
     }
 
     fn resume(&mut self) -> HookResult {
-        self.ask(|processor| processor.due = Some(Instant::now()))
-    }
-
-    fn throttle(&mut self, percent: u8) {
-        // A processor that is gone needs no slowing.
-        let _ = self.ask(move |processor| processor.throttle = percent.into());
+        self.run()
     }
 }
 

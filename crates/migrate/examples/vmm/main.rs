@@ -14,7 +14,7 @@ use pageferry_migrate::HookResult;
 fn main() -> HookResult {
     use machine::{Machine, guest_memory};
     use pageferry_migrate::verbs::{Device, SoftConfig};
-    use pageferry_migrate::{Migration, Ram};
+    use pageferry_migrate::{Handover, Migration};
 
     const USAGE: &str = "usage: vmm send|receive IP:PORT";
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -22,24 +22,24 @@ fn main() -> HookResult {
     let address = address.parse()?;
 
     let mut machine = Machine::new(guest_memory(512 << 20)?, 200 << 20)?;
-    let ram = Ram::new(&machine.memory)?;
     let device = Device::soft(SoftConfig::default());
     let migration = Migration::new(&device);
     match role.as_str() {
         "send" => {
             machine.boot(128 << 20)?;
             println!("the guest is in lap {}", machine.run_a_lap()?);
-            let report = migration.send(address, &ram, &mut machine.tracker()?, &mut machine)?;
-            println!(
-                "it moved in {:.1?}, and stood still for {:.1?}",
-                report.total, report.blackout
-            );
+            match migration.depart(address, &mut machine)? {
+                Handover::Moved(report) => println!("it moved: {report}"),
+                Handover::InDoubt(cause, _) => println!("it may have moved: {cause}"),
+            }
         }
-        "receive" => {
-            migration.receive(&device.listen(address)?, &ram.assume_zeroed(), &mut machine)?;
-            println!("the guest arrived in lap {}", machine.lap()?);
-            println!("it found its memory intact, and is in lap {}", machine.run_a_lap()?);
-        }
+        "receive" => match migration.accept(&device.listen(address)?)?.arrive(&mut machine)? {
+            Handover::Moved(_) => {
+                println!("the guest arrived in lap {}", machine.lap()?);
+                println!("it found its memory intact, and is in lap {}", machine.run_a_lap()?);
+            }
+            Handover::InDoubt(cause, _) => println!("the guest may still run there: {cause}"),
+        },
         _ => return Err(USAGE.into()),
     }
     Ok(())

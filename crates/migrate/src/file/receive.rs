@@ -11,8 +11,8 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat};
 use tempfile::TempPath;
 
 use super::{DENSE_FILE, SPARSE_FILE, cannot, holes, map};
-use crate::error::{Error, Failure, Result};
-use crate::{HookResult, Incoming, Migration, Ram, Vm};
+use crate::error::{Error, Failure, Result, flatten};
+use crate::{DestinationVm, HookResult, Incoming, Migration, Ram};
 
 /// A file that has arrived.
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +78,12 @@ impl Receiver {
             Ok(ram) => ram,
             Err(error) => return Err(cause(incoming.refuse(error))),
         };
-        let arrival = incoming.receive(&ram, &mut Draft(&mut self)).map_err(cause)?;
+        // The file is new and nameless, so it is zero.
+        let ending = incoming.arrive_in(&ram, true, &mut Draft(&mut self, &ram));
+        let arrival = flatten(ending).map_err(cause)?;
+        if arrival.paused {
+            return Err(Error::Protocol);
+        }
         Ok(Received { total_bytes: ram.total_bytes(), total: arrival.total })
     }
 
@@ -98,7 +103,7 @@ impl Receiver {
         if incoming.description() == SPARSE_FILE {
             ram.parts.iter().for_each(|part| holes::preserve(part));
         }
-        Ok(ram.assume_zeroed())
+        Ok(ram)
     }
 
     fn publish(&mut self) -> io::Result<()> {
@@ -131,15 +136,11 @@ fn drafts() -> tempfile::Builder<'static, 'static> {
     builder
 }
 
-struct Draft<'a>(&'a mut Receiver);
+struct Draft<'a>(&'a mut Receiver, &'a Ram);
 
-impl Vm for Draft<'_> {
-    fn pause(&mut self) -> HookResult {
-        Err(Error::Protocol.into())
-    }
-
-    fn save(&mut self) -> HookResult<Vec<u8>> {
-        Err(Error::Protocol.into())
+impl DestinationVm for Draft<'_> {
+    fn ram(&self) -> HookResult<Ram> {
+        Ok(self.1.clone())
     }
 
     fn load(&mut self, _: &[u8]) -> HookResult {

@@ -12,13 +12,15 @@ use vm_memory::GuestAddress;
 
 use super::unchanged::Fingerprint;
 use super::{DENSE_FILE, SPARSE_FILE, cannot, holes, map};
-use crate::error::{Error, Failure, Result};
-use crate::{DirtyPages, DirtyTracker, GuestRange, HookResult, Migration, Ram, Report, Vm};
+use crate::error::{Error, Failure, Result, flatten};
+use crate::{DirtyPages, DirtyTracker, GuestRange, HookResult, Migration, Ram, Report, SourceVm};
 
 /// A file that is ready to be sent. Nothing may write to it meanwhile.
 #[derive(Debug)]
 pub struct Sender {
-    original: Original,
+    file: File,
+    path: PathBuf,
+    before: Fingerprint,
     ram: Ram,
     holes: Holes,
 }
@@ -38,8 +40,7 @@ impl Sender {
         let ram = map(&file, path, len, libc::PROT_READ)?;
         let before = Fingerprint::of(&file, len).map_err(cannot("read", path))?;
         let holes = Holes(file_holes(&file, len).map_err(cannot("read", path))?);
-        let original = Original { file, path: path.to_owned(), before };
-        Ok(Self { original, ram, holes })
+        Ok(Self { file, path: path.to_owned(), before, ram, holes })
     }
 
     /// The file's length.
@@ -50,16 +51,24 @@ impl Sender {
     /// Copies the file to the [`Receiver`](super::Receiver) that listens at `to`. Success means
     /// that it is whole, flushed and under its name there.
     pub fn send(&mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
-        let is_sparse = holes::are_at_risk(&self.holes.0, self.original.before.len);
+        let is_sparse = holes::are_at_risk(&self.holes.0, self.before.len);
         let description = if is_sparse { SPARSE_FILE } else { DENSE_FILE };
         let migration = Migration { description: description.to_vec(), ..migration.clone() };
-        match migration.send(to, &self.ram, &mut self.holes, &mut self.original) {
+        match flatten(migration.depart(to, &mut Original(self))) {
             // The device can only say that it could not read a file that was cut short.
             Err(Failure::Stayed(cause @ Error::Transfer(_))) => {
-                Err(Failure::Stayed(self.original.check_unchanged().err().unwrap_or(cause)))
+                Err(Failure::Stayed(self.check_unchanged().err().unwrap_or(cause)))
             }
             outcome => outcome,
         }
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        if self.before.matches(&self.file).map_err(cannot("read", &self.path))? {
+            return Ok(());
+        }
+        let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");
+        Err(cannot("send", &self.path)(cause))
     }
 }
 
@@ -83,35 +92,24 @@ impl DirtyTracker for Holes {
     }
 }
 
-#[derive(Debug)]
-struct Original {
-    file: File,
-    path: PathBuf,
-    before: Fingerprint,
-}
+struct Original<'a>(&'a mut Sender);
 
-impl Original {
-    fn check_unchanged(&self) -> Result<()> {
-        if self.before.matches(&self.file).map_err(cannot("read", &self.path))? {
-            return Ok(());
-        }
-        let cause = io::Error::other("it changed meanwhile; stop what writes to it, and try again");
-        Err(cannot("send", &self.path)(cause))
+impl SourceVm for Original<'_> {
+    fn ram(&self) -> HookResult<Ram> {
+        Ok(self.0.ram.clone())
     }
-}
 
-impl Vm for Original {
+    fn tracker(&mut self) -> &mut dyn DirtyTracker {
+        &mut self.0.holes
+    }
+
     fn pause(&mut self) -> HookResult {
         Ok(())
     }
 
     fn save(&mut self) -> HookResult<Vec<u8>> {
-        self.check_unchanged()?;
+        self.0.check_unchanged()?;
         Ok(Vec::new())
-    }
-
-    fn load(&mut self, _: &[u8]) -> HookResult {
-        Err(Error::Protocol.into())
     }
 
     fn resume(&mut self) -> HookResult {

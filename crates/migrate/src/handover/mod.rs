@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod simulation;
 
-use crate::error::{Error, Failure, Result};
+use crate::error::{Ending, Error, Handover, Result, Stayed};
 
 /// How a step went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,12 +37,12 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
-    pub(crate) fn explain(self, cause: Option<Error>) -> Result<(), Failure> {
+    pub(crate) fn explain<T>(self, cause: Option<Error>, report: T) -> Ending<T> {
         let cause = cause.unwrap_or(Error::Protocol);
         match self {
-            Self::Moved => Ok(()),
-            Self::Stayed => Err(Failure::Stayed(cause)),
-            Self::InDoubt => Err(Failure::InDoubt(cause)),
+            Self::Moved => Ok(Handover::Moved(report)),
+            Self::Stayed => Err(Stayed::new(cause, report)),
+            Self::InDoubt => Ok(Handover::InDoubt(cause, report)),
         }
     }
 }

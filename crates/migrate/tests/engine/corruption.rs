@@ -11,12 +11,13 @@ use std::thread;
 use linux_raw_sys::general::{UFFD_API, UFFDIO_REGISTER_MODE_MISSING};
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER};
 use pageferry_migrate::vm_memory::{
-    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestRegionMmap,
+    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestRegionMmap, MmapRegion,
 };
 use pageferry_migrate::{
     BitmapTracker, DirtyPages, DirtyTracker, GuestRange, HookResult, Pinning, Ram,
     UserfaultTracker, Vm,
 };
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use crate::fixture::{
@@ -75,8 +76,10 @@ fn a_write_outside_the_ram_keeps_the_guest_here() {
         fn stop(&mut self) {}
     }
     // In a region of its own, and running over into one that follows the first.
-    for start in [PLUGGED, GuestAddress((REGION - MIB) as u64)] {
-        let tracker = &mut Reporting(GuestRange { start, len: 2 * MIB });
+    for (start, len) in
+        [(PLUGGED, 2 * MIB), (PLUGGED, 8), (GuestAddress((REGION - MIB) as u64), 2 * MIB)]
+    {
+        let tracker = &mut Reporting(GuestRange { start, len });
         let [from, to] = [(); 2].map(|()| empty_memory());
         let outcomes = Hosts::new().migrate_with(
             tracker,
@@ -170,6 +173,37 @@ fn a_userfaultfd_that_comes_between_two_migrations_is_noticed_at_either_end() {
         let Some(()) = need("userfaultfd", serve_sevens(&memories[end])) else { return };
         migrate();
         assert_same(&memories[0], &memories[1]);
+    }
+}
+
+#[test]
+fn memory_that_is_wrongly_said_to_be_zeroed_is_made_to_match() {
+    let Some(huge) = Mount::huge(16) else { return };
+    let mapped = |file: File, flags| {
+        file.set_len(8 << 20).unwrap();
+        let (file, rights) = (Some(FileOffset::new(file, 0)), libc::PROT_READ | libc::PROT_WRITE);
+        let region = GuestRegionMmap::new(
+            MmapRegion::build(file, 8 * MIB, rights, flags).unwrap(),
+            GuestAddress(0),
+        );
+        GuestMemory::from_regions(vec![region.unwrap()]).unwrap()
+    };
+    let anonymous = |len| GuestMemory::from_ranges(&[(GuestAddress(0), len)]).unwrap();
+    let kinds: [&dyn Fn() -> GuestMemory; 6] = [
+        &|| anonymous(8 * MIB),
+        &|| anonymous(MIB),
+        &|| mapped(memfd_create("guest", MemfdFlags::CLOEXEC).unwrap().into(), libc::MAP_SHARED),
+        &|| mapped(tempfile::tempfile().unwrap(), libc::MAP_PRIVATE),
+        &|| mapped(tempfile::tempfile_in(&huge.0).unwrap(), libc::MAP_SHARED),
+        &|| mapped(tempfile::tempfile_in(&huge.0).unwrap(), libc::MAP_PRIVATE),
+    ];
+    for to in kinds.into_iter().map(|new| new()) {
+        let from = anonymous(to.iter().next().unwrap().size());
+        let ram = Ram::new(&to).unwrap().assume_zeroed();
+        to.write_obj(1_u8, to.last_addr()).unwrap();
+        let (tracker, arriving) = (&mut BitmapTracker::new(&from), &mut Puppet::new());
+        moved(Hosts::new().migrate_into(tracker, (&from, &mut Puppet::new()), (&ram, arriving)));
+        assert_same(&from, &to);
     }
 }
 

@@ -15,8 +15,8 @@ use pageferry_migrate::vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
 };
 use pageferry_migrate::{
-    Arrival, BitmapTracker, DirtyTracker, Failure, HookResult, Migration, Pinning, Ram, Report,
-    UserfaultTracker, Vm,
+    Arrival, BitmapTracker, DestinationVm, DirtyTracker, Failure, Handover, HookResult, Migration,
+    Pinning, Ram, Report, SourceVm, Stayed, UserfaultTracker, Vm,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 use tempfile::TempDir;
@@ -241,6 +241,8 @@ pub(crate) struct Hosts {
 }
 
 pub(crate) type Outcomes = (Result<Report, Failure>, Result<Arrival, Failure>);
+type Ending<T> = Result<Handover<T>, Stayed<T>>;
+type Handovers = (Ending<Report>, Ending<Arrival>);
 
 impl Hosts {
     pub(crate) fn new() -> Self {
@@ -258,6 +260,18 @@ impl Hosts {
         // A loaded machine must not make a test throttle or give up.
         source.max_downtime = Duration::from_secs(60);
         Self { destination: source.clone(), source, address: listener.local_addr(), listener }
+    }
+
+    pub(crate) fn hand_over(
+        &self,
+        leaving: &mut dyn SourceVm,
+        arriving: &mut (dyn DestinationVm + Send),
+    ) -> Handovers {
+        thread::scope(|scope| {
+            let accept = || self.destination.accept(&self.listener).unwrap();
+            let arrival = scope.spawn(move || accept().arrive(arriving));
+            (self.source.depart(self.address, leaving), arrival.join().unwrap())
+        })
     }
 
     pub(crate) fn migrate(
@@ -299,6 +313,14 @@ impl Hosts {
 pub(crate) fn moved((report, arrival): Outcomes) -> Report {
     arrival.unwrap();
     report.unwrap()
+}
+
+#[track_caller]
+pub(crate) fn handed_over(handovers: Handovers) -> (Report, Arrival) {
+    match handovers {
+        (Ok(Handover::Moved(report)), Ok(Handover::Moved(arrival))) => (report, arrival),
+        other => panic!("it did not move: {other:?}"),
+    }
 }
 
 /// The two causes.

@@ -10,3 +10,5 @@ mod kvm;
 mod link;
 mod precopy;
 mod relay;
+mod seccomp;
+mod vmm;

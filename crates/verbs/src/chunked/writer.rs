@@ -161,8 +161,19 @@ impl<'a> Writer<'a> {
 
     /// Waits until everything so far is in the target's memory.
     pub fn sync(&mut self) -> Result<()> {
+        self.start_sync()?;
+        self.finish_sync()
+    }
+
+    /// The first half of [`sync`](Self::sync). A message may follow it without a round trip.
+    pub fn start_sync(&mut self) -> Result<()> {
+        self.wait_until(|writer| !writer.awaits_sync)?;
         self.awaits_sync = true;
-        self.send_behind_writes(&Record::Sync)?;
+        self.send_behind_writes(&Record::Sync)
+    }
+
+    /// Waits until everything before [`start_sync`](Self::start_sync) is in the target's memory.
+    pub fn finish_sync(&mut self) -> Result<()> {
         self.wait_until(|writer| !writer.awaits_sync && writer.in_flight.is_empty())
     }
 
