@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::mailbox::wait_for;
-use crate::{Error, QueuePairNumber, Result, backend};
+use crate::{Error, QueuePairNumber, Result, Status, backend};
 
 /// The outcome of a request. If it failed, only `id`, `status` and `queue_pair` count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,31 +47,6 @@ pub enum Completed {
     Receive,
     /// A receive that a Write with an immediate value used up.
     ReceiveWrite,
-}
-
-/// How a request went. Anything but success puts its queue pair in the error state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum Status {
-    #[error("success")]
-    Success,
-    #[error("the message is longer than the receive buffer")]
-    LocalLength,
-    #[error("a local key, range or access right is wrong")]
-    LocalProtection,
-    #[error("the connection had ended")]
-    Flushed,
-    #[error("the peer found the request invalid")]
-    RemoteInvalidRequest,
-    #[error("the peer refused the key, range or access")]
-    RemoteAccess,
-    #[error("the peer could not carry it out")]
-    RemoteOperation,
-    #[error("the peer did not answer")]
-    RetriesExceeded,
-    /// Another `ibv_wc_status`, from a NIC.
-    #[error("the device reported status {0}")]
-    Other(u32),
 }
 
 /// Which completion makes an armed queue announce itself.

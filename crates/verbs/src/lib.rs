@@ -52,22 +52,22 @@ mod region;
 mod registration;
 mod request;
 mod soft;
+mod strategy;
 
 pub use address::{DeviceAddr, Gid, LocalKey, LocalSlice, QueuePairNumber, RemoteAddr, RemoteKey};
 pub use attributes::{Abilities, DeviceAttributes, OnDemand, Transport};
-pub use completion::{Completed, Completion, CompletionChannel, CompletionQueue, Status, Wake};
+pub use completion::{Completed, Completion, CompletionChannel, CompletionQueue, Wake};
 pub use connection::{ConnectParams, Connection, ConnectionEvent, Greeting};
 pub use device::{Device, Traffic};
 pub use domain::Domain;
-pub use error::{ConnectionError, Error, Result};
+pub use error::{ConnectionError, Error, KeyError, NoNic, Refusal, RegisterError, Result, Status};
 pub use listener::{ConnectRequest, Endpoint, Listener, Listening};
 pub use mailbox::Mailbox;
-pub use nic::{NoNic, tuned};
+pub use nic::tuned;
 pub use pageferry_memory as memory;
 pub use queue_pair::{QueuePair, QueuePairConfig, QueuePairState, SharedReceiveQueue};
 pub use region::{Access, Region};
-pub use registration::{
-    Policy, Reason, Refusal, RegionReport, RegisterError, Registration, Strategy, plan,
-};
+pub use registration::{Policy, Reason, RegionReport, Registration, plan};
 pub use request::{Data, Operation, Request, RequestFlags};
-pub use soft::{KeyError, KeyFile, Keyring, QemuGauges, QemuHost, Security, SoftConfig};
+pub use soft::{KeyFile, Keyring, QemuGauges, QemuHost, Security, SoftConfig};
+pub use strategy::Strategy;

@@ -13,9 +13,9 @@ use pageferry_abi::*;
 use parking_lot::Mutex;
 use socket2::SockAddr;
 
-use super::error::NoNic;
 use super::events;
 use super::ffi::{Raw, created, note_leak, set_nonblocking, succeeded, text};
+use crate::NoNic;
 use crate::{Greeting, Result};
 
 const BACKLOG: c_int = 128;

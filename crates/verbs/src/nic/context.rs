@@ -9,10 +9,10 @@ use std::{io, ptr};
 use pageferry_abi::*;
 use parking_lot::Mutex;
 
-use super::error::NoNic;
 use super::ffi::{Raw, created, note_leak, set_nonblocking, text};
 use super::query::{self, Description};
 use super::{events, tuned};
+use crate::NoNic;
 use crate::backend::Handler;
 use crate::{Abilities, ConnectionError, DeviceAttributes, Error, Gid, Result};
 

@@ -8,7 +8,6 @@ mod completion;
 mod connection;
 mod context;
 mod domain;
-mod error;
 mod events;
 mod ffi;
 mod listener;
@@ -23,9 +22,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use self::context::Context;
-pub use self::error::NoNic;
 use crate::backend::{self, own};
-use crate::{DeviceAttributes, Gid, Result, Traffic};
+use crate::{DeviceAttributes, Gid, NoNic, Result, Traffic};
 
 pub(crate) struct Device(Arc<Context>);
 

@@ -6,10 +6,10 @@ use pageferry_memory::{
     Intent, Layout, Mapping, Memlock, MemoryError, Process, prefault, prefault_during,
 };
 
-use super::error::{RegisterError, diagnose};
-use super::plan::{Policy, RegionRequest, Strategy, plan};
-use super::report::{Reason, Refusal, Registration};
-use crate::{Access, Error, LocalSlice, Result};
+use super::diagnose::diagnose;
+use super::plan::{Policy, RegionRequest, plan};
+use super::report::{Reason, Registration};
+use crate::{Access, Error, LocalSlice, Refusal, RegisterError, Result, Strategy};
 
 /// Below this, starting a second thread costs more than it saves.
 const MIN_PREFAULT_BYTES: usize = 16 << 20;

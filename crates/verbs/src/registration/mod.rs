@@ -2,13 +2,12 @@
 //!
 //! The Rust API, the C library of the soft device and the tuner all come through here.
 
-mod error;
+mod diagnose;
 mod execute;
 mod plan;
 mod report;
 
-pub use error::RegisterError;
 pub(crate) use execute::{Registrar, execute, prefetch_pieces};
 pub(crate) use plan::RegionRequest;
-pub use plan::{Policy, Strategy, plan};
-pub use report::{Reason, Refusal, RegionReport, Registration};
+pub use plan::{Policy, plan};
+pub use report::{Reason, RegionReport, Registration};

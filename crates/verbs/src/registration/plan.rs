@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Access, DeviceAttributes, Error};
+use crate::{Access, DeviceAttributes, Error, Strategy};
 
 /// What to prefer when a device can register memory in several ways.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,19 +59,6 @@ pub(crate) struct RegionRequest<'a> {
     pub(crate) policy: Policy,
 }
 
-/// One way of registering.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Strategy {
-    /// Every page is faulted in and locked, and counts against the memlock limit.
-    Pinned,
-    /// `ON_DEMAND|HUGETLB`: nothing is locked, and the device tracks whole huge pages.
-    OnDemandHuge,
-    /// `ON_DEMAND`: nothing is locked, and the device tracks base pages.
-    OnDemand,
-    /// The soft device's way: the key follows the addresses, and no page is touched.
-    Unpinned,
-}
-
 impl Strategy {
     /// `access` with the paging flags of this strategy in place of its own.
     pub fn apply(self, access: Access) -> Access {
@@ -86,17 +73,6 @@ impl Strategy {
 
     pub(super) fn is_on_demand(self) -> bool {
         matches!(self, Self::OnDemandHuge | Self::OnDemand)
-    }
-}
-
-impl fmt::Display for Strategy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Pinned => "pinned",
-            Self::OnDemandHuge => "on-demand, hugetlb",
-            Self::OnDemand => "on-demand",
-            Self::Unpinned => "unpinned",
-        })
     }
 }
 

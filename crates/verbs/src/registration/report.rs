@@ -1,11 +1,12 @@
 //! What a region got, and why.
 
-use std::{fmt, io};
+use std::fmt;
 
 use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
 
-use super::plan::{Policy, Strategy};
-use crate::{Access, DeviceAddr, DeviceAttributes};
+use super::plan::Policy;
+use crate::error::list;
+use crate::{Access, DeviceAddr, DeviceAttributes, Refusal, Strategy};
 
 /// How a region was registered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,17 +31,6 @@ pub enum Reason {
     NoOnDemand,
     /// The device refused these first.
     Fallback(Vec<Refusal>),
-}
-
-/// A strategy that the device refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Refusal {
-    /// What was tried.
-    pub strategy: Strategy,
-    /// The device's answer.
-    pub errno: i32,
-    /// Whether it registered the range, but would not prefetch it.
-    pub in_prefetch: bool,
 }
 
 /// Everything about a region's registration, from [`Region::report`](crate::Region::report).
@@ -131,17 +121,6 @@ impl fmt::Display for Reason {
             Self::Fallback(refusals) => f.write_str(&list(refusals)),
         }
     }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let step = if self.in_prefetch { "was not prefetched" } else { "was refused" };
-        write!(f, "\"{}\" {step}: {}", self.strategy, io::Error::from_raw_os_error(self.errno))
-    }
-}
-
-pub(super) fn list(refusals: &[Refusal]) -> String {
-    refusals.iter().map(Refusal::to_string).collect::<Vec<_>>().join("; ")
 }
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ use pageferry_memory::{Intent, Memory, PageSize};
 
 pub use config::{Security, SoftConfig};
 pub use qemu_host::{QemuGauges, QemuHost};
-pub use secure::{KeyError, KeyFile, Keyring};
+pub use secure::{KeyFile, Keyring};
 
 use self::binding::Binding;
 use self::queues::Queues;

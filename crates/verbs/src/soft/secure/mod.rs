@@ -13,5 +13,5 @@ mod record;
 mod session;
 mod tls;
 
-pub use key_file::{KeyError, KeyFile, Keyring};
+pub use key_file::{KeyFile, Keyring};
 pub(super) use tls::Tls;

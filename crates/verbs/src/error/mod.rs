@@ -1,12 +1,21 @@
 //! What can go wrong, with the cause and the cure.
 
+mod key;
+mod no_nic;
+mod register;
+mod status;
+
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use pageferry_memory::MemoryError;
 
-use crate::{KeyError, NoNic, RegisterError, Status};
+pub use self::key::KeyError;
+pub use self::no_nic::NoNic;
+pub use self::register::{Refusal, RegisterError};
+pub(crate) use self::register::{decisive, list};
+pub use self::status::Status;
 
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,10 +1,10 @@
-//! Why memory could not be registered. One `errno` has many causes, so each is checked first.
+//! Why memory could not be registered.
 
-use pageferry_memory::{HostRange, HugePool, Layout, Mapping, PageSize, Process};
+use std::{fmt, io};
 
-use super::plan::{RegionRequest, Strategy};
-use super::report::{Refusal, list};
-use crate::Access;
+use pageferry_memory::{HostRange, PageSize};
+
+use crate::Strategy;
 
 /// Why a device did not register memory, with the numbers and the cure.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,7 +70,7 @@ impl RegisterError {
 }
 
 /// The refusal that the program would have met without us.
-fn decisive(refusals: &[Refusal]) -> Option<&Refusal> {
+pub(crate) fn decisive(refusals: &[Refusal]) -> Option<&Refusal> {
     refusals.iter().find(|refusal| refusal.strategy == Strategy::Pinned).or(refusals.first())
 }
 
@@ -103,47 +103,24 @@ fn size(bytes: u64) -> String {
     format!("{} {unit}", bytes >> shift)
 }
 
-/// Finds the cause behind `refusals`.
-pub(super) fn diagnose(
-    request: &RegionRequest<'_>,
-    layout: &Layout,
-    refusals: Vec<Refusal>,
-) -> RegisterError {
-    let writes = request.access.contains(Access::LOCAL_WRITE);
-    let mappings = || layout.mappings().iter();
-    let cause = match decisive(&refusals).map(|refusal| (refusal.strategy, refusal.errno)) {
-        Some((Strategy::Pinned, libc::ENOMEM | libc::EPERM)) => over_memlock(request.len, layout),
-        Some((_, libc::EFAULT)) => (mappings().find_map(|mapping| protected(mapping, writes)))
-            .or_else(|| mappings().find_map(empty_pool))
-            .or_else(|| mappings().find_map(shared_file).filter(|_| writes)),
-        _ => None,
-    };
-    cause.unwrap_or(RegisterError::Refused { len: request.len, refusals })
+/// A strategy that the device refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// What was tried.
+    pub strategy: Strategy,
+    /// The device's answer.
+    pub errno: i32,
+    /// Whether it registered the range, but would not prefetch it.
+    pub in_prefetch: bool,
 }
 
-fn over_memlock(len: usize, layout: &Layout) -> Option<RegisterError> {
-    let memlock = Process::Current.memlock().ok()?;
-    let base = PageSize::base();
-    let pages: usize = layout.mappings().iter().map(|mapping| mapping.range.pages(base)).sum();
-    let (limit, pinned) = (memlock.limit_bytes?, memlock.pinned_bytes);
-    let over = (pages * base.bytes()) as u64 > memlock.available_bytes()?;
-    over.then_some(RegisterError::Memlock { len, limit, pinned })
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let step = if self.in_prefetch { "was not prefetched" } else { "was refused" };
+        write!(f, "\"{}\" {step}: {}", self.strategy, io::Error::from_raw_os_error(self.errno))
+    }
 }
 
-fn protected(mapping: &Mapping, writes: bool) -> Option<RegisterError> {
-    let (allowed, needed) =
-        if writes { (mapping.writable, "writable") } else { (mapping.readable, "readable") };
-    (!allowed).then_some(RegisterError::Protected { range: mapping.range, needed })
-}
-
-fn empty_pool(mapping: &Mapping) -> Option<RegisterError> {
-    let page_size = mapping.page_size;
-    let pool = HugePool::of(page_size).filter(|_| mapping.hugetlb);
-    let (wanted, available) = (mapping.range.pages(page_size), pool?.available());
-    (available < wanted).then_some(RegisterError::PoolEmpty { page_size, wanted, available })
-}
-
-fn shared_file(mapping: &Mapping) -> Option<RegisterError> {
-    let on_disk = rustix::fs::major(mapping.file()?.0.device) != 0;
-    (mapping.shared && on_disk).then_some(RegisterError::SharedFile { range: mapping.range })
+pub(crate) fn list(refusals: &[Refusal]) -> String {
+    refusals.iter().map(Refusal::to_string).collect::<Vec<_>>().join("; ")
 }
