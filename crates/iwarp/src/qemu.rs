@@ -93,7 +93,12 @@ struct Compress {
 /// Whether a request with these terms is that of a QEMU, in the one version of its protocol that
 /// this module knows.
 pub fn is_handshake(terms: &Terms) -> bool {
-    matches!(terms.private_data[..], [0, 0, 0, 1, 0, 0, 0, 0 | 1]) && terms.read_depths(3) == (2, 0)
+    is_greeting(&terms.private_data) && terms.read_depths(3) == (2, 0)
+}
+
+/// Whether this is the private data with which QEMU connects or accepts.
+pub fn is_greeting(private_data: &[u8]) -> bool {
+    matches!(private_data, [0, 0, 0, 1, 0, 0, 0, 0 | 1])
 }
 
 /// Turns QEMU's handshake into that of one with `rdma-pin-all`. Only the destination acts on it: a

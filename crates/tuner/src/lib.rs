@@ -10,6 +10,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::mem::transmute;
 use std::ptr::NonNull;
+use std::slice;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -153,7 +154,14 @@ unsafe fn connect(
         // SAFETY: the C contract. The id's own queue pair takes precedence, as in librdmacm.
         let number =
             unsafe { (*id).qp.as_ref().map(|qp| qp.qp_num).or(terms.as_ref().map(|t| t.qp_num)) };
-        number.map(tuned::before_connecting).transpose()?;
+        // SAFETY: by the C contract, private data is null or as long as the terms say.
+        let private_data = unsafe {
+            (terms.as_ref().filter(|t| !t.private_data.is_null()))
+                .map(|t| slice::from_raw_parts(t.private_data.cast(), t.private_data_len.into()))
+        };
+        if let Some(number) = number {
+            tuned::before_connecting(number, private_data.unwrap_or_default())?;
+        }
         // SAFETY: the C contract. Without terms, librdmacm allows any number of retries itself.
         own_terms = unsafe { terms.as_ref() }.map(|&terms| tuned::terms_for_paging(terms, *POLICY));
         real = Some(function(LibCm::get().map_err(missing)?));

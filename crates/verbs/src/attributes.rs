@@ -42,6 +42,8 @@ pub struct DeviceAttributes {
     pub max_reads: u8,
     /// Bytes of private data when connecting, accepting or rejecting.
     pub max_private_data: u8,
+    /// It may still place a packet for a queue pair that it reports in the error state.
+    pub(crate) places_after_error: bool,
 }
 
 impl DeviceAttributes {

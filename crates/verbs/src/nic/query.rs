@@ -14,6 +14,8 @@ use crate::{Abilities, DeviceAttributes, Gid, OnDemand, Transport};
 const MAX_INLINE: u32 = 64;
 /// What a connection request has room for: on iWARP, and on the others.
 const PRIVATE_DATA: (u8, u8) = (251, 56);
+/// rxe, now and in its first years. It enters the error state without waiting for its workers.
+const RXE_VENDORS: [u32; 2] = [0xff_ffff, 0];
 
 pub(super) struct Description {
     pub(super) attributes: Arc<DeviceAttributes>,
@@ -77,6 +79,7 @@ pub(super) unsafe fn describe(
         // To librdmacm, 255 means "as many as there are".
         max_reads: u8::try_from(reads.clamp(0, 254)).unwrap_or(0),
         max_private_data: if iwarp { PRIVATE_DATA.0 } else { PRIVATE_DATA.1 },
+        places_after_error: transport == Transport::Roce && RXE_VENDORS.contains(&limits.vendor_id),
     };
     Ok(Description { attributes: attributes.into(), port, port_attr })
 }

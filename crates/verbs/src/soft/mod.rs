@@ -88,6 +88,7 @@ impl Device {
             max_message_len: 1 << 31,
             max_reads: MAX_READS,
             max_private_data: MAX_PRIVATE_DATA,
+            places_after_error: false,
         };
         let shared = Shared::new(config);
         Self { rendezvous: setup::Rendezvous::new(&shared), shared, attributes }

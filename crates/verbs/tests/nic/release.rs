@@ -111,6 +111,17 @@ fn a_queue_pair_that_is_revived_waits_too_and_counts_again() {
 }
 
 #[test]
+fn ending_a_queue_pair_again_does_not_wait() {
+    let Some((device, domain)) = StandIn::new("") else { return };
+    let (region, queue_pair) = (region(&domain), device.connected(&domain));
+    device.set_state(&queue_pair, IBV_QPS_ERR);
+    device.hold_releases();
+    drop(region);
+    queue_pair.fail().unwrap();
+    assert_eq!(device.finish_releases(), ["to error", "release later"]);
+}
+
+#[test]
 fn a_registration_that_lacks_locked_memory_waits_for_it() {
     let Some((device, domain)) = StandIn::new("odp memlock=1048576") else { return };
     let first = region(&domain);

@@ -9,6 +9,7 @@
  *   prefetch=ERRNO refuses to prefetch          largest=BYTES  its largest region
  *   memlock=BYTES  limits pinning               down           its link is down
  *   release=ERRNO  refuses to release           mlx5           is a device of that driver
+ *   rxe            has that driver's vendor
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -280,7 +281,8 @@ static int query_device_ex(struct ibv_context *, const struct ibv_query_device_e
     memset(attr, 0, size);
     attr->orig_attr = (struct ibv_device_attr){
         .max_mr_size = setting("largest=", UINT64_MAX), .page_size_cap = ~0xfffULL, .max_qp = SLOTS,
-        .max_mr = SLOTS, .max_qp_wr = 1024, .max_sge = 4, .max_cqe = 1024, .phys_port_cnt = 1};
+        .max_mr = SLOTS, .max_qp_wr = 1024, .max_sge = 4, .max_cqe = 1024, .phys_port_cnt = 1,
+        .vendor_id = word("rxe") ? 0xffffff : 0x2c9};
     if (word("odp")) {
         attr->odp_caps.general_caps = IBV_ODP_SUPPORT;
         attr->odp_caps.per_transport_caps.rc_odp_caps =

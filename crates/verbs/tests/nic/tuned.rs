@@ -118,7 +118,7 @@ fn a_queue_pair_that_cannot_be_followed_ends_deferring() {
             program.defers(&device) && (event(), !program.defers(&device)).1
         })
     };
-    assert!(stops_after(|| tuned::before_connecting(4711).unwrap()));
+    assert!(stops_after(|| tuned::before_connecting(4711, &[]).unwrap()));
     assert!(stops_after(|| {
         let other = Program::new();
         other.modify(other.unseen_queue_pair(XRC_RECEIVER), IBV_QPS_INIT);
@@ -192,4 +192,32 @@ fn paging_that_was_not_asked_for_never_meets_an_unreliable_queue_pair() {
     assert_eq!(first.register(first.memory.start().0).unwrap_err().errno(), libc::ENOMEM);
     second.register(second.memory.start().0).unwrap();
     assert_eq!(datagrams(&second).unwrap_err().raw_os_error(), Some(libc::EOPNOTSUPP));
+}
+
+#[test]
+fn paging_stays_away_from_queue_pairs_that_cannot_be_followed() {
+    let Some((_device, _domain)) = StandIn::alone("odp memlock=0") else { return };
+    let program = Program::new();
+    let pages = || program.register(program.memory.start().0).is_ok();
+    assert!(holds_in_child(|| !pages()), "it does not know its parent's domain");
+    assert!(pages());
+    tuned::stop_deferring().unwrap();
+    assert!(!pages());
+}
+
+#[test]
+fn on_rxe_only_qemu_gets_a_deferred_release_before_its_queue_pair_is_destroyed() {
+    let Some((device, _domain)) = StandIn::new("rxe") else { return };
+    for (greeting, is_qemu) in [(&b"hello"[..], false), (&[0, 0, 0, 1, 0, 0, 0, 1], true)] {
+        let program = Program::new();
+        let qp = program.unseen_queue_pair(IBV_QPT_RC);
+        program.modify(qp, IBV_QPS_INIT);
+        // SAFETY: the queue pair exists.
+        tuned::before_connecting(unsafe { (*qp).qp_num }, greeting).unwrap();
+        program.modify(qp, IBV_QPS_ERR);
+        assert_eq!(program.defers(&device), is_qemu);
+        // SAFETY: this is its last use.
+        unsafe { tuned::destroy_qp(program.lib, qp) }.unwrap();
+        assert!(program.defers(&device));
+    }
 }

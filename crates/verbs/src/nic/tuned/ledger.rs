@@ -30,6 +30,9 @@ pub(super) struct DomainEntry {
     /// The device kept a region that the program believes to be released.
     pub(super) is_tainted: bool,
     pub(super) paging: Paging,
+    /// A packet that lands just after a release does QEMU no harm: it reuses no memory before it
+    /// has destroyed the queue pair, and it runs no guest whose pages were still arriving.
+    serves_qemu: bool,
     context: Raw<ibv_context>,
     /// Those that are listed: small ones are not.
     regions: usize,
@@ -154,8 +157,27 @@ impl Ledger {
         self.begin_change(entry.domains)
     }
 
-    pub(super) fn knows_queue_pair(&self, number: u32) -> bool {
-        self.queue_pairs.values().any(|entry| entry.number == number)
+    /// Records who connects the queue pair `number`. False if that is not listed.
+    pub(super) fn note_connection(&mut self, number: u32, is_qemu: bool) -> bool {
+        let found = self.queue_pairs.values().find(|entry| entry.number == number);
+        let Some(&QueuePairEntry { domains, .. }) = found else { return false };
+        self.each(domains, |domain| domain.serves_qemu = is_qemu);
+        true
+    }
+
+    /// Whether every queue pair that can reach the domain is known to survive a page fault.
+    pub(super) fn may_page(&self, pd: Raw<ibv_pd>) -> bool {
+        !self.has_unlisted_queue_pairs
+            && self.domains.get(&pd).is_some_and(|entry| entry.paging != Paging::Barred)
+    }
+
+    /// Records a region that was paged unasked, if that [may](Self::may_page) still be.
+    pub(super) fn start_paging(&mut self, pd: Raw<ibv_pd>) -> bool {
+        let may = self.may_page(pd);
+        if let Some(entry) = self.domain(pd).filter(|_| may) {
+            entry.paging = Paging::InUse;
+        }
+        may
     }
 
     /// `None` if a domain is unknown: a parent domain, or an imported one, aliases another.
@@ -176,8 +198,9 @@ impl Ledger {
             .domains
             .get_mut(&pd)
             .filter(|entry| !self.has_unlisted_queue_pairs && entry.changes == 0)?;
+        let error_state_suffices = entry.serves_qemu || !entry.device.places_after_error;
         while let Some(&qp) = entry.alive.first() {
-            if !is_dead(qp, &entry.device) {
+            if !error_state_suffices || !is_dead(qp, &entry.device) {
                 return None;
             }
             entry.alive.remove(&qp);
@@ -195,6 +218,7 @@ impl DomainEntry {
             has_had_queue_pairs: false,
             is_tainted: false,
             paging: Paging::Possible,
+            serves_qemu: false,
             context,
             regions: 0,
             alive,

@@ -4,7 +4,7 @@
 //! the contract of the `ibv_` or `rdma_` function that it is named after.
 //!
 //! A region is released in the background only if nothing can reach it: every queue pair of its
-//! domain is destroyed, or has been seen in the error state. Whatever could bring a queue pair to
+//! domain is destroyed, or has been seen in the error state on a device that stops there. Whatever could bring a queue pair to
 //! life first waits for the domain's releases, so a process must make all of its calls through here.
 #![allow(unsafe_code)]
 
@@ -22,6 +22,7 @@ use std::io;
 use std::sync::Arc;
 
 use pageferry_abi::*;
+use pageferry_iwarp::qemu;
 
 pub use self::fork_marks::fork_init;
 use self::ledger::{DomainEntry, Ledger, QueuePairEntry};
@@ -131,6 +132,7 @@ pub unsafe fn modify_qp(
     // SAFETY: the caller's promise.
     unsafe {
         let change = begin_change((*qp).pd, (*qp).srq, (*qp).qp_type)?;
+        // Ending a queue pair needs no wait, and programs often disconnect a second time.
         if mask & IBV_QP_STATE == 0 || (*attr).qp_state != IBV_QPS_ERR {
             admit(change.as_ref(), domains((*qp).pd, (*qp).srq), (*qp).qp_type)?;
         }
@@ -155,13 +157,13 @@ pub unsafe fn destroy_qp(lib: &LibVerbs, qp: *mut ibv_qp) -> io::Result<()> {
 
 /// Comes before `rdma_connect` or `rdma_accept`, with which iWARP's kernel driver brings the queue
 /// pair `number` to life by itself.
-pub fn before_connecting(number: u32) -> io::Result<()> {
+pub fn before_connecting(number: u32, private_data: &[u8]) -> io::Result<()> {
     // One that is known has waited when it was created, and has held releases back ever since.
-    let known = Ledger::lock().knows_queue_pair(number);
+    let known = Ledger::lock().note_connection(number, qemu::is_greeting(private_data));
     if known { Ok(()) } else { stop_deferring() }
 }
 
-/// Refuses to bring a queue pair of this `kind` to life where that is unsafe.
+/// Waits until a queue pair of this `kind` may come to life, or refuses where that is unsafe.
 fn admit(
     change: Option<&ledger::Change>,
     domains: [Raw<ibv_pd>; 2],
@@ -170,6 +172,7 @@ fn admit(
     if kind != IBV_QPT_RC {
         paging::bar(domains)?;
     }
+    change.map(|change| background::wait_for(change.last_release)).transpose()?;
     // If a deferred release has failed, only dead queue pairs keep peers from its region.
     if change.is_some_and(ledger::Change::is_tainted) {
         boundary::complain(
@@ -192,7 +195,7 @@ unsafe fn entry_of(qp: *mut ibv_qp) -> QueuePairEntry {
     unsafe { QueuePairEntry { number: (*qp).qp_num, domains: domains((*qp).pd, (*qp).srq) } }
 }
 
-/// Stops releases in a queue pair's domains from being deferred, and waits for those that were.
+/// Stops releases in a queue pair's domains from being deferred.
 unsafe fn begin_change(
     pd: *mut ibv_pd,
     srq: *mut ibv_srq,
@@ -203,13 +206,13 @@ unsafe fn begin_change(
     // SAFETY: the callers' promise.
     let change =
         ordinary.then(|| Ledger::lock().begin_change(unsafe { domains(pd, srq) })).flatten();
-    match &change {
-        Some(change) => background::wait_for(change.last_release)?,
-        None => {
-            // SAFETY: the domain is null, as for an XRC receiver, or has an open context.
-            unsafe { pd.as_ref().into_iter().for_each(|pd| sharing::announce(pd.context)) };
-            stop_deferring()?;
+    if change.is_none() {
+        // SAFETY: the domain is null, as for an XRC receiver, or has an open context.
+        if let Some(pd) = unsafe { pd.as_ref() } {
+            // SAFETY: as above.
+            unsafe { sharing::announce(pd.context) };
         }
+        stop_deferring()?;
     }
     Ok(change)
 }

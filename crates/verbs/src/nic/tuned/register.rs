@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use pageferry_abi::*;
 use pageferry_memory::{HostAddr, HostRange, Intent, Layout, MemoryError};
 
-use super::ledger::{Ledger, Paging, RegionEntry};
+use super::ledger::{Ledger, RegionEntry};
 use super::release::{MIN_DEFERRED_BYTES, release};
 use super::{background, fork_marks};
 use crate::nic::ffi::{Raw, created, succeeded};
@@ -30,21 +30,27 @@ pub unsafe fn reg_mr(
 ) -> Result<*mut ibv_mr> {
     let range = HostRange::new(HostAddr(start as usize), len)
         .ok_or(Error::Invalid("the region would pass the end of the address space"))?;
-    let known = Ledger::lock().domain(Raw(pd)).map(|entry| (entry.device.clone(), entry.paging));
-    let (device, policy) = match known {
-        Some((device, Paging::Barred)) => (device, Policy::Pinned),
-        Some((device, _)) => (device, policy),
+    let (known, policy) = {
+        let mut ledger = Ledger::lock();
+        let policy = if ledger.may_page(Raw(pd)) { policy } else { Policy::Pinned };
+        (ledger.domain(Raw(pd)).map(|entry| entry.device.clone()), policy)
+    };
+    let device = match known {
+        Some(device) => device,
         // SAFETY: a domain's context is open.
-        None => (unsafe { query::describe(lib, (*pd).context) }?.attributes, policy),
+        None => unsafe { query::describe(lib, (*pd).context) }?.attributes,
     };
     let request =
         RegionRequest { device: &device, len, access: Access::from_bits_retain(access), policy };
     let (region, got) =
         execute(&ProgramRange { lib, pd, range, addr: DeviceAddr(iova) }, &request)?;
     if got.strategy.apply(request.access).difference(request.access).contains(Access::ON_DEMAND)
-        && let Some(domain) = Ledger::lock().domain(Raw(pd))
+        && !Ledger::lock().start_paging(Raw(pd))
     {
-        domain.paging = Paging::InUse;
+        // Another thread has made a queue pair meanwhile that would not survive a fault.
+        drop(region);
+        // SAFETY: the same arguments, with the same promises.
+        return unsafe { reg_mr(lib, pd, (start, len), iova, access, Policy::Pinned) };
     }
     Ok(ManuallyDrop::new(region).mr.0)
 }
