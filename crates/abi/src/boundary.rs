@@ -1,9 +1,11 @@
 //! How a C entry point fails: by the conventions of rdma-core, and never by a panic.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Mutex;
 use std::{io, mem, ptr};
 
 /// Why a call failed, as C is told.
@@ -73,4 +75,14 @@ pub fn or_null<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
 /// Prints one line, with one write so that it stays whole.
 pub fn complain(message: impl Display) {
     let _ = io::Write::write_all(&mut io::stderr(), format!("pageferry: {message}\n").as_bytes());
+}
+
+/// Like [`complain`], but only the first time for each `topic`, as programs probe and retry.
+#[cold]
+pub fn complain_once(topic: &'static str, message: impl Display) {
+    static TOPICS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    // A forked child may have inherited the lock, and a line too many is better than a hang.
+    if TOPICS.try_lock().map_or(true, |mut topics| topics.insert(topic)) {
+        complain(message);
+    }
 }

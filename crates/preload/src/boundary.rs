@@ -4,11 +4,22 @@ use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 pub(crate) use pageferry_abi::boundary::{
-    Errno, Result, catch, guard, or_errno, or_minus_one, or_null,
+    Errno, Result, catch, complain_once, guard, or_errno, or_minus_one, or_null,
 };
 
 pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
-pub(crate) const UNSUPPORTED: Errno = Errno(libc::EOPNOTSUPP);
+
+/// Names `what` on standard error, the first time.
+#[cold]
+pub(crate) fn unsupported(what: &'static str) -> Errno {
+    complain_once(what, format_args!("the soft device does not support {what}"));
+    Errno(libc::EOPNOTSUPP)
+}
+
+/// Fails as [`unsupported`] unless `condition` holds.
+pub(crate) fn supports(condition: bool, otherwise: &'static str) -> Result {
+    if condition { Ok(()) } else { Err(unsupported(otherwise)) }
+}
 
 /// Fails with `errno` unless `condition` holds.
 pub(crate) fn require(condition: bool, errno: Errno) -> Result {

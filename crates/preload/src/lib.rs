@@ -11,7 +11,9 @@
 
 mod boundary;
 mod cm;
+mod descriptors;
 mod events;
+mod loader;
 mod object;
 mod process;
 mod qemu;

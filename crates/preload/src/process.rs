@@ -6,10 +6,11 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use pageferry_abi::boundary::complain;
 use pageferry_verbs::memory::{HostRange, Memory, PerProcess};
-use pageferry_verbs::{CompletionChannel, Device, Policy, QemuGauges, QemuHost};
+use pageferry_verbs::{CompletionChannel, Device, Policy, QemuGauges, QemuHost, Security};
 use parking_lot::Mutex;
 
 use crate::boundary::{INVALID, Result};
+use crate::descriptors::Budget;
 use crate::status::Status;
 use crate::verbs::{Context, Pd, Qp};
 use crate::{qemu, settings};
@@ -18,6 +19,9 @@ pub(crate) struct Process {
     pub(crate) device: Device,
     pub(crate) policy: Policy,
     pub(crate) status: Status,
+    pub(crate) descriptors: Budget,
+    /// It has neither a key nor leave to send clear text.
+    pub(crate) stays_on_loopback: bool,
     /// By number, for connections that bring their own queue pair.
     pub(crate) queue_pairs: Mutex<HashMap<u32, Weak<Qp>>>,
     /// Whether the connection manager has been given an IPv6 address.
@@ -42,6 +46,8 @@ impl Process {
         let device = Device::soft(config.clone());
         Ok(Self {
             status: Status::new(device.clone(), &config.security),
+            stays_on_loopback: matches!(config.security, Security::LoopbackOnly),
+            descriptors: Budget::claim(config, device.attributes().max_queue_pairs),
             device,
             policy: Policy::from_environment()
                 .map_err(|error| format!("{}: {error}", Policy::VARIABLE))?,

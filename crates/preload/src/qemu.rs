@@ -25,6 +25,12 @@ unsafe fn find<F>(name: &CStr) -> Option<F> {
     (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
 }
 
+/// Whether the program is a QEMU that exports its functions.
+pub(crate) fn is_here() -> bool {
+    // SAFETY: a pointer can hold any address.
+    unsafe { find::<*mut c_void>(c"migrate_get_current") }.is_some()
+}
+
 /// For QEMU's migration thread, which keeps the state behind these figures alive.
 pub(crate) fn gauges() -> Option<QemuGauges> {
     // SAFETY: the types are those of QEMU's headers, and no other program exports all three names.

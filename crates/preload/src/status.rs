@@ -56,7 +56,7 @@ impl Status {
     /// Reports `error`, of which an `errno` would say too little.
     pub(crate) fn refused(&self, error: Error) -> Errno {
         self.failed(&error);
-        error.into()
+        Errno(error.errno())
     }
 
     /// Counts a connection as open until the result is dropped.

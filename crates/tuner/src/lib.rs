@@ -40,7 +40,7 @@ fn explain(error: Error) -> Errno {
     if LAST.swap(error.errno(), Ordering::Relaxed) != error.errno() {
         complain(&error);
     }
-    error.into()
+    Errno(error.errno())
 }
 
 /// All three exports come here, and none calls the real `ibv_reg_mr`, which would call back.

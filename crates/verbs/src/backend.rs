@@ -14,7 +14,7 @@ use pageferry_memory::{Intent, Memory};
 use crate::{
     Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, DeviceAddr,
     DeviceAttributes, Error, Gid, LocalKey, LocalSlice, QueuePairConfig, QueuePairNumber,
-    QueuePairState, RemoteKey, Request, Result, Traffic, Wake,
+    QueuePairState, RemoteKey, Request, Result, Scope, Traffic, Wake,
 };
 
 /// Called on a device's own thread, so it must not block or call back into the device.
@@ -37,7 +37,7 @@ pub(crate) trait Device: Send + Sync {
         channel: Arc<dyn CompletionChannel>,
         tag: u64,
     ) -> Result<Arc<dyn CompletionQueue>>;
-    fn bind(&self, addr: SocketAddr) -> Result<Box<dyn Endpoint>>;
+    fn bind(&self, addr: SocketAddr, scope: Scope) -> Result<Box<dyn Endpoint>>;
 }
 
 pub(crate) trait Domain: Any + Send + Sync {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::{
     CompletionChannel, CompletionQueue, ConnectParams, Connection, DeviceAttributes, Domain,
-    Endpoint, Error, Gid, Listener, Policy, QueuePair, Result, Security, SoftConfig, backend, nic,
-    soft,
+    Endpoint, Error, Gid, Listener, Policy, QueuePair, Result, Scope, Security, SoftConfig,
+    backend, nic, soft,
 };
 
 /// An RDMA device. Clones share it.
@@ -105,7 +105,12 @@ impl Device {
 
     /// Reserves a local address, to listen on it or connect from it. Port 0 picks a free one.
     pub fn bind(&self, addr: SocketAddr) -> Result<Endpoint> {
-        self.0.bind(addr).map(Endpoint)
+        self.bind_within(addr, Scope::default())
+    }
+
+    /// Like [`bind`](Self::bind). Only the soft device takes another `scope` than the default.
+    pub fn bind_within(&self, addr: SocketAddr, scope: Scope) -> Result<Endpoint> {
+        self.0.bind(addr, scope).map(Endpoint)
     }
 
     /// Reserves any local address from which `peer` can be reached.

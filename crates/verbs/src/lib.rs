@@ -61,7 +61,7 @@ pub use connection::{ConnectParams, Connection, ConnectionEvent, Greeting};
 pub use device::{Device, Traffic};
 pub use domain::Domain;
 pub use error::{ConnectionError, Error, KeyError, NoNic, Refusal, RegisterError, Result, Status};
-pub use listener::{ConnectRequest, Endpoint, Listener, Listening};
+pub use listener::{ConnectRequest, Endpoint, Listener, Listening, Scope};
 pub use mailbox::Mailbox;
 pub use nic::tuned;
 pub use pageferry_memory as memory;

@@ -9,6 +9,15 @@ use crate::{
     ConnectParams, Connection, ConnectionEvent, Greeting, Mailbox, QueuePair, Result, backend,
 };
 
+/// Narrows what a wildcard address stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    /// `[::]` leaves IPv4 and its port to others.
+    pub ipv6_only: bool,
+    /// Only the loopback interface counts. Before Linux 5.7 this has no effect without privilege.
+    pub loopback_only: bool,
+}
+
 /// A reserved local address, from [`Device::bind`](crate::Device::bind).
 ///
 /// Handlers may run on the device's own thread, and before the call that set them has returned.

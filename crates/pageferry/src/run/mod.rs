@@ -73,7 +73,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<Exit> {
     };
     command.env(environment::DEVICE, device);
     let library = library.install()?;
-    command.env("LD_PRELOAD", preload_list(library.path.as_os_str()));
+    // Ours goes last, since sanitizers must come first and tracers want to see the calls before us.
+    command
+        .env("LD_PRELOAD", joined([env::var_os("LD_PRELOAD"), Some(library.path.clone().into())]));
+    // A linked sanitizer does come after us. That is harmless, as we replace no allocator.
+    let sanitizer = [Some("verify_asan_link_order=0".into()), env::var_os("ASAN_OPTIONS")];
+    command.env("ASAN_OPTIONS", joined(sanitizer));
     Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
 }
 
@@ -94,12 +99,8 @@ fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Ours goes last, since sanitizers must come first and tracers want to see the calls before us.
-fn preload_list(library: &OsStr) -> OsString {
-    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
-    if !list.is_empty() {
-        list.push(":");
-    }
-    list.push(library);
-    list
+/// A list with colons between its parts.
+fn joined(parts: [Option<OsString>; 2]) -> OsString {
+    let parts: Vec<_> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
+    parts.join(OsStr::new(":"))
 }

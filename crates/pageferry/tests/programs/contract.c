@@ -43,7 +43,7 @@ static void batches_are_posted_or_dropped_whole_and_read_by_field(void) {
     connect_ends();
     receive(&server, 1);
     struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(client.id->qp);
-    char text[] = "too long to go inline";
+    char text[100] = "too long to go inline";
     for (int valid = 0; valid <= 1; valid++) {
         ibv_wr_start(qp);
         ibv_wr_atomic_fetch_add(qp, server.mr->rkey, (uintptr_t)server.words, 5);
@@ -188,9 +188,48 @@ static void what_is_not_supported_says_so(void) {
     connect_ends();
     struct ibv_qp_init_attr datagrams = {.send_cq = client.cq, .recv_cq = client.cq, .qp_type = IBV_QPT_UD};
     CHECK(!ibv_create_qp(client.id->pd, &datagrams) && errno == EOPNOTSUPP);
+    CHECK(!ibv_create_qp(client.id->pd, &datagrams) && errno == EOPNOTSUPP);
+    CHECK(!ibv_alloc_mw(client.id->pd, IBV_MW_TYPE_1) && errno == EOPNOTSUPP);
+    CHECK(!ibv_open_xrcd(client.id->verbs, &(struct ibv_xrcd_init_attr){0}) && errno == EOPNOTSUPP);
     CHECK(!ibv_create_ah(client.id->pd, &(struct ibv_ah_attr){0}) && errno == EOPNOTSUPP);
     CHECK(ibv_attach_mcast(client.id->qp, &(union ibv_gid){0}, 0) == EOPNOTSUPP);
     CHECK(!ibv_reg_mr(client.id->pd, client.words, 8, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
+}
+
+static void a_queue_pair_can_be_its_own_peer_on_any_usual_gid_with_inline_bytes_unasked(void) {
+    listen_on("127.0.0.1", "0");
+    struct ibv_context *context = listener->verbs;
+    CHECK(client.cq = ibv_create_cq(context, 8, NULL, NULL, 0));
+    CHECK(client.mr = ibv_reg_mr(listener->pd, client.words, sizeof client.words, IBV_ACCESS_LOCAL_WRITE));
+    for (uint8_t index = 0; index < 4; index++) {
+        struct ibv_qp_init_attr init = {
+            .send_cq = client.cq, .recv_cq = client.cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
+        struct ibv_qp *qp = ibv_create_qp(listener->pd, &init);
+        CHECK(qp);
+        struct ibv_qp_attr path = {.qp_state = IBV_QPS_RTR, .dest_qp_num = qp->qp_num, .ah_attr.is_global = 1};
+        CHECK(!ibv_query_gid(context, 1, index, &path.ah_attr.grh.dgid));
+        CHECK(!ibv_modify_qp(qp, &path, IBV_QP_STATE | IBV_QP_AV | IBV_QP_DEST_QPN));
+        char text[16] = {'a' + index};
+        struct ibv_sge from = {(uintptr_t)text, 16, 0}, into = {(uintptr_t)client.words, 16, client.mr->lkey};
+        struct ibv_recv_wr receive = {.sg_list = &into, .num_sge = 1}, *bad_receive;
+        struct ibv_send_wr send = {
+            .sg_list = &from, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE}, *bad;
+        CHECK(!ibv_post_recv(qp, &receive, &bad_receive) && !ibv_post_send(qp, &send, &bad));
+        CHECK(completion(&client).status == IBV_WC_SUCCESS && !memcmp(client.words, text, 16));
+        CHECK(!ibv_destroy_qp(qp));
+    }
+}
+
+static void ipv6_can_leave_its_port_to_ipv4(void) {
+    for (int only = 0; only <= 1; only++) {
+        struct rdma_cm_id *six, *four;
+        CHECK(!rdma_create_id(NULL, &six, NULL, RDMA_PS_TCP) && !rdma_create_id(NULL, &four, NULL, RDMA_PS_TCP));
+        CHECK(!rdma_set_option(six, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &only, sizeof only));
+        struct sockaddr_in6 any6 = {.sin6_family = AF_INET6};
+        CHECK(!rdma_bind_addr(six, (struct sockaddr *)&any6) && !rdma_listen(six, 1));
+        struct sockaddr_in any4 = {.sin_family = AF_INET, .sin_port = rdma_get_src_port(six)};
+        CHECK(only == (!rdma_bind_addr(four, (struct sockaddr *)&any4) && !rdma_listen(four, 1)));
+    }
 }
 
 static void do_nothing(int signal) { (void)signal; }
@@ -275,6 +314,8 @@ static const struct { const char *name; void (*run)(void); } cases[] = {
     CASE(a_port_can_be_used_again_at_once),
     CASE(the_link_is_ethernet_until_qemu_would_refuse_that),
     CASE(what_is_not_supported_says_so),
+    CASE(a_queue_pair_can_be_its_own_peer_on_any_usual_gid_with_inline_bytes_unasked),
+    CASE(ipv6_can_leave_its_port_to_ipv4),
     CASE(a_signal_ends_a_wait_unless_its_handler_restarts),
     CASE(a_waiting_thread_can_be_cancelled),
     CASE(a_forked_child_has_a_device_of_its_own_and_leaves_the_parents_alone),

@@ -82,16 +82,6 @@ fn programs_that_cannot_take_the_library_are_refused_with_the_reason() {
 }
 
 #[test]
-fn listening_beyond_loopback_needs_a_choice() {
-    if installed(&["rping"]) {
-        let (status, output) = finish(&format!("rping -s -a 0.0.0.0 -p {}", free_port()));
-        assert_ne!(status, Some(0));
-        let line = output.lines().find(|line| line.starts_with("pageferry: ")).expect(&output);
-        assert!(line.contains("--key") && line.contains("--insecure"), "{line}");
-    }
-}
-
-#[test]
 fn a_failed_connection_is_explained() {
     if installed(&["rdma_client"]) {
         let (status, output) = finish(&format!("rdma_client -s 127.0.0.1 -p {}", free_port()));

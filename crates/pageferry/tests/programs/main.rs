@@ -2,5 +2,6 @@
 
 mod contract;
 mod launch;
+mod networks;
 mod stock;
 mod support;

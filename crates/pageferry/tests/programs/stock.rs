@@ -55,6 +55,22 @@ fn the_synchronous_client_and_server_exchange_messages() {
 }
 
 #[test]
+fn a_thousand_queue_pairs_get_their_descriptors_or_are_refused_at_once() {
+    let hard_limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    if !installed(&["ucmatose", "prlimit"])
+        || !present(hard_limit.is_none_or(|limit| limit >= 4096), "a limit of 4096 descriptors")
+    {
+        return;
+    }
+    let ucmatose = "prlimit --nofile=1024:4096 ucmatose -p PORT -c 1000 -C 1";
+    pair(&format!("{ucmatose} -b 127.0.0.1"), &format!("{ucmatose} -s 127.0.0.1"));
+
+    let client = format!("prlimit --nofile=1024 ucmatose -p {} -c 1000 -s 127.0.0.1", free_port());
+    let (status, output) = Running::start(&mut run(&client)).finish();
+    assert!(status != Some(0) && output.contains("ulimit -Hn"), "{output}");
+}
+
+#[test]
 fn ibv_rc_pingpong_connects_by_hand() {
     if installed(&["ibv_rc_pingpong"]) {
         // Polling, events, and the `ibv_wr_*` calls on an on-demand region.
@@ -71,9 +87,7 @@ fn perftest(tests: &[&str]) {
         return;
     }
     for test in tests {
-        // With -R its server listens on every address, and cannot be told otherwise.
-        let security = if test.contains("-R") { "--insecure" } else { "" };
-        let server = format!("{security} -- {test} -F -p PORT");
+        let server = format!("{test} -F -p PORT");
         let [_, client] = pair(&server, &format!("{server} 127.0.0.1"));
         let mut results = client.lines().skip_while(|line| !line.contains("#bytes")).skip(1);
         let size =
@@ -137,7 +151,7 @@ fn stock_programs_run_with_a_key() {
 fn qperf_is_stopped_by_its_alarm() {
     if installed(&["qperf"]) {
         let port = free_port();
-        let _server = Running::serve(&mut run(&format!("--insecure qperf -lp {port}")), port);
+        let _server = Running::serve(&mut run(&format!("qperf -lp {port}")), port);
         let client = format!("qperf 127.0.0.1 -lp {port} -cm1 -t 1 rc_lat rc_rdma_write_bw");
         let output = Running::start(&mut run(&client)).succeed();
         assert!(output.contains("latency") && output.contains("bw"), "{output}");
@@ -147,7 +161,8 @@ fn qperf_is_stopped_by_its_alarm() {
 #[test]
 fn fio_writes_to_its_server() {
     if installed(&["fio"]) {
-        let fio = "--insecure fio --name=job --ioengine=rdma --port=PORT --bs=64k --size=8m --iodepth=4 --thread";
+        let fio =
+            "fio --name=job --ioengine=rdma --port=PORT --bs=64k --size=8m --iodepth=4 --thread";
         let [_, client] = pair(
             &format!("{fio} --rw=read"),
             &format!("{fio} --rw=write --hostname=127.0.0.1 --verb=write"),

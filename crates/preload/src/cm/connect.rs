@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
-use pageferry_verbs::{ConnectParams, ConnectionError, ConnectionEvent, Endpoint, Greeting};
+use pageferry_verbs::{ConnectParams, ConnectionError, ConnectionEvent, Endpoint, Greeting, Scope};
 use parking_lot::Mutex;
 
 use super::address::AddressArgument;
 use super::channel::Happening;
 use super::id::{Id, Stage};
-use crate::boundary::{INVALID, Result, array, or_minus_one, require};
+use crate::boundary::{INVALID, Result, array, complain_once, or_minus_one, require};
+use crate::qemu;
 use crate::verbs::Qp;
 
 /// Takes the parts of an id's stage if it matches, and leaves it spent; otherwise fails the call.
@@ -35,8 +36,19 @@ impl Id {
         if matches!(stage, Stage::Unbound) {
             let status = &self.process.status;
             status.new_attempt();
-            let endpoint = self.process.device.bind(addr).map_err(|error| status.refused(error))?;
-            self.set_local(endpoint.local_addr())?;
+            let scope = Scope {
+                ipv6_only: self.ipv6_only.load(Ordering::Relaxed),
+                // QEMU is refused instead: it can be told only once where to listen.
+                loopback_only: self.process.stays_on_loopback
+                    && addr.ip().is_unspecified()
+                    && !qemu::is_here(),
+            };
+            let endpoint = self
+                .process
+                .device
+                .bind_within(addr, scope)
+                .map_err(|error| status.refused(error))?;
+            self.set_local(endpoint.local_addr());
             *stage = Stage::Bound(endpoint);
         }
         Ok(())
@@ -45,7 +57,17 @@ impl Id {
     pub(super) fn bind(&self, addr: &AddressArgument) -> Result {
         let mut stage = self.stage.lock();
         require(matches!(*stage, Stage::Unbound), INVALID)?;
-        self.bind_once(&mut stage, addr.get()?.ok_or(INVALID)?)
+        let addr = addr.get()?.ok_or(INVALID)?;
+        self.bind_once(&mut stage, addr)?;
+        // A NIC does not serve loopback, so libfabric probes that address, and would give it to its
+        // peers if it found a device there. That is right only while no other host can be a peer.
+        let is_probe = addr.ip().is_loopback() && addr.port() == 0;
+        if addr.ip().is_unspecified()
+            || is_probe && !self.process.stays_on_loopback && has_network()
+        {
+            return Ok(());
+        }
+        self.tie_to_device()
     }
 
     fn resolve(&self, source: Option<SocketAddr>, peer: SocketAddr) -> Result {
@@ -66,7 +88,8 @@ impl Id {
         if local.ip().is_unspecified() {
             local.set_ip(route.ip());
         }
-        self.set_local(local)?;
+        self.set_local(local);
+        self.tie_to_device()?;
         self.set_peer(peer);
         *stage = Stage::Resolved(endpoint, peer);
         self.events.post(Happening::success(RDMA_CM_EVENT_ADDR_RESOLVED));
@@ -94,7 +117,10 @@ impl Id {
                     Happening::Step { kind: established, status: 0, greeting }
                 }
                 ConnectionEvent::Failed(error) => {
-                    status.failed(format_args!("cannot connect with {peer}: {error}"));
+                    // A rejection that gives a reason is part of the programs' own dialogue.
+                    if !matches!(&error, ConnectionError::Rejected { private_data } if !private_data.is_empty()) {
+                        status.failed(format_args!("cannot connect with {peer}: {error}"));
+                    }
                     failure(error)
                 }
                 ConnectionEvent::Ended(error) => {
@@ -107,6 +133,10 @@ impl Id {
             });
         }
     }
+}
+
+fn has_network() -> bool {
+    if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(|interface| !interface.is_loopback()))
 }
 
 /// The local address from which the kernel would reach `peer`, and `peer` with a wildcard
@@ -165,10 +195,16 @@ extern "C" fn rdma_listen(id: Option<&Id>, _backlog: c_int) -> c_int {
         }
         id.bind_once(&mut stage, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         let endpoint = take_stage!(stage, Stage::Bound(endpoint) => endpoint);
-        let events = id.events.clone();
+        let (events, addr) = (id.events.clone(), endpoint.local_addr());
         let listening = endpoint.listen_with(move |request| events.post(Happening::Call(request)));
         let _until_dropped = listening.map_err(|error| id.process.status.refused(error))?;
         *stage = Stage::Listening { _until_dropped };
+        if id.process.stays_on_loopback && addr.ip().is_unspecified() {
+            let message = format!(
+                "serving {addr} on loopback only: to let other hosts in, use `--key FILE` or `--insecure`"
+            );
+            complain_once("wildcard", message);
+        }
         Ok(())
     })
 }

@@ -14,7 +14,7 @@ use super::address::{to_gid, to_storage};
 use super::channel::{EventChannel, Happening, acknowledge};
 use super::endpoint::Template;
 use crate::boundary::{
-    Errno, INVALID, Out, Result, UNSUPPORTED, array, give, or_minus_one, or_null, require,
+    Errno, INVALID, Out, Result, array, give, or_minus_one, or_null, require, supports, unsupported,
 };
 use crate::events::Outbox;
 use crate::object::{Object, Owned};
@@ -31,6 +31,7 @@ pub(super) struct IdState {
     pub(super) template: Mutex<Option<Template>>,
     /// Shows in the queue pair's attributes, and does nothing else.
     pub(super) ack_timeout: AtomicU8,
+    pub(super) ipv6_only: AtomicBool,
     channel: Mutex<Arc<EventChannel>>,
     /// Its calls wait for their events, on a channel of its own.
     synchronous: AtomicBool,
@@ -59,7 +60,7 @@ impl Id {
         context: *mut c_void,
         space: c_uint,
     ) -> Result<Arc<Self>> {
-        require(space == RDMA_PS_TCP, UNSUPPORTED)?;
+        supports(space == RDMA_PS_TCP, "other port spaces than RDMA_PS_TCP")?;
         let synchronous = AtomicBool::new(channel.is_none());
         let channel = channel.map_or_else(EventChannel::create, |given| Ok(given.share()))?;
         let mut c = rdma_cm_id { channel: channel.as_c(), context, ..Default::default() };
@@ -70,6 +71,7 @@ impl Id {
             stage: Mutex::default(),
             template: Mutex::default(),
             ack_timeout: AtomicU8::new(0),
+            ipv6_only: AtomicBool::new(false),
             channel: Mutex::new(channel),
             synchronous,
             finished: AtomicBool::new(false),
@@ -83,7 +85,8 @@ impl Id {
     pub(super) fn child(&self, request: ConnectRequest) -> Result<Arc<Self>> {
         let channel = (!self.is_synchronous()).then(|| self.channel.lock().clone());
         let child = Self::create(channel.as_deref(), self.get(|c| c.context), RDMA_PS_TCP)?;
-        child.set_local(request.local_addr)?;
+        child.set_local(request.local_addr);
+        child.tie_to_device()?;
         child.set_peer(request.peer_addr);
         *child.stage.lock() = Stage::Called(request);
         Ok(child)
@@ -95,18 +98,19 @@ impl Id {
         self.events.close();
     }
 
-    /// Records this end's address. Any but a wildcard ties the id to the device.
-    pub(super) fn set_local(&self, addr: SocketAddr) -> Result {
+    /// Records this end's address.
+    pub(super) fn set_local(&self, addr: SocketAddr) {
         self.process.uses_ipv6.fetch_or(addr.is_ipv6(), Ordering::Relaxed);
         self.set(|c| {
             (c.route.addr.src_storage, c.route.addr.sgid) = (to_storage(addr), to_gid(addr))
         });
-        if !addr.ip().is_unspecified() {
-            let context = self.process.cm_context()?.head();
-            let pd = self.process.cm_domain()?.as_c();
-            self.set(|c| (c.verbs, c.port_num, c.route.addr.pkey) = (context, PORT, u16::MAX));
-            self.set(|c| c.pd = if c.pd.is_null() { pd } else { c.pd });
-        }
+    }
+
+    pub(super) fn tie_to_device(&self) -> Result {
+        let context = self.process.cm_context()?.head();
+        let pd = self.process.cm_domain()?.as_c();
+        self.set(|c| (c.verbs, c.port_num, c.route.addr.pkey) = (context, PORT, u16::MAX));
+        self.set(|c| c.pd = if c.pd.is_null() { pd } else { c.pd });
         Ok(())
     }
 
@@ -202,15 +206,18 @@ unsafe extern "C" fn rdma_set_option(
 ) -> c_int {
     or_minus_one(|| {
         let id = id.ok_or(INVALID)?;
-        require(level == RDMA_OPTION_ID, UNSUPPORTED)?;
+        supports(level == RDMA_OPTION_ID, "InfiniBand's options for a connection")?;
         // SAFETY: the C contract.
         match (option, unsafe { array(value, len) }?) {
             // Addresses are always reusable, and the type of service is only a hint.
             (RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_TOS, _) => {}
             (RDMA_OPTION_ID_ACK_TIMEOUT, &[time]) => id.ack_timeout.store(time, Ordering::Relaxed),
             (RDMA_OPTION_ID_ACK_TIMEOUT, _) => return Err(INVALID),
-            (RDMA_OPTION_ID_AFONLY, [0, 0, 0, 0]) => {}
-            _ => return Err(UNSUPPORTED),
+            (RDMA_OPTION_ID_AFONLY, on @ [_, _, _, _]) => {
+                id.ipv6_only.store(on != [0; 4], Ordering::Relaxed)
+            }
+            (RDMA_OPTION_ID_AFONLY, _) => return Err(INVALID),
+            _ => return Err(unsupported("this option of rdma_set_option")),
         }
         Ok(())
     })

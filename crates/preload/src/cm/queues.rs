@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use pageferry_abi::*;
 
 use super::id::Id;
-use crate::boundary::{INVALID, Out, Result, UNSUPPORTED, give, or_errno, or_minus_one, require};
+use crate::boundary::{INVALID, Out, Result, give, or_errno, or_minus_one, require, supports};
 use crate::object::Owned;
 use crate::verbs::{Channel, Cq, PORT, Pd, Qp, Srq, extend_init_attr};
 
@@ -153,7 +153,10 @@ extern "C" fn rdma_create_srq_ex(id: Option<&Id>, init: Option<&ibv_srq_init_att
     or_minus_one(|| {
         let init = init.ok_or(INVALID)?;
         let has = |field| init.comp_mask & field != 0;
-        require(!has(IBV_SRQ_INIT_ATTR_TYPE) || init.srq_type == IBV_SRQT_BASIC, UNSUPPORTED)?;
+        supports(
+            !has(IBV_SRQ_INIT_ATTR_TYPE) || init.srq_type == IBV_SRQT_BASIC,
+            "shared receive queues for XRC or tag matching",
+        )?;
         // SAFETY: the C contract.
         let pd = has(IBV_SRQ_INIT_ATTR_PD).then(|| unsafe { Pd::from_c(init.pd) }).flatten();
         let basic = ibv_srq_init_attr { srq_context: init.srq_context, attr: init.attr };

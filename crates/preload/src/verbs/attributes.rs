@@ -24,6 +24,8 @@ const VENDOR: u32 = 0x02_7067;
 /// a listening socket, and QEMU queries the port without wanting one.
 const GID_TABLE_LEN: u8 = 16;
 
+const USUAL_GID_INDICES: usize = 4;
+
 const DEFAULT_PARTITION: u16 = 0xffff;
 
 /// `text` as a C string in an array, cut to fit.
@@ -101,7 +103,11 @@ fn port_attributes(port: u8) -> Result<ibv_port_attr> {
 
 fn gid_table() -> Result<Vec<ibv_gid_entry>> {
     let process = Process::current()?;
-    let gids = process.device.gids().map_err(|error| process.status.refused(error))?;
+    let mut gids = process.device.gids().map_err(|error| process.status.refused(error))?;
+    // Programs for RoCE pick an index up to 3. Those must reach other hosts, and loopback is last.
+    while gids.len() <= USUAL_GID_INDICES {
+        gids.insert(gids.len() - 1, gids[0]);
+    }
     let entries = (0..GID_TABLE_LEN).zip(gids).map(|(index, gid)| {
         let mut entry = ibv_gid_entry { gid_type: IBV_GID_TYPE_IB, ..Default::default() };
         (entry.gid.raw, entry.gid_index, entry.port_num) = (gid.0, index.into(), PORT.into());

@@ -14,7 +14,7 @@ use crate::boundary::{INVALID, Out, Result, give, or_minus_one, or_null, slot};
 use crate::events::{self, Inbox};
 use crate::object::{Object, Owned};
 use crate::process::Process;
-use crate::wait;
+use crate::{loader, unsupported, wait};
 
 pub(crate) type Context = Object<verbs_context, ContextState>;
 
@@ -62,6 +62,7 @@ impl Context {
             c.create_cq_ex = slot!(cursor::create_cq_ex, _, _);
             c.create_qp_ex = slot!(queue_pair::create_qp_ex, _, _);
         }
+        unsupported::fill_slots(&mut c);
         Ok(Self::new(c, ContextState { events, permanent }))
     }
 
@@ -97,7 +98,10 @@ pub(crate) fn publish_list<T>(only: *mut T, count: Out<'_, c_int>) -> *mut *mut 
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Out<'_, c_int>) -> *mut *mut ibv_device {
-    or_null(|| Ok(publish_list(the_device()?, count)))
+    or_null(|| {
+        loader::note_ucx();
+        Ok(publish_list(the_device()?, count))
+    })
 }
 
 #[unsafe(no_mangle)]

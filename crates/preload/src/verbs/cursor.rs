@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RawMutex};
 
 use super::completion::{Channel, Cq, translate};
 use super::context::ContextArgument;
-use crate::boundary::{Errno, INVALID, Result, UNSUPPORTED, catch, fit, or_null, require, slot};
+use crate::boundary::{Errno, INVALID, Result, catch, fit, or_null, slot, supports};
 
 /// The completion that the program is looking at.
 pub(super) struct Cursor {
@@ -33,7 +33,10 @@ pub(super) extern "C" fn create_cq_ex(
         let supported = attr.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS == 0
             && flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0
             && attr.wc_flags & !IBV_WC_STANDARD_FLAGS == 0;
-        require(supported, UNSUPPORTED)?;
+        supports(
+            supported,
+            "timestamps, or other extended fields and flags, on a completion queue",
+        )?;
         // SAFETY: the C contract.
         let channel = unsafe { Channel::from_c(attr.channel) };
         let vector = fit(attr.comp_vector)?;

@@ -9,7 +9,7 @@ use pageferry_verbs::{Access, DeviceAddr, Domain, Error, Region};
 
 use super::context::{Context, ContextArgument};
 use super::post::slice;
-use crate::boundary::{INVALID, Result, UNSUPPORTED, array, or_errno, or_null, require};
+use crate::boundary::{INVALID, Result, array, or_errno, or_null, require, supports, unsupported};
 use crate::object::{Object, Owned};
 use crate::process::Process;
 
@@ -53,9 +53,12 @@ fn register(
     or_null(|| {
         let pd = pd.ok_or(INVALID)?;
         let whole_address_space = addr.is_null() && length == usize::MAX;
-        require(!whole_address_space, UNSUPPORTED)?;
+        supports(!whole_address_space, "implicit on-demand paging")?;
         let ignored = IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED;
-        let access = Access::from_bits(flags & !ignored).ok_or(INVALID)?;
+        let access = Access::from_bits(flags & !ignored).ok_or_else(|| {
+            unsupported("these access flags");
+            INVALID
+        })?;
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
 
         let range = HostRange::new(HostAddr(addr.expose_provenance()), length).ok_or(INVALID)?;
@@ -122,7 +125,7 @@ pub(super) unsafe extern "C" fn advise(
             IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Intent::Write,
             // The soft device reaches every page that is present already.
             IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => return Ok(()),
-            _ => return Err(UNSUPPORTED),
+            _ => return Err(unsupported("this advice for a region")),
         };
         // SAFETY: the C contract.
         for range in unsafe { array(ranges, count) }? {

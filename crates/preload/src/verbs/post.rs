@@ -6,12 +6,16 @@ use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
 use pageferry_verbs::{
-    Data, DeviceAddr, LocalKey, LocalSlice, Operation, RemoteAddr, RemoteKey, Request, RequestFlags,
+    Data, DeviceAddr, Error, LocalKey, LocalSlice, Operation, RemoteAddr, RemoteKey, Request,
+    RequestFlags,
 };
 use smallvec::SmallVec;
 
 use super::{Qp, Srq};
-use crate::boundary::{INVALID, Out, Result, array, give, or_errno, require};
+use crate::boundary::{INVALID, Out, Result, array, give, or_errno, require, unsupported};
+
+pub(super) const UNKNOWN_OPERATIONS: &str =
+    "requests other than Send, Write, Read and the two atomics";
 
 pub(super) type Slices = SmallVec<[LocalSlice; 4]>;
 pub(super) type InlineBytes = SmallVec<[u8; 256]>;
@@ -45,7 +49,13 @@ impl Qp {
     ) -> Result<InlineBytes> {
         let mut bytes = InlineBytes::new();
         for (first, len) in pieces {
-            require(len <= self.pair.config().max_inline as usize - bytes.len(), INVALID)?;
+            let (limit, what) = (self.pair.config().max_inline, "the inline data's length");
+            let wanted = bytes.len().saturating_add(len);
+            if wanted > limit as usize {
+                return Err(
+                    Error::OverLimit { what, wanted: wanted as u64, limit: limit.into() }.into()
+                );
+            }
             // SAFETY: the caller's promise.
             bytes.extend_from_slice(unsafe { array(first, len) }?);
         }
@@ -69,7 +79,10 @@ fn operation(request: &ibv_send_wr) -> Result<Operation> {
         IBV_WR_ATOMIC_CMP_AND_SWP => {
             Operation::CompareSwap { at: at(), expected: atomic.compare_add, new: atomic.swap }
         }
-        _ => return Err(INVALID),
+        _ => {
+            unsupported(UNKNOWN_OPERATIONS);
+            return Err(INVALID);
+        }
     })
 }
 

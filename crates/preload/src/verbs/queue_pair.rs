@@ -11,11 +11,15 @@ use parking_lot::Mutex;
 
 use super::batch::{self, Batch};
 use super::context::ContextArgument;
+use super::post::UNKNOWN_OPERATIONS;
 use super::{Cq, PORT, Pd, Srq};
-use crate::boundary::{INVALID, Result, UNSUPPORTED, or_errno, or_null, require};
+use crate::boundary::{INVALID, Result, or_errno, or_null, require, supports};
 use crate::events::Outbox;
 use crate::object::{Object, Owned};
 use crate::process::Process;
+
+/// NICs grant some inline bytes unasked, and programs such as `rdma_xclient` count on them.
+const MIN_INLINE_BYTES: u32 = 64;
 
 pub(crate) type Qp = Object<ibv_qp_ex, QpState>;
 
@@ -49,11 +53,12 @@ impl Qp {
         let known =
             IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let extended = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
-        let supported = init.qp_type == IBV_QPT_RC
-            && !has(!known)
-            && (!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || init.create_flags == 0)
-            && (!extended || init.send_ops_flags & !batch::OPERATIONS == 0);
-        require(supported, UNSUPPORTED)?;
+        supports(init.qp_type != IBV_QPT_UD, "datagram (UD) queue pairs")?;
+        supports(init.qp_type == IBV_QPT_RC, "UC, XRC and raw queue pairs")?;
+        let is_plain =
+            !has(!known) && (!has(IBV_QP_INIT_ATTR_CREATE_FLAGS) || init.create_flags == 0);
+        supports(is_plain, "creation flags and offloads on a queue pair")?;
+        supports(!extended || init.send_ops_flags & !batch::OPERATIONS == 0, UNKNOWN_OPERATIONS)?;
         require(has(IBV_QP_INIT_ATTR_PD), INVALID)?;
         // SAFETY: the caller's promise.
         let (pd, sends, receives, srq) = unsafe {
@@ -63,10 +68,12 @@ impl Qp {
         };
 
         let mut cap = init.cap;
+        cap.max_inline_data = cap.max_inline_data.max(MIN_INLINE_BYTES);
         if srq.is_some() {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
         let process = Process::current()?;
+        process.descriptors.admit(process.queue_pairs.lock().len() + 1)?;
         let (events, by_hand) = (Outbox::new(&pd.context.events), Arc::<AtomicBool>::default());
         let mut config = QueuePairConfig::new(&sends.queue);
         config.receive_completions = receives.queue.clone();

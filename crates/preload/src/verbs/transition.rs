@@ -7,7 +7,7 @@ use pageferry_abi::*;
 use pageferry_verbs::{Access, Gid, QueuePairNumber, QueuePairState};
 
 use super::{PORT, Qp};
-use crate::boundary::{INVALID, Out, Result, UNSUPPORTED, give, or_errno, require};
+use crate::boundary::{INVALID, Out, Result, give, or_errno, require, supports, unsupported};
 
 impl Qp {
     /// Records a state that the program, or the connection manager for it, has asked for.
@@ -27,7 +27,7 @@ impl Qp {
     fn modify(&self, new: &ibv_qp_attr, mask: c_int) -> Result {
         let has = |field| mask & field != 0;
         let max_reads = self.process.device.attributes().max_reads;
-        require(!has(IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT), UNSUPPORTED)?;
+        supports(!has(IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT), "alternate paths and rate limits")?;
         let valid = !has(IBV_QP_CAP | IBV_QP_QKEY)
             && (!has(IBV_QP_PORT) || new.port_num == PORT)
             && (!has(IBV_QP_PKEY_INDEX) || new.pkey_index == 0)
@@ -89,7 +89,7 @@ impl Qp {
             | (IBV_QPS_INIT, IBV_QPS_RTR)
             | (IBV_QPS_RTR | IBV_QPS_RTS, IBV_QPS_RTS) => {}
             (_, IBV_QPS_RTS) if self.state() == IBV_QPS_RTS => {}
-            (IBV_QPS_RTS, IBV_QPS_SQD) => return Err(UNSUPPORTED),
+            (IBV_QPS_RTS, IBV_QPS_SQD) => return Err(unsupported("the SQD state")),
             _ => return Err(INVALID),
         }
         self.enter(new.qp_state);

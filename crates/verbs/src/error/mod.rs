@@ -9,6 +9,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use pageferry_abi::boundary::{Errno, complain_once};
 use pageferry_memory::MemoryError;
 
 pub use self::key::KeyError;
@@ -94,10 +95,17 @@ impl Error {
     }
 }
 
-impl From<Error> for pageferry_abi::boundary::Errno {
+/// C gets only the number, so each kind of refusal is also named on standard error.
+impl From<Error> for Errno {
     fn from(error: Error) -> Self {
-        if !matches!(error, Error::QueueFull) {
-            tracing::debug!("a verb failed: {error}");
+        match error {
+            Error::QueueFull => {}
+            Error::Invalid(what)
+            | Error::Unsupported(what)
+            | Error::OverLimit { what, .. }
+            | Error::Exhausted { what, .. } => complain_once(what, &error),
+            Error::ReadOnly | Error::Memory(_) => complain_once("memory", &error),
+            _ => tracing::debug!("a verb failed: {error}"),
         }
         Self(error.errno())
     }

@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use self::context::Context;
 use crate::backend::{self, own};
-use crate::{DeviceAttributes, Gid, NoNic, Result, Traffic};
+use crate::{DeviceAttributes, Error, Gid, NoNic, Result, Scope, Traffic};
 
 pub(crate) struct Device(Arc<Context>);
 
@@ -83,7 +83,10 @@ impl backend::Device for Device {
         Ok(Arc::new(completion::Queue::new(channel, entries, tag)?))
     }
 
-    fn bind(&self, addr: SocketAddr) -> Result<Box<dyn backend::Endpoint>> {
+    fn bind(&self, addr: SocketAddr, scope: Scope) -> Result<Box<dyn backend::Endpoint>> {
+        if scope != Scope::default() {
+            return Err(Error::Unsupported("narrowing a wildcard address"));
+        }
         Ok(Box::new(listener::Endpoint::bind(&self.0, addr)?))
     }
 }

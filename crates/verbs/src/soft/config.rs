@@ -10,6 +10,9 @@ use super::reactor;
 use super::secure::KeyFile;
 use crate::{Error, Result};
 
+/// Lanes cost descriptors, and a process with many connections has its cores busy without them.
+pub(super) const MAX_CONNECTIONS_WITH_LANES: u32 = 64;
+
 /// Whom the soft device talks to, and how.
 #[derive(Clone, Debug, Default)]
 pub enum Security {
@@ -90,6 +93,12 @@ impl SoftConfig {
     pub fn lanes_wanted(&self) -> u8 {
         let most = if cfg!(feature = "compression") { MAX_LANES } else { 0 };
         self.lanes.unwrap_or_else(reactor::width).min(most)
+    }
+
+    /// The most sockets that this many connections take.
+    pub fn sockets_for(&self, connections: u64) -> u64 {
+        connections
+            + connections.min(MAX_CONNECTIONS_WITH_LANES.into()) * u64::from(self.lanes_wanted())
     }
 
     /// The stall timeout, within what a timer and the wire can hold.

@@ -60,7 +60,7 @@ use self::shared::{MAX_PRIVATE_DATA, MAX_QUEUE_PAIRS, MAX_READS, MAX_REGIONS, Sh
 use crate::backend::{self, own};
 use crate::{
     Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, QueuePairConfig,
-    Result, Traffic, Transport,
+    Result, Scope, Traffic, Transport,
 };
 
 pub(crate) struct Device {
@@ -129,8 +129,8 @@ impl backend::Device for Device {
         Ok(Arc::new(completion::Queue::new(own(channel)?, tag)))
     }
 
-    fn bind(&self, addr: SocketAddr) -> Result<Box<dyn backend::Endpoint>> {
-        Ok(Box::new(setup::Endpoint::bind(self.shared.clone(), addr)?))
+    fn bind(&self, addr: SocketAddr, scope: Scope) -> Result<Box<dyn backend::Endpoint>> {
+        Ok(Box::new(setup::Endpoint::bind(self.shared.clone(), addr, scope)?))
     }
 }
 

@@ -23,7 +23,7 @@ use crate::soft::link::Parts;
 use crate::soft::queues::Queues;
 use crate::soft::reactor::Task;
 use crate::soft::shared::{Shared, random};
-use crate::{ConnectParams, ConnectionError, Error, Gid, QueuePairNumber, Result, Status};
+use crate::{ConnectParams, ConnectionError, Error, Gid, QueuePairNumber, Result, Scope, Status};
 
 /// The queue pairs that wait to be called, and the caller that has come for each.
 type Seats = Mutex<HashMap<Introduction, (Arc<Task>, Option<Caller>)>>;
@@ -74,7 +74,7 @@ impl Port {
             _ => (Ipv4Addr::UNSPECIFIED, outward_addresses()?),
         };
         ips.push(Ipv4Addr::LOCALHOST);
-        let endpoint = Endpoint::bind(device.clone(), (bound, 0).into())?;
+        let endpoint = Endpoint::bind(device.clone(), (bound, 0).into(), Scope::default())?;
         let (token, port) = (random()?, endpoint.addr.port());
         let gids =
             ips.into_iter().map(|ip| Gid(encode_gid(token, SocketAddrV4::new(ip, port)))).collect();
@@ -107,9 +107,15 @@ impl Port {
         let addr = if is_here { SocketAddrV4::new(Ipv4Addr::LOCALHOST, addr.port()) } else { addr };
         let (here, there) =
             (QueuePairName::new(self.token, queues.number.0), QueuePairName::new(token, number.0));
+        // TLS needs two ends, and with a key nothing is sent in clear.
+        if here == there && queues.device.config.security.key().is_some() {
+            return Err(Error::Unsupported("connecting a queue pair to itself with a key"));
+        }
         let attempt = binding.begin(None, Arc::new(|_| {}))?;
         let task = attempt.task.clone();
-        let role = if here < there {
+        let role = if here == there {
+            Role::Itself
+        } else if here < there {
             Role::Dial(addr.into(), Introduction { from: here, to: there })
         } else {
             Role::Answer(Seat::take(&self.seats, Introduction { from: there, to: here }, &task))
@@ -167,6 +173,7 @@ impl Drop for Seat {
 enum Role {
     Dial(SocketAddr, Introduction),
     Answer(Seat),
+    Itself,
 }
 
 impl Role {
@@ -186,8 +193,9 @@ impl Role {
             };
             needed_since = needed_since
                 .or_else(|| queues.with_core(|core| core.has_requests()).then(Instant::now));
-            let hopeless =
-                task.is_cancelled() || matches!(fault.error, ConnectionError::Security(_));
+            let hopeless = task.is_cancelled()
+                || matches!(self, Self::Itself)
+                || matches!(fault.error, ConnectionError::Security(_));
             if hopeless || needed_since.is_some_and(|since: Instant| since.elapsed() >= patience) {
                 return Err(fault.of_request(Status::RetriesExceeded));
             }
@@ -206,6 +214,7 @@ impl Role {
                 }
                 Ok(dialled?.0)
             }
+            Self::Itself => dial::itself(handshake).await,
             Self::Answer(seat) => {
                 let caller = handshake.within(pause, || Ok(seat.caller())).await?;
                 let caller =

@@ -1,6 +1,6 @@
 //! The initiator's half of the handshake.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use pageferry_iwarp::lane::{Join, Secret};
@@ -16,6 +16,7 @@ use crate::soft::fault::{Fault, Outcome};
 use crate::soft::link::Parts;
 use crate::soft::quirks::{PERFTEST_REDIAL_PAUSES_MS, SIW_SETTLES_AFTER_REPLYING};
 use crate::soft::secure::Tls;
+use crate::soft::shared::MAX_READS;
 use crate::soft::stream::Stream;
 use crate::{ConnectionError, Greeting};
 
@@ -45,6 +46,16 @@ pub(super) async fn from(
 ) -> Outcome<(Parts, Greeting)> {
     dial(handshake, reach(handshake, connecting(handshake, local, peer)?).await?, peer, params)
         .await
+}
+
+/// A connection whose two ends are one: TCP hands a socket that dials itself all that it sends.
+pub(super) async fn itself(handshake: &Handshake) -> Outcome<Parts> {
+    let socket = bound_socket((Ipv4Addr::LOCALHOST, 0).into()).map_err(Fault::socket)?;
+    start_connecting(handshake, &socket, inet(&socket.local_addr().map_err(Fault::socket)?))?;
+    let mut parts = terms::parts(&handshake.device.config, true, false, true, MAX_READS);
+    parts.terms.version = VERSION;
+    parts.streams.push(handshake.release(reach(handshake, socket).await?)?);
+    Ok(parts)
 }
 
 /// Dials again for a moment if nobody listens.

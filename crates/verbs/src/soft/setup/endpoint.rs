@@ -1,6 +1,6 @@
 //! A bound address, from which the program listens or connects.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use socket2::Socket;
@@ -8,32 +8,44 @@ use socket2::Socket;
 use super::dial;
 use super::handshake::Handshake;
 use super::port::{self, Caller};
-use super::socket::{bound_socket, inet};
+use super::socket::{inet, new_socket};
 use super::terms::{OwnedParams, greeting};
 use crate::backend::{self, Handler};
 use crate::soft::binding::{Binding, Connection};
 use crate::soft::qemu;
 use crate::soft::shared::Shared;
-use crate::{ConnectParams, ConnectRequest, ConnectionEvent, Error, Result};
+use crate::{ConnectParams, ConnectRequest, ConnectionEvent, Error, Result, Scope};
 
 pub(in crate::soft) struct Endpoint {
     device: Arc<Shared>,
     socket: Socket,
     pub(super) addr: SocketAddr,
+    /// Whatever its address, only the loopback interface reaches it.
+    is_confined: bool,
 }
 
 impl Endpoint {
-    pub(in crate::soft) fn bind(device: Arc<Shared>, addr: SocketAddr) -> Result<Self> {
+    pub(in crate::soft) fn bind(
+        device: Arc<Shared>,
+        addr: SocketAddr,
+        scope: Scope,
+    ) -> Result<Self> {
         let bind = || {
-            let socket = bound_socket(addr)?;
-            Ok(Self { device, addr: inet(&socket.local_addr()?), socket })
+            let socket = new_socket(addr)?;
+            if scope.ipv6_only && addr.is_ipv6() {
+                socket.set_only_v6(true)?;
+            }
+            let is_confined = scope.loopback_only && socket.bind_device(Some(b"lo")).is_ok();
+            socket.bind(&addr.into())?;
+            Ok(Self { device, addr: inet(&socket.local_addr()?), socket, is_confined })
         };
         bind().map_err(|source| Error::Socket { action: "bind to", addr, source })
     }
 
     pub(super) fn listen_for_callers(self, handler: Handler<Caller>) -> Result<port::Listening> {
-        let Self { device, socket, addr } = self;
-        device.config.security.permit("listen on", addr)?;
+        let Self { device, socket, addr, is_confined } = self;
+        let reach = if is_confined { (Ipv4Addr::LOCALHOST, addr.port()).into() } else { addr };
+        device.config.security.permit("listen on", reach)?;
         port::listen(device, socket, handler).map_err(|source| Error::Socket {
             action: "listen on",
             addr,
@@ -62,7 +74,7 @@ impl backend::Endpoint for Endpoint {
         params: &ConnectParams<'_>,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
-        let Self { device, socket, addr } = *self;
+        let Self { device, socket, addr, .. } = *self;
         device.config.security.permit("connect to", peer)?;
         let params = OwnedParams::from(params);
         let qemu = qemu::Peer::recognise(

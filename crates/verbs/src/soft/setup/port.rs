@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use socket2::Socket;
 
 use super::handshake::Handshake;
-use super::socket::inet;
+use super::socket::{inet, make_way};
 use super::terms::key_at_one_end;
 use crate::ConnectionError;
 use crate::backend::Handler;
@@ -186,11 +186,14 @@ impl Acceptor {
                 Some(_) if !has_room => Err(io::ErrorKind::QuotaExceeded.into()),
                 Some(socket) => socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK),
             };
-            match accepted.and_then(|(socket, peer)| self.admit(socket, inet(&peer))) {
+            match accepted.and_then(|(socket, peer)| self.admit(make_way(socket), inet(&peer))) {
                 Ok(()) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
                 // Out of room or descriptors. No new event comes for those in the backlog.
-                Err(_) => {
+                Err(error) => {
+                    if error.raw_os_error() == Some(libc::EMFILE) && self.port.may_warn() {
+                        tracing::warn!("pageferry: cannot accept: {error}; raise `ulimit -n`");
+                    }
                     self.port.task.wake_at(Instant::now() + MAX_SILENCE / 10);
                     return Poll::Pending;
                 }

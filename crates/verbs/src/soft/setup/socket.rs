@@ -1,6 +1,8 @@
 //! The sockets of a handshake.
 
+use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
@@ -8,11 +10,27 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::stream::Stream;
 
-pub(super) fn bound_socket(addr: SocketAddr) -> std::io::Result<Socket> {
+/// `select` takes no descriptor from this number up.
+const FD_SETSIZE: RawFd = 1024;
+
+pub(super) fn new_socket(addr: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
+    Ok(make_way(socket))
+}
+
+pub(super) fn bound_socket(addr: SocketAddr) -> io::Result<Socket> {
+    let socket = new_socket(addr)?;
     socket.bind(&addr.into())?;
     Ok(socket)
+}
+
+/// Leaves half of the descriptors that `select` takes to the program, if the limit allows higher ones.
+pub(super) fn make_way(socket: Socket) -> Socket {
+    if !(FD_SETSIZE / 2..FD_SETSIZE).contains(&socket.as_raw_fd()) {
+        return socket;
+    }
+    rustix::io::fcntl_dupfd_cloexec(&socket, FD_SETSIZE).map_or(socket, Socket::from)
 }
 
 pub(super) fn inet(addr: &SockAddr) -> SocketAddr {

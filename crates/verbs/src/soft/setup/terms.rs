@@ -6,7 +6,7 @@ use std::time::Duration;
 use pageferry_iwarp::lane::MAX_LANES_OF_VERSION_1;
 use pageferry_iwarp::{Inbound, Outbound, setup};
 
-use crate::soft::config::SoftConfig;
+use crate::soft::config::{MAX_CONNECTIONS_WITH_LANES, SoftConfig};
 use crate::soft::core::Terms;
 use crate::soft::fault::Fault;
 use crate::soft::link::Parts;
@@ -14,9 +14,8 @@ use crate::soft::quota::{Quota, Share};
 use crate::soft::shared::MAX_READS;
 use crate::{ConnectParams, ConnectionError, Greeting};
 
-/// Lanes cost descriptors, and a process with many connections has its cores busy without them.
 static CONNECTIONS_WITH_LANES: LazyLock<Arc<Quota>> =
-    LazyLock::new(|| Quota::new("connections with lanes", 64));
+    LazyLock::new(|| Quota::new("connections with lanes", MAX_CONNECTIONS_WITH_LANES));
 
 /// The most lanes that this end takes for a new connection.
 pub(super) fn claim_lanes(

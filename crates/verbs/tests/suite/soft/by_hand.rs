@@ -37,6 +37,22 @@ fn either_end_may_be_told_first_and_again_after_a_reset() {
 }
 
 #[test]
+fn a_queue_pair_may_be_its_own_peer() {
+    let only = end(&config());
+    let bytes = noise(1, 8 << 20);
+    let [near, far, back] = [only.region(&bytes), only.blank(bytes.len()), only.blank(bytes.len())];
+    only.queue_pair.connect_by_hand(gid(&only), only.queue_pair.number()).unwrap();
+    only.queue_pair.write(0, near.whole(), far.remote(0)).unwrap();
+    only.queue_pair.read(1, back.whole(), far.remote(0)).unwrap();
+    only.queue_pair.send(2, near.slice(0..9)).unwrap();
+    assert_eq!([only.sent().id, only.sent().id], [0, 1]);
+    assert_holds(&back, 0, &bytes);
+    only.queue_pair.receive(3, back.slice(1..10)).unwrap();
+    only.received();
+    assert_holds(&back, 1, &bytes[..9]);
+}
+
+#[test]
 fn a_peer_that_expects_someone_else_fails_a_request_in_time() {
     let config = SoftConfig { stall_timeout: Duration::from_millis(200), ..config() };
     let ends = [end(&config), end(&config)];
