@@ -77,7 +77,7 @@ impl Binding {
         }
     }
 
-    fn link(&self) -> Option<Arc<Link>> {
+    pub(super) fn link(&self) -> Option<Arc<Link>> {
         if let (_, Carrier::Link(link)) = &*self.carrier.lock() { link.upgrade() } else { None }
     }
 

@@ -8,7 +8,9 @@ use super::binding::Binding;
 use super::core::Core;
 use super::quota::Share;
 use super::setup::Rendezvous;
-use crate::{Access, Gid, LocalSlice, QueuePairNumber, QueuePairState, Request, Result, backend};
+use crate::{
+    Access, Gid, LocalSlice, Operation, QueuePairNumber, QueuePairState, Request, Result, backend,
+};
 
 pub(super) struct QueuePair {
     pub binding: Arc<Binding>,
@@ -42,7 +44,17 @@ impl backend::QueuePair for QueuePair {
     }
 
     fn post_all(&self, requests: &[Request<'_>]) -> Result<()> {
-        self.binding.queues.post(requests).map(|has_work| self.kick_if(has_work))
+        if self.binding.queues.post(requests)?
+            && let Some(link) = self.binding.link()
+        {
+            match requests {
+                [Request { operation: Operation::Write { immediate: None, .. }, .. }] => {
+                    link.kick_write()
+                }
+                _ => link.kick(),
+            }
+        }
+        Ok(())
     }
 
     fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {

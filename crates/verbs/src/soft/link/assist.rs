@@ -3,6 +3,8 @@
 //! Otherwise each message wakes one of our threads, which takes longer than its whole way here.
 //! While the program reads, our thread does not listen. It only looks up every millisecond, and
 //! takes over when the polls have stopped or the peer sends what no poll is waiting for.
+//!
+//! A program that trades Writes spins on its memory and makes no call. It reads in the call that posts.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -13,10 +15,16 @@ use crate::soft::quota::{Quota, Share};
 use crate::soft::reactor;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(1);
-/// How many messages in a row make a dialogue. A period of assistance that is shorter than
-/// [`WORTHWHILE`] has not paid for its last, unattended millisecond, and doubles that number.
+/// How many messages in a row make a dialogue. A period of assistance that reaches neither
+/// [`WORTHWHILE`] nor [`WORTHWHILE_MESSAGES`] has not paid for its last, unattended millisecond,
+/// and doubles that number.
 const MESSAGES_IN_DIALOGUE: u32 = 32;
 const WORTHWHILE: Duration = Duration::from_millis(50);
+const WORTHWHILE_MESSAGES: u32 = 256;
+/// How long posting a Write may wait for the Write that answers it.
+const REPLY_TIMEOUT: Duration = Duration::from_micros(250);
+/// Two ends that both wait stay in step even if they need not. So after this many they are let go.
+const MAX_TRADED_WRITES: u32 = 16_384;
 
 /// More threads than this cannot be spinning, and a poll of many queues must stay cheap.
 static ASSISTED: LazyLock<Arc<Quota>> =
@@ -29,6 +37,9 @@ pub(super) struct Assistance {
     /// Messages in a row that ended in a completion. These two change under the reader's lock.
     messages: AtomicU32,
     last_was_one_sided: AtomicBool,
+    /// Writes posted since the peer's last one, and whether that answered exactly one.
+    unanswered_writes: AtomicU32,
+    trades_writes: AtomicBool,
 }
 
 impl Assistance {
@@ -40,6 +51,30 @@ impl Assistance {
     /// A Write, Read or atomic has come. Immediate data may still follow.
     pub(super) fn note_one_sided(&self) {
         self.last_was_one_sided.store(true, Relaxed);
+    }
+
+    pub(super) fn note_write(&self) {
+        let is_answer = self.unanswered_writes.swap(0, Relaxed) == 1;
+        self.trades_writes.store(is_answer, Relaxed);
+        if is_answer { self.note_completion() } else { self.note_one_sided() }
+    }
+
+    /// Calls `send` for a Write. If Writes are being traded, it then calls `read` until the answer
+    /// has come. False if the device's thread has to take over.
+    pub(super) fn trade_write(&self, send: impl FnOnce(), read: impl Fn()) -> bool {
+        self.unanswered_writes.fetch_add(1, Relaxed);
+        send();
+        if !self.is_welcome() || !self.trades_writes.load(Relaxed) {
+            return true;
+        }
+        let began = Instant::now();
+        while self.unanswered_writes.load(Relaxed) != 0 {
+            if !self.is_welcome() || began.elapsed() > REPLY_TIMEOUT {
+                return false;
+            }
+            read();
+        }
+        self.messages.load(Relaxed) < MAX_TRADED_WRITES
     }
 
     pub(super) fn note_poll(&self) {
@@ -109,10 +144,12 @@ impl Supervisor {
                     *next_check = if is_due { now + CHECK_INTERVAL } else { *next_check };
                     return false;
                 }
-                self.messages_wanted = match now - *began >= WORTHWHILE {
-                    true => MESSAGES_IN_DIALOGUE,
-                    false => self.messages_wanted.saturating_mul(2),
-                };
+                let read = messages.saturating_sub(self.messages_wanted);
+                self.messages_wanted =
+                    match now - *began >= WORTHWHILE || read >= WORTHWHILE_MESSAGES {
+                        true => MESSAGES_IN_DIALOGUE,
+                        false => self.messages_wanted.saturating_mul(2),
+                    };
                 self.period = None;
                 assistance.messages.store(0, Relaxed);
             }

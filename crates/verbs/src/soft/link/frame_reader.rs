@@ -175,7 +175,7 @@ impl Placing {
         let Segment { destination, len, last: true } = self.segment else { return Ok(()) };
         match destination {
             Destination::Write(_) => {
-                link.assistance.note_one_sided();
+                link.assistance.note_write();
                 if len == PERFTEST_CREDIT_BYTES {
                     link.queues.requests.nudge();
                 }
@@ -264,7 +264,10 @@ fn answered(link: &Context) -> Outcome {
 fn serve_read(link: &Context, sink: Place, len: usize, source: Place) -> Outcome {
     let resolve = || link.queues.resolve(source, len, Access::REMOTE_READ);
     let slice = (len > 0).then(resolve).transpose().map_err(Violation::Read)?;
-    link.assistance.note_one_sided();
+    // An empty Read only confirms the Write before it.
+    if len > 0 {
+        link.assistance.note_one_sided();
+    }
     answer(link, Transfer::Response(sink), slice.into_iter().collect(), len)
 }
 

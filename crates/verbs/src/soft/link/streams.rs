@@ -181,6 +181,13 @@ impl Link {
         queues.shared_receives.is_none()
             && [&queues.receives, &queues.requests].iter().all(|queue| queue.invite(link.clone()))
     }
+
+    /// Like [`kick`](Self::kick), for a Write that the peer may answer with one.
+    pub(in crate::soft) fn kick_write(&self) {
+        if !self.context.assistance.trade_write(|| self.kick(), || Assist::read(self)) {
+            self.stop();
+        }
+    }
 }
 
 impl Assist for Link {

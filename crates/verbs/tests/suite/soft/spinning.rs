@@ -71,3 +71,32 @@ fn a_disconnect_reaches_a_program_that_spins() {
     assert_eq!(spin(&pair.server.receives).status, Status::Flushed);
     pair.accepted.wait_ended(PATIENCE).unwrap();
 }
+
+#[test]
+fn writes_that_are_traded_arrive_and_so_do_those_that_nobody_waits_for() {
+    let pair = pair(&config(), &config());
+    let ends = [&pair.client, &pair.server];
+    let [outgoing, incoming] = [(); 2].map(|()| ends.map(|end| end.blank(4)));
+    let write = |from: usize, value: u32| {
+        outgoing[from].memory().write_at(0, &value.to_ne_bytes()).unwrap();
+        let to = incoming[1 - from].remote(0);
+        ends[from].queue_pair.write(0, outgoing[from].whole(), to).unwrap();
+        spin(&ends[from].sends).check().unwrap();
+    };
+    let watch = |end: usize, value: u32| {
+        let began = Instant::now();
+        while bytes_at(&incoming[end], 0..4) != value.to_ne_bytes() {
+            assert!(began.elapsed() < PATIENCE, "Write {value} does not show");
+            std::thread::yield_now();
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| (1..=ROUNDS).for_each(|round| _ = (watch(1, round), write(1, round))));
+        (1..=ROUNDS).for_each(|round| _ = (write(0, round), watch(0, round)));
+    });
+    for from in [0, 0, 1, 1] {
+        let value = ROUNDS + fastrand::u32(1..1 << 30);
+        write(from, value);
+        watch(1 - from, value);
+    }
+}
