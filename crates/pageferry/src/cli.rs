@@ -33,13 +33,15 @@ enum Command {
     Migrate(crate::migrate::Args),
     /// Carry this host's ordinary migrations, under any manager: encrypted, compressed, or by RDMA
     Relay(crate::relay::Args),
+    /// Say whether a migration through the relays to another host would work, and how fast the link is
+    Check(crate::check::Args),
     /// Write a new key file, for encrypted migration
     Keygen(crate::keygen::Args),
     /// Send a memory file to `pageferry receive`, holes kept
     Send(crate::transfer::send::Args),
     /// Wait for a memory file from `pageferry send`
     Receive(crate::transfer::receive::Args),
-    /// Show this host's RDMA devices, limits and pages, and what a process costs to register
+    /// Show this host's relay, guests, RDMA devices, limits and pages, and what a process costs to register
     Doctor(crate::doctor::Args),
     /// Set up other software to use pageferry
     #[command(subcommand)]
@@ -73,6 +75,7 @@ impl Command {
                 let host = crate::setup::relay::host_options(args.config.as_deref())?;
                 crate::relay::run(args, host)
             }
+            Self::Check(args) => crate::check::run(&args),
             Self::Keygen(args) => crate::keygen::run(&args),
             Self::Send(args) => crate::transfer::send::run(&args),
             Self::Receive(args) => crate::transfer::receive::run(&args),

@@ -3,6 +3,7 @@
 //! Each subcommand is a module with an `Args` type and a `run` function, listed in [`cli`].
 
 pub mod bench;
+mod check;
 pub mod cli;
 mod doctor;
 pub mod exit;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use pageferry_verbs::{KeyError, KeyFile, Security};
 
 /// Whom the soft device may talk to. With neither flag, that is loopback alone.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 pub struct SecurityArgs {
     /// Encrypt, and talk only to peers with this key file (see `pageferry keygen`)
     #[arg(long, value_name = "FILE", conflicts_with = "insecure")]

@@ -1,11 +1,11 @@
 //! What can go wrong, with the cause and the cure.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::Ports;
 use crate::wire::Verdict;
+use crate::{Peers, Ports};
 
 /// Why a relay cannot start or go on.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +22,8 @@ pub enum StartError {
     NoNft(io::Error),
     #[error("nft failed: {0}; it needs root, and a kernel with nftables and NAT")]
     Nft(String),
+    #[error("nft cannot own a table ({0}); that needs Linux 5.12 and nftables 1.0")]
+    NotHeld(String),
     #[error("cannot give up privilege: {0}")]
     Privilege(io::Error),
     #[error(transparent)]
@@ -84,6 +86,46 @@ pub enum StreamError {
     Device(#[from] pageferry_verbs::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// Why a migration through the relays would not work, or would not go through them.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum CheckError {
+    #[error(
+        "no relay runs on this host: run `pageferry setup relay`, or `systemctl start \
+         pageferry-relay` if it is set up"
+    )]
+    NotRunning,
+    #[error(
+        "this host's relay does not answer ({0}): it is frozen or of another release; run \
+         `systemctl restart pageferry-relay`"
+    )]
+    Silent(io::Error),
+    #[error(
+        "this host's relay runs, but its rule is gone, so migrations leave in clear text: run \
+         `systemctl reload pageferry-relay-rule`, or start the relay again"
+    )]
+    RuleLost,
+    #[error(
+        "{host} is not among this relay's peers ({peers}), so migrations to it leave in clear \
+         text: add it with `pageferry setup relay --peers`"
+    )]
+    NotAPeer { host: IpAddr, peers: Peers },
+    #[error("this host's relay has a key: check with the same one, as root or with --key")]
+    NeedsKey,
+    #[error("this host's relay has no key: give it one with `pageferry setup relay --key FILE`")]
+    HasNoKey,
+    #[error(
+        "this host's relay carries the ports {here}, but the other serves only {there}: give both \
+         the same --ports"
+    )]
+    PortsDiffer { here: Ports, there: Ports },
+    #[error(transparent)]
+    Start(#[from] StartError),
+    #[error(transparent)]
+    Stream(#[from] StreamError),
 }
 
 impl StreamError {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pageferry_verbs::memory::{Memory, Pages};
 use pageferry_verbs::{
@@ -11,10 +11,12 @@ use pageferry_verbs::{
     Data, Device, Error, Operation, QueuePair, QueuePairConfig, Region, Request, RequestFlags,
     Wake,
 };
+use rustix::event::{PollFd, PollFlags};
 
-use crate::StreamError;
+use crate::sleep::sleep_on;
 use crate::window::Room;
 use crate::wire::{Answer, Hello, MAX_UNFREED, Notice, Purpose, Ring, VERSION, Verdict};
+use crate::{Settings, StreamError};
 
 /// The peer's `Written` and `Freed`, and one of each other notice.
 const RECEIVES: usize = 2 * MAX_UNFREED + 4;
@@ -76,15 +78,15 @@ impl Queues {
         self.queue_pair.receive(slot as u64, self.notices.slice(start..start + Notice::LEN))
     }
 
-    /// Asks the relay at `relay` for a stream to `port` of its host.
+    /// Calls the relay at `relay`. `purpose` has this end's [ring](Self::ring).
     pub(crate) fn dial(
         self,
         device: &Device,
         relay: SocketAddr,
-        port: u16,
-    ) -> Result<Link, StreamError> {
-        let hello =
-            Hello { version: VERSION, purpose: Purpose::Stream { port, ring: self.ring() } };
+        purpose: Purpose,
+        settings: &Settings,
+    ) -> Result<(Link, Answer), StreamError> {
+        let hello = Hello { version: VERSION, purpose, stall_ms: settings.stall_ms() };
         let connection = device.connect(&self.queue_pair, relay, &hello.to_bytes())?;
         let (accepted, private_data) = match connection.wait_established() {
             Ok(greeting) => (true, greeting.private_data),
@@ -101,9 +103,9 @@ impl Queues {
         let answer = Answer::parse(&private_data).ok_or(StreamError::NotARelay { relay })?;
         match answer.verdict {
             Verdict::Accepted(ring) if accepted => {
-                let mut link = Link::new(connection, self, ring);
+                let mut link = Link::new(connection, self, ring, hello, answer);
                 link.send(Notice::Ready)?;
-                Ok(link)
+                Ok((link, answer))
             }
             verdict => Err(StreamError::refusal(verdict, answer.ports)),
         }
@@ -113,16 +115,15 @@ impl Queues {
     pub(crate) fn accept(
         self,
         request: ConnectRequest,
+        hello: Hello,
         answer: Answer,
         peer_ring: Ring,
-        patience: Duration,
     ) -> Result<Link, StreamError> {
         let connection = request.accept(&self.queue_pair, &answer.to_bytes())?;
         connection.wait_established()?;
-        let mut link = Link::new(connection, self, peer_ring);
-        let first = link.queues.completions.wait(patience)?;
-        match link.handle(first)? {
-            Some(Arrival::Notice(Notice::Ready)) => Ok(link),
+        let mut link = Link::new(connection, self, peer_ring, hello, answer);
+        match link.wait(Duration::from_millis(answer.stall_ms.into()))? {
+            Arrival::Notice(Notice::Ready) => Ok(link),
             _ => Err(StreamError::Protocol("it did not start with Ready")),
         }
     }
@@ -142,11 +143,25 @@ pub(crate) struct Link {
     peer_ring: Ring,
     /// Requests that are posted and have not been seen to complete.
     in_flight: usize,
+    /// The shorter of the two relays'.
+    stall_timeout: Duration,
 }
 
 impl Link {
-    fn new(connection: Connection, queues: Queues, peer_ring: Ring) -> Self {
-        Self { connection, queues, peer_ring, in_flight: 0 }
+    fn new(
+        connection: Connection,
+        queues: Queues,
+        peer_ring: Ring,
+        hello: Hello,
+        answer: Answer,
+    ) -> Self {
+        let stall_timeout = Duration::from_millis(hello.stall_ms.min(answer.stall_ms).into());
+        Self { connection, queues, peer_ring, in_flight: 0, stall_timeout }
+    }
+
+    /// After this much silence, one of the relays gives up.
+    pub(crate) fn stall_timeout(&self) -> Duration {
+        self.stall_timeout
     }
 
     pub(crate) fn connection(&self) -> &Connection {
@@ -215,6 +230,19 @@ impl Link {
                     armed = true;
                 }
             }
+        }
+    }
+
+    /// Waits up to `patience` for the next thing to happen.
+    pub(crate) fn wait(&mut self, patience: Duration) -> Result<Arrival, StreamError> {
+        let deadline = Instant::now() + patience;
+        loop {
+            if let Some(arrival) = self.next()? {
+                return Ok(arrival);
+            }
+            let left = deadline.checked_duration_since(Instant::now());
+            let left = left.ok_or(Error::Connection(ConnectionError::Stalled(patience)))?;
+            sleep_on(&mut [PollFd::new(self, PollFlags::IN)], left)?;
         }
     }
 

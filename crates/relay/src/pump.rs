@@ -6,12 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use pageferry_verbs::memory;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
 use crate::StreamError;
 use crate::link::{Arrival, Link};
+use crate::sleep::sleep_on;
 use crate::window::{Inbound, Outbound};
 use crate::wire::Notice;
 
@@ -51,13 +51,13 @@ pub(crate) struct Pump {
 
 impl Pump {
     /// `socket` does not block, and [resets on close](reset_on_close).
-    pub(crate) fn new(socket: Socket, link: Link, stall_timeout: Duration) -> Self {
+    pub(crate) fn new(socket: Socket, link: Link) -> Self {
         Self {
             outbound: Outbound::new(link.staging().len(), link.peer_ring_len()),
             inbound: Inbound::new(link.ring().len()),
+            stall_timeout: link.stall_timeout(),
             socket,
             link,
-            stall_timeout,
             last_turn: Instant::now(),
             sending: Flow::Open,
             receiving: Flow::Open,
@@ -97,8 +97,9 @@ impl Pump {
     fn turn_until_done(&mut self) -> Result<(), StreamError> {
         let mut readable = true;
         loop {
-            self.take_arrivals()?;
-            self.check_awake()?;
+            let arrived = self.take_arrivals();
+            // After a freeze the peer has hung up, but the freeze is the cause.
+            self.check_awake().and(arrived)?;
             if self.link.may_post() {
                 self.deliver()?;
                 if readable {
@@ -254,7 +255,6 @@ impl Pump {
 
     /// A reset throws away what the socket has not sent, so this waits for that too.
     fn deliver_last_words(&mut self) -> Result<(), StreamError> {
-        self.check_awake()?;
         self.socket.set_tcp_notsent_lowat(1)?;
         let deadline = Instant::now() + GRACE;
         while self.write_socket().is_ok()
@@ -271,12 +271,4 @@ impl Pump {
 
 fn writable_within(socket: BorrowedFd<'_>, timeout: Duration) -> io::Result<()> {
     sleep_on(&mut [PollFd::new(&socket, PollFlags::OUT)], timeout)
-}
-
-/// Returns when a descriptor is ready, `timeout` is over, or a signal has come.
-pub(crate) fn sleep_on(watched: &mut [PollFd<'_>], timeout: Duration) -> io::Result<()> {
-    match poll(watched, Timespec::try_from(timeout).ok().as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(errno) => Err(errno.into()),
-    }
 }

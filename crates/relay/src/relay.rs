@@ -10,49 +10,19 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use pageferry_verbs::{Mailbox, Security};
+use pageferry_verbs::Mailbox;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::devices::{Devices, Port, Width};
-use crate::pump::sleep_on;
+use crate::sleep::sleep_on;
 use crate::stream::{Opening, Ticket, Turn};
 use crate::wire::Hello;
-use crate::{DeviceChoice, Direction, INTAKE_PORT, Intake, Ports, Report, StartError, StreamError};
+use crate::{Direction, Intake, Report, Settings, StartError, StreamError};
 
-/// The port on which relays call each other.
-pub const DEFAULT_PORT: u16 = 7477;
 /// Streams at once in each direction, so that callers cannot keep this host's guests from leaving.
 const MAX_STREAMS: usize = 256;
 /// The pause after a connection could not be accepted, as for want of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// How a relay works.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Whom it talks to, and how.
-    pub security: Security,
-    /// Which device carries the streams.
-    pub device: DeviceChoice,
-    /// The port on which it listens, and on which it calls other relays.
-    pub port: u16,
-    /// The ports of this host to which it connects for other relays.
-    pub ports: Ports,
-    /// A stream fails when the other relay has been silent for this long.
-    pub stall_timeout: Duration,
-}
-
-impl Settings {
-    /// Refuses settings with which no relay could work.
-    pub fn check(&self) -> Result<(), StartError> {
-        if let Some(port) = [self.port, INTAKE_PORT].into_iter().find(|&p| self.ports.contains(p)) {
-            return Err(StartError::OwnPort { ports: self.ports, port });
-        }
-        match (self.device, &self.security) {
-            (DeviceChoice::Nic, Security::Key(_)) => Err(StartError::KeyOnNic),
-            _ => Ok(()),
-        }
-    }
-}
 
 /// What a running relay has to tell.
 #[derive(Debug)]

@@ -8,10 +8,11 @@ use std::process::{Command, Stdio};
 use ipnet::IpNet;
 use pageferry_verbs::Security;
 
+use crate::intake::RULE_WITNESS;
 use crate::{INTAKE_PORT, Peers, Ports, StartError};
 
 /// What the rule catches. Its text is a script for `nft -f`, which replaces any earlier rule at once.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     /// The ports of the connections.
     pub ports: Ports,
@@ -38,6 +39,22 @@ impl Rule {
     /// Takes it out of force, if it is in force.
     pub fn unload() -> Result<(), StartError> {
         nft(&[], &removal())
+    }
+
+    /// The rule as the table `table`. One that `is_owned` by its loader comes first, so that it is
+    /// the one that remembers the connections.
+    pub(crate) fn as_table(&self, table: &str, is_owned: bool) -> String {
+        format!(
+            include_str!("rule.nft.in"),
+            table = table,
+            flags = if is_owned { "\tflags owner\n" } else { "" },
+            nat_priority = if is_owned { -199 } else { -198 },
+            ports = self.ports,
+            witness = RULE_WITNESS,
+            intake_port = INTAKE_PORT,
+            carry_openings = self.lines("goto carry"),
+            reject_openings = self.lines("reject with tcp reset"),
+        )
     }
 
     /// One rule for each of the peers' networks, ending in `action`.
@@ -68,23 +85,17 @@ fn removal() -> String {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            include_str!("rule.nft.in"),
-            removal = removal(),
-            table = Self::TABLE,
-            ports = self.ports,
-            intake_port = INTAKE_PORT,
-            carry_openings = self.lines("goto carry"),
-            reject_openings = self.lines("reject with tcp reset"),
-        )
+        write!(f, "{}{}", removal(), self.as_table(Self::TABLE, false))
     }
 }
 
-fn nft(options: &[&str], script: &str) -> Result<(), StartError> {
+pub(crate) fn nft_command() -> Command {
     // A root that came by `su` or cron may not have it on the path.
-    let program = Some("/usr/sbin/nft").filter(|path| Path::new(path).exists()).unwrap_or("nft");
-    let mut child = Command::new(program)
+    Command::new(Some("/usr/sbin/nft").filter(|path| Path::new(path).exists()).unwrap_or("nft"))
+}
+
+fn nft(options: &[&str], script: &str) -> Result<(), StartError> {
+    let mut child = nft_command()
         .args(options)
         .args(["--file", "-"])
         .stdin(Stdio::piped())

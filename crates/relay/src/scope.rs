@@ -36,6 +36,11 @@ impl Ports {
     pub fn contains(self, port: u16) -> bool {
         (self.first..=self.last).contains(&port)
     }
+
+    /// Whether all of `others` are among them.
+    pub fn covers(self, others: Self) -> bool {
+        self.contains(others.first) && self.contains(others.last)
+    }
 }
 
 impl FromStr for Ports {
@@ -65,6 +70,16 @@ pub enum Peers {
     All,
     /// Those in these networks. With none, the relay only receives.
     Only(Vec<IpNet>),
+}
+
+impl Peers {
+    /// Whether `host` is one of them.
+    pub fn contains(&self, host: IpAddr) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(networks) => networks.iter().any(|net| net.contains(&host.to_canonical())),
+        }
+    }
 }
 
 impl FromStr for Peers {

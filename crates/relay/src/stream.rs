@@ -12,7 +12,7 @@ use crate::devices::Width;
 use crate::link::{Link, Queues};
 use crate::pump::{Pump, reset_on_close};
 use crate::wire::{Answer, Hello, Purpose, Ring, VERSION, Verdict};
-use crate::{Settings, StreamError};
+use crate::{Settings, StreamError, probe};
 
 /// What a socket to a program holds back, beyond the ring.
 const UNSENT_LEN: u32 = 128 << 10;
@@ -34,7 +34,7 @@ pub struct Report {
     pub direction: Direction,
     /// The other host.
     pub peer: IpAddr,
-    /// The port that was called.
+    /// The port that was called, or 0 for a [check](crate::check).
     pub port: u16,
     /// The name of the device that carried it, if one did.
     pub device: Option<String>,
@@ -143,7 +143,8 @@ impl Opening {
         drop(turn);
         let outcome = opened.and_then(|(socket, link, device)| {
             report.device = Some(device.attributes().name.clone());
-            let mut pump = Pump::new(socket, link, settings.stall_timeout);
+            let Some(socket) = socket else { return probe::answer(link) };
+            let mut pump = Pump::new(socket, link);
             let outcome = pump.run();
             (report.sent_bytes, report.received_bytes) = (pump.sent_bytes(), pump.received_bytes());
             report.wire_bytes = pump.wire_bytes();
@@ -153,7 +154,8 @@ impl Opening {
     }
 }
 
-type Opened = Result<(Socket, Link, Device), StreamError>;
+/// The program's socket, which a probe lacks, and the way to the other relay.
+type Opened = Result<(Option<Socket>, Link, Device), StreamError>;
 
 fn dial(
     socket: Socket,
@@ -163,13 +165,29 @@ fn dial(
     settings: &Settings,
 ) -> Opened {
     prepare(&socket)?;
+    let purpose = |ring| Purpose::Stream { port: destination.port(), ring };
+    let (link, _, device) = call(destination, &devices, width, purpose, settings)?;
+    Ok((Some(socket), link, device))
+}
+
+/// Calls the relay of the host of `destination` on each of `devices`, until one gets through.
+pub(crate) fn call(
+    destination: SocketAddr,
+    devices: &[Device],
+    width: Width,
+    purpose: impl Fn(Ring) -> Purpose,
+    settings: &Settings,
+) -> Result<(Link, Answer, Device), StreamError> {
     let mut relay = destination;
     relay.set_port(settings.port);
     let mut failure = StreamError::NoRelay { relay };
     for device in devices {
-        let queues = Queues::new(&device, width.sizes()).map_err(StreamError::from);
-        match queues.and_then(|queues| queues.dial(&device, relay, destination.port())) {
-            Ok(link) => return Ok((socket, link, device)),
+        let dial = |queues: Queues| {
+            let purpose = purpose(queues.ring());
+            queues.dial(device, relay, purpose, settings)
+        };
+        match Queues::new(device, width.sizes()).map_err(StreamError::from).and_then(dial) {
+            Ok((link, answer)) => return Ok((link, answer, device.clone())),
             Err(error) => {
                 tracing::info!(
                     "{} does not carry it to {relay}: {error}",
@@ -189,13 +207,20 @@ fn answer(
     width: Width,
     settings: &Settings,
 ) -> Opened {
-    let ready = reach_program(&request, hello, settings)
-        .and_then(|(socket, ring)| Ok((socket, ring, Queues::new(&device, width.sizes())?)));
-    match ready {
+    let ready = || {
+        let (socket, peer_ring) = match hello.purpose {
+            Purpose::Stream { port, ring } => {
+                (Some(reach_program(&request, port, settings)?), ring)
+            }
+            Purpose::Probe { ring } => (None, ring),
+            Purpose::Other(_) => return Err(StreamError::Unsupported),
+        };
+        Ok((socket, peer_ring, Queues::new(&device, width.sizes())?))
+    };
+    match ready() {
         Ok((socket, peer_ring, queues)) => {
             let answer = answer_to(hello, Verdict::Accepted(queues.ring()), settings);
-            let link = queues.accept(request, answer, peer_ring, settings.stall_timeout)?;
-            Ok((socket, link, device))
+            Ok((socket, queues.accept(request, hello, answer, peer_ring)?, device))
         }
         Err(error) => {
             reject(request, hello, &error, settings);
@@ -207,12 +232,9 @@ fn answer(
 /// Connects to the address that the caller reached, which is one of this host's, and to no other.
 fn reach_program(
     request: &ConnectRequest,
-    hello: Hello,
+    port: u16,
     settings: &Settings,
-) -> Result<(Socket, Ring), StreamError> {
-    let Purpose::Stream { port, ring } = hello.purpose else {
-        return Err(StreamError::Unsupported);
-    };
+) -> Result<Socket, StreamError> {
     if !settings.ports.contains(port) {
         return Err(StreamError::PortNotServed(settings.ports));
     }
@@ -231,11 +253,22 @@ fn reach_program(
         Err(error) if error.kind() != ErrorKind::ConnectionRefused => return Err(error.into()),
         _ => return Err(StreamError::NobodyListens),
     }
-    Ok((socket, ring))
+    Ok(socket)
 }
 
 fn answer_to(hello: Hello, verdict: Verdict, settings: &Settings) -> Answer {
-    Answer { version: hello.version.min(VERSION), ports: settings.ports, verdict }
+    let release = [
+        env!("CARGO_PKG_VERSION_MAJOR"),
+        env!("CARGO_PKG_VERSION_MINOR"),
+        env!("CARGO_PKG_VERSION_PATCH"),
+    ];
+    Answer {
+        version: hello.version.min(VERSION),
+        ports: settings.ports,
+        verdict,
+        stall_ms: settings.stall_ms(),
+        release: release.map(|number| number.parse().unwrap_or(u16::MAX)),
+    }
 }
 
 fn reject(request: ConnectRequest, hello: Hello, error: &StreamError, settings: &Settings) {

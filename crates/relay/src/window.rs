@@ -49,6 +49,10 @@ impl Outbound {
         self.posted
     }
 
+    pub(crate) fn freed(&self) -> u64 {
+        self.freed
+    }
+
     /// The rest of the current piece, once all of it is free: short Writes compress badly.
     pub(crate) fn room(&self) -> Option<Room> {
         let len = PIECE_LEN - offset(self.posted, PIECE_LEN);

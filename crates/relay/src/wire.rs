@@ -10,11 +10,13 @@
 //!   Finish, then Done        ◀──────▶       or Reset, at any time
 //! ```
 //!
+//! A probe begins in the same way. The answerer connects to nothing and frees each `Written` at once,
+//! until the caller disconnects.
+//!
 //! This is version 1. The caller names the highest version that it speaks, the answerer names the
 //! lower of that and its own, and both then use that one. Later versions only add fields to the end
-//! of a hello or an answer, where unknown bytes are ignored. They may add purposes, such as a test
-//! of the link; a relay refuses one that it does not know with [`Verdict::Unsupported`]. Every
-//! answer tells the relay's ports.
+//! of a hello or an answer, where unknown bytes are ignored. They may add purposes; a relay refuses
+//! one that it does not know with [`Verdict::Unsupported`]. Every answer tells the relay's ports.
 
 use pageferry_verbs::{DeviceAddr, RemoteAddr, RemoteKey};
 use zerocopy::byteorder::network_endian::{U16, U32, U64};
@@ -69,6 +71,8 @@ pub struct Hello {
     pub version: u8,
     /// What it wants.
     pub purpose: Purpose,
+    /// After how many milliseconds of silence it gives up.
+    pub stall_ms: u32,
 }
 
 /// What a connection is for.
@@ -81,7 +85,12 @@ pub enum Purpose {
         /// The caller's ring.
         ring: Ring,
     },
-    /// One of a later version, by its number, which is not 1.
+    /// A test of the way between the relays. Its bytes are thrown away.
+    Probe {
+        /// The caller's ring, which stays empty.
+        ring: Ring,
+    },
+    /// One of a later version, by its number, which is neither 1 nor 2.
     Other(u8),
 }
 
@@ -93,18 +102,22 @@ struct RawHello {
     purpose: u8,
     port: U16,
     ring: RawRing,
+    stall_ms: U32,
 }
 
 impl Hello {
     const STREAM: u8 = 1;
+    const PROBE: u8 = 2;
 
     /// As private data.
     pub fn to_bytes(self) -> Vec<u8> {
         let (purpose, port, ring) = match self.purpose {
             Purpose::Stream { port, ring } => (Self::STREAM, port.into(), RawRing::new(ring)),
+            Purpose::Probe { ring } => (Self::PROBE, U16::ZERO, RawRing::new(ring)),
             Purpose::Other(number) => (number, U16::ZERO, RawRing::default()),
         };
-        RawHello { magic: MAGIC, version: self.version, purpose, port, ring }.as_bytes().to_vec()
+        let (version, stall_ms) = (self.version, self.stall_ms.into());
+        RawHello { magic: MAGIC, version, purpose, port, ring, stall_ms }.as_bytes().to_vec()
     }
 
     /// `None` if it is not from a relay.
@@ -112,9 +125,11 @@ impl Hello {
         let (raw, _) = RawHello::read_from_prefix(bytes).ok()?;
         let purpose = match raw.purpose {
             Self::STREAM => Purpose::Stream { port: raw.port.get(), ring: raw.ring.check()? },
+            Self::PROBE => Purpose::Probe { ring: raw.ring.check()? },
             number => Purpose::Other(number),
         };
-        (raw.magic == MAGIC && raw.version > 0).then_some(Self { version: raw.version, purpose })
+        let hello = Self { version: raw.version, purpose, stall_ms: raw.stall_ms.get() };
+        (raw.magic == MAGIC && raw.version > 0).then_some(hello)
     }
 }
 
@@ -127,6 +142,10 @@ pub struct Answer {
     pub ports: Ports,
     /// Whether it takes the call.
     pub verdict: Verdict,
+    /// After how many milliseconds of silence it gives up.
+    pub stall_ms: u32,
+    /// The major, minor and patch number of its pageferry.
+    pub release: [u16; 3],
 }
 
 /// Whether a call is taken, or why not.
@@ -156,6 +175,8 @@ struct RawAnswer {
     verdict: u8,
     ports: [U16; 2],
     ring: RawRing,
+    stall_ms: U32,
+    release: [U16; 3],
 }
 
 impl Answer {
@@ -172,7 +193,11 @@ impl Answer {
         };
         let ports = [self.ports.first(), self.ports.last()].map(U16::new);
         let ring = ring.map(RawRing::new).unwrap_or_default();
-        RawAnswer { magic: MAGIC, version: self.version, verdict, ports, ring }.as_bytes().to_vec()
+        let (version, stall_ms) = (self.version, self.stall_ms.into());
+        let release = self.release.map(U16::new);
+        RawAnswer { magic: MAGIC, version, verdict, ports, ring, stall_ms, release }
+            .as_bytes()
+            .to_vec()
     }
 
     /// `None` if it is not from a relay.
@@ -192,6 +217,8 @@ impl Answer {
             version: raw.version,
             ports,
             verdict,
+            stall_ms: raw.stall_ms.get(),
+            release: raw.release.map(U16::get),
         })
     }
 }

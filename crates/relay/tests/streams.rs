@@ -269,12 +269,14 @@ fn a_caller_of_a_later_release_learns_the_version_and_the_ports() {
     let device = Device::soft(SoftConfig::default());
     let config = QueuePairConfig::new(&device.completion_queue(16).unwrap());
     let queue_pair = device.domain().unwrap().queue_pair(config).unwrap();
-    let mut hello = Hello { version: VERSION + 1, purpose: Purpose::Other(2) }.to_bytes();
+    let mut hello =
+        Hello { version: VERSION + 1, purpose: Purpose::Other(9), stall_ms: 1000 }.to_bytes();
     hello.extend(b"a later field");
     let outcome = device.connect(&queue_pair, relay, &hello).unwrap().wait_established();
     let Err(Error::Connection(ConnectionError::Rejected { private_data })) = outcome else {
         panic!("{outcome:?}")
     };
-    let answer = Answer { version: VERSION, ports, verdict: Verdict::Unsupported };
-    assert_eq!(Answer::parse(&private_data), Some(answer));
+    let answer = Answer::parse(&private_data).unwrap();
+    assert_eq!((answer.version, answer.ports), (VERSION, ports));
+    assert_eq!(answer.verdict, Verdict::Unsupported);
 }

@@ -6,12 +6,14 @@ mod host;
 mod process;
 mod report;
 mod ring;
+mod ways;
 
 use pageferry_verbs::Device;
 
 use self::host::Host;
 use self::process::Examined;
 use self::report::Report;
+use self::ways::Ways;
 use crate::exit::Exit;
 use crate::output::Format;
 
@@ -34,7 +36,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     let host = Host::examine(&nics)?;
     let nic = nics.iter().flatten().find(|nic| nic.attributes().active);
     let process = args.pid.map(|pid| Examined::of(pid, args.min_size, nic)).transpose()?;
-    let advice = advice::advise(&host, process.as_ref());
-    args.format.print(&Report { host, process, advice })?;
+    let ways = Ways::examine();
+    let advice = ways.advice().into_iter().chain(advice::advise(&host, process.as_ref())).collect();
+    args.format.print(&Report { host, ways, process, advice })?;
     Ok(Exit::Done)
 }

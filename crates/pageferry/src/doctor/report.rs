@@ -9,11 +9,14 @@ use serde::Serialize;
 use super::advice::size;
 use super::host::{DeviceFacts, Host, Memlock};
 use super::process::{Examined, Mapping};
+use super::ways::Ways;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
     #[serde(flatten)]
     pub host: Host,
+    #[serde(flatten)]
+    pub ways: Ways,
     pub process: Option<Examined>,
     pub advice: Vec<String>,
 }
@@ -29,6 +32,7 @@ fn list(items: impl IntoIterator<Item = String>, joint: &str, if_none: &str) -> 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.host.fmt(f)?;
+        self.ways.fmt(f)?;
         if let Some(process) = &self.process {
             write!(f, "\n{process}")?;
         }

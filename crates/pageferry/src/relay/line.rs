@@ -42,10 +42,11 @@ impl From<Report> for Line {
 impl fmt::Display for Line {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.direction {
+            _ if self.port == 0 => write!(f, "a check from {}", self.peer)?,
             "to" => write!(f, "to {}", SocketAddr::new(self.peer, self.port))?,
             _ => write!(f, "from {} to port {}", self.peer, self.port)?,
         }
-        if let Some(device) = &self.device {
+        if let Some(device) = self.device.as_ref().filter(|_| self.port != 0) {
             write!(f, " on {device}: sent {}", human::size(self.sent_bytes))?;
             if self.wire_bytes > 0 {
                 write!(f, " ({} on the wire)", human::size(self.wire_bytes))?;

@@ -2,17 +2,19 @@
 
 mod line;
 mod options;
+mod summary;
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use pageferry_relay::{Event, Intake, Relay, Rule, give_up_privilege};
+use pageferry_relay::{Event, Hold, Intake, Relay, Rule, Status, give_up_privilege};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::line::Line;
 pub use self::options::Options;
+pub(crate) use self::summary::Summary;
 use crate::exit::Exit;
 use crate::output::{Format, note};
 
@@ -38,8 +40,11 @@ pub fn run(args: Args, host: Options) -> anyhow::Result<Exit> {
         signal_hook::low_level::pipe::register(signal, signals.try_clone()?)?;
     }
     // First, so that a second relay fails before it has changed the first one's rule.
-    let intakes = Intake::for_rule()?;
+    let intakes = Intake::for_rule(&Status::new(rule.clone(), &settings))?;
     rule.load()?;
+    let _hold = Hold::new(&rule).map_err(|error| {
+        note(format_args!("pageferry: flushing the firewall will remove the rule: {error}"));
+    });
 
     let serve = || {
         give_up_privilege(&security)?;

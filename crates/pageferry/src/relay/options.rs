@@ -12,7 +12,7 @@ use crate::security::SecurityArgs;
 const LEAST_STALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a relay works. What is left out comes from the host's settings, or else is the default.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "relay-options")]
 pub struct Options {
     /// The key, or its absence.

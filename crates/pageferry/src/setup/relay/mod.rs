@@ -7,9 +7,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use pageferry_relay::{Peers, Ports, Rule};
+use pageferry_relay::{Peers, Rule};
 
-pub use self::settings::{host_options, libvirt_ports};
+pub use self::settings::{host_options, is_set_up, libvirt_ports};
 use super::config;
 use super::files::{Manifest, Wanted};
 use super::layout::{Layout, quoted};
@@ -82,9 +82,7 @@ impl Plan {
             given.security = security.clone();
         }
         let needed = settings::read_libvirt_ports(&layout.system(LIBVIRT_SETTINGS))?;
-        let covers =
-            |ports: &Ports| ports.contains(needed.first()) && ports.contains(needed.last());
-        given.ports = saved.ports.filter(covers).or(Some(needed));
+        given.ports = saved.ports.filter(|ports| ports.covers(needed)).or(Some(needed));
         Self::new(given, layout)
     }
 

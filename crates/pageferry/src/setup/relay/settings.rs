@@ -33,6 +33,11 @@ pub fn host_options(path: Option<&Path>) -> anyhow::Result<Options> {
     Ok(read(path.unwrap_or(Path::new(CONFIG)))?.1)
 }
 
+/// Whether this host has settings for a relay.
+pub fn is_set_up() -> bool {
+    Path::new(CONFIG).exists()
+}
+
 fn read_or(path: &Path, absent: &str) -> anyhow::Result<String> {
     match fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(absent.into()),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use pageferry_lab::Mix;
 use pageferry_qemu::migrate::parse_ram_blocks;
 use pageferry_qemu::qmp::Message;
-use pageferry_relay::{Peers, Ports};
+use pageferry_relay::{Peers, Ports, Status};
 use pageferry_units::input::{self, Address, QmpAddress};
 use pageferry_verbs::Policy;
 use pageferry_verbs::memory::Pages;
@@ -24,11 +24,16 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: |bytes| reprint::<Policy>(bytes).map(drop), seeds: || texts(&["On_Demand"]) },
     Parser { check: |bytes| reprint::<Ports>(bytes).map(drop), seeds: || texts(&["1-65535", "7"]) },
     Parser { check: |bytes| reprint::<Peers>(bytes).map(drop), seeds: || texts(PEERS) },
+    Parser { check: relay_status, seeds: || texts(RELAY_STATUSES) },
     Parser { check: qmp, seeds: || texts(QMP) },
     Parser { check: ram_blocks, seeds: || texts(&[RAM_BLOCKS]) },
 ];
 
 const PEERS: &[&str] = &["All", "none", "10.0.0.7/24, fd00::2", "::ffff:1.2.3.4"];
+const RELAY_STATUSES: &[&str] = &[
+    "pageferry-relay 0.1.0 7477 auto keyed 49152-49215 all\n",
+    "pageferry-relay 0.2.0 1024 nic clear 5 10.0.0.0/8,fd00::/64 later\n",
+];
 const QMP: &[&str] = &[
     r#"{"QMP": {"version": {"qemu": {"minor": 2, "major": 7}}, "capabilities": ["oob"]}}"#,
     r#"{"return": {"status": "active", "ram": {"total": 1.5e9}}, "id": 7}"#,
@@ -50,6 +55,12 @@ fn reprint<T: Debug + Display + FromStr + PartialEq>(bytes: &[u8]) -> Option<T> 
     let value = padded(bytes, T::from_str)?;
     assert_eq!(value.to_string().parse().ok().as_ref(), Some(&value));
     Some(value)
+}
+
+fn relay_status(bytes: &[u8]) -> Option<()> {
+    let status = Status::parse(text(bytes)?)?;
+    assert_eq!(Status::parse(&status.to_string()), Some(status));
+    Some(())
 }
 
 fn size(bytes: &[u8]) -> Option<()> {

@@ -98,15 +98,19 @@ fn check_ring(ring: Ring) {
 fn hello(bytes: &[u8]) -> Option<()> {
     let hello = Hello::parse(bytes)?;
     assert_eq!(Hello::parse(&[hello.to_bytes(), vec![0; 30]].concat()), Some(hello));
-    if let Purpose::Stream { ring, .. } = hello.purpose {
+    if let Purpose::Stream { ring, .. } | Purpose::Probe { ring } = hello.purpose {
         check_ring(ring);
     }
     Some(())
 }
 
 fn hellos() -> Vec<Vec<u8>> {
-    let purposes = [Purpose::Stream { port: 49152, ring: RING }, Purpose::Other(2)];
-    purposes.map(|purpose| Hello { version: 1, purpose }.to_bytes()).into()
+    let purposes = [
+        Purpose::Stream { port: 49152, ring: RING },
+        Purpose::Probe { ring: RING },
+        Purpose::Other(3),
+    ];
+    purposes.map(|purpose| Hello { version: 1, purpose, stall_ms: 3000 }.to_bytes()).into()
 }
 
 fn answer(bytes: &[u8]) -> Option<()> {
@@ -120,7 +124,10 @@ fn answer(bytes: &[u8]) -> Option<()> {
 
 fn answers() -> Vec<Vec<u8>> {
     let verdicts = [Verdict::Accepted(RING), Verdict::Full];
-    verdicts.map(|verdict| Answer { version: 1, ports: Ports::LIBVIRT, verdict }.to_bytes()).into()
+    let (ports, stall_ms, release) = (Ports::LIBVIRT, 3000, [0, 1, 0]);
+    verdicts
+        .map(|verdict| Answer { version: 1, ports, verdict, stall_ms, release }.to_bytes())
+        .into()
 }
 
 fn notice(bytes: &[u8]) -> Option<()> {

@@ -142,6 +142,13 @@ impl Hosts {
         )
     }
 
+    /// The exit status and all output of a command of pageferry's on the source.
+    pub(super) fn pageferry(&self, arguments: &[&str]) -> (i32, String) {
+        let output = self.source.command(PAGEFERRY).args(arguments).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        (output.status.code().unwrap(), text)
+    }
+
     /// A relay that is ready.
     pub(super) fn relay(&self, host: &Host, options: &[&str]) -> Process {
         let mut relay = self.start_relay(host, options);

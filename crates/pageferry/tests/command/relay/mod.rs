@@ -1,5 +1,6 @@
 //! `pageferry relay` with real nftables and QEMUs, in network namespaces of the tests' own.
 
+mod check;
 mod hosts;
 
 use std::ffi::OsString;
@@ -138,6 +139,25 @@ fn a_stream_that_nat_forgets_does_not_go_on_in_clear() {
 }
 
 #[test]
+fn flushing_the_firewall_lets_nothing_out_in_clear() {
+    for_all([true, false], |is_under_way| {
+        let Some(hosts) = Hosts::new() else { return };
+        let (mut from, mut to) = guests(&hosts, &[]);
+        let ([near, _far], capture) = (hosts.relays(&[]), hosts.capture());
+        let flush = || hosts.source.shell("nft flush ruleset");
+        (!is_under_way).then(flush);
+        start_slowly(DESTINATION, &[], &mut from, &mut to);
+        is_under_way.then(flush);
+        hurry(&mut from);
+        assert_completes(&mut from, &mut to);
+        assert!(!capture.shows(SECRET));
+
+        drop(near);
+        wait_until("its table has gone", || hosts.source.shell("nft list tables").is_empty());
+    });
+}
+
+#[test]
 fn a_guest_stays_when_either_relay_is_killed_or_frozen() {
     let cases = [0, 1].map(|victim| [(victim, Signal::KILL), (victim, Signal::STOP)]);
     for_all(cases.concat(), |(victim, signal)| {
@@ -156,6 +176,26 @@ fn a_guest_stays_when_either_relay_is_killed_or_frozen() {
         assert_stayed(&mut from, &mut to);
         assert!(!capture.shows(SECRET));
     });
+}
+
+#[test]
+fn a_relay_that_slept_through_the_switchover_does_not_pass_on_its_end() {
+    let Some(hosts) = Hosts::new() else { return };
+    let (mut from, mut to) = guests(&hosts, &[]);
+    // By its own timeout, the far one would not have slept for long.
+    let mut near = hosts.relay(&hosts.source, &["--stall-timeout=3s"]);
+    let mut far = hosts.relay(&hosts.destination, &["--stall-timeout=60s"]);
+    start_slowly(DESTINATION, &["return-path", "pause-before-switchover"], &mut from, &mut to);
+    hurry(&mut from);
+    wait_for_status(&mut from, "pre-switchover");
+    far.signal(Signal::STOP);
+    from.monitor.call("migrate-continue", json!({"state": "pre-switchover"})).unwrap();
+    near.wait_for_line("failed");
+    wait_for_status(&mut from, "failed");
+    far.signal(Signal::CONT);
+    far.wait_for_line("failed");
+    assert_says(far.log(), "this relay stood still");
+    assert_stayed(&mut from, &mut to);
 }
 
 #[test]

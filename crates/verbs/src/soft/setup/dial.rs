@@ -179,9 +179,10 @@ async fn secure(handshake: &Handshake, mut stream: Stream) -> Outcome<Stream> {
                 return Err(ConnectionError::Security(why.into()).into());
             }
             // The first message is the only large one of a handshake.
-            Err(Fault { error: ConnectionError::Unanswered(_), .. })
-                if stream.info().is_unacknowledged_for(Duration::ZERO) =>
-            {
+            Err(Fault {
+                error: ConnectionError::Unanswered(_) | ConnectionError::Stalled(_),
+                ..
+            }) if stream.info().is_unacknowledged_for(Duration::ZERO) => {
                 return Err(ConnectionError::PacketsLost.into());
             }
             Err(fault) => return Err(fault),

@@ -1,0 +1,38 @@
+//! A running relay, as `check` and `doctor` show it.
+
+use std::fmt;
+
+use pageferry_relay::Status;
+use serde::Serialize;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Summary {
+    release: String,
+    ports: String,
+    peers: String,
+    relay_port: u16,
+    encrypted: bool,
+}
+
+impl From<&Status> for Summary {
+    fn from(Status { release, port, rule, .. }: &Status) -> Self {
+        Self {
+            release: release.clone(),
+            ports: rule.ports.to_string(),
+            peers: rule.peers.to_string(),
+            relay_port: *port,
+            encrypted: rule.keyed,
+        }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { release, ports, peers, relay_port, encrypted } = self;
+        let how = if *encrypted { "encrypted" } else { "in clear text" };
+        write!(
+            f,
+            "pageferry {release}, ports {ports} (peers: {peers}) through port {relay_port}, {how}"
+        )
+    }
+}
