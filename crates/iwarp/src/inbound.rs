@@ -6,8 +6,8 @@ use crate::frame::{
     CRC_LEN, DDP_VERSION, LAST, Prefix, QUEUES, RDMAP_VERSION, TAGGED, Tagged, Untagged, crc,
     opcode, pad_len,
 };
+use crate::lane::MAX_TICKET;
 use crate::message::WRONG_LEN;
-use crate::order::MAX_TICKET;
 use crate::{Control, Destination, Message, Parsed, Segment, Violation};
 
 /// One frame from the peer.

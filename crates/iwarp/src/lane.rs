@@ -9,9 +9,10 @@ use std::ops::Range;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::order::MAX_TICKET;
 use crate::{Parsed, Place, Violation};
 
+/// Keeps arithmetic on tickets from overflowing.
+pub(crate) const MAX_TICKET: u64 = 1 << 62;
 /// The most lanes of one connection.
 pub const MAX_LANES: u8 = 16;
 /// The most lanes that a peer of version 1 gets. With more it would send long Sends over them, by

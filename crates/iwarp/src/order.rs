@@ -18,8 +18,6 @@ use crate::lane::{MAX_LANES, Run};
 
 /// How far a lane may run ahead of the slowest, which bounds the memory held in tails.
 pub const WINDOW: u64 = 4096;
-/// Keeps arithmetic on tickets from overflowing.
-pub(crate) const MAX_TICKET: u64 = 1 << 62;
 
 /// A set of streams, as bits: the first connection is 0, and lanes follow.
 pub type Streams = u32;

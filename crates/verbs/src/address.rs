@@ -55,3 +55,12 @@ pub struct QueuePairNumber(pub u32);
 /// Names a device to a peer that connects queue pairs by hand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gid(pub [u8; 16]);
+
+/// Narrows what a wildcard address stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    /// `[::]` leaves IPv4 and its port to others.
+    pub ipv6_only: bool,
+    /// Only the loopback interface counts. Before Linux 5.7 this has no effect without privilege.
+    pub loopback_only: bool,
+}

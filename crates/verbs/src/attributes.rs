@@ -127,3 +127,15 @@ impl OnDemand {
         self.contains(needed) && access.bits() & abi::IBV_ACCESS_MW_BIND == 0
     }
 }
+
+/// Where a queue pair is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueuePairState {
+    /// Not connected yet. It takes receives, but no requests.
+    Idle,
+    /// Connected, or on the way there. It takes both.
+    Ready,
+    /// Its connection has ended. All that was or is posted completes as flushed, except that an
+    /// iWARP NIC refuses new requests and receives.
+    Error,
+}

@@ -12,9 +12,9 @@ use std::sync::Arc;
 use pageferry_memory::{Intent, Memory};
 
 use crate::{
-    Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, DeviceAddr,
-    DeviceAttributes, Error, Gid, LocalKey, LocalSlice, QueuePairConfig, QueuePairNumber,
-    QueuePairState, RemoteKey, Request, Result, Scope, Traffic, Wake,
+    Access, Completion, ConnectParams, ConnectionError, ConnectionEvent, DeviceAddr,
+    DeviceAttributes, Error, Gid, Greeting, LocalKey, LocalSlice, QueuePairNumber, QueuePairState,
+    RemoteKey, Request, Result, Scope, Traffic, Wake,
 };
 
 /// Called on a device's own thread, so it must not block or call back into the device.
@@ -50,8 +50,20 @@ pub(crate) trait Domain: Any + Send + Sync {
     ) -> Result<Box<dyn Region>>;
     /// Maps a piece of an on-demand region, and waits for that. Its length fits 32 bits.
     fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()>;
-    fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn QueuePair>>;
+    fn queue_pair(&self, config: &QueuePairParts) -> Result<Arc<dyn QueuePair>>;
     fn shared_receive_queue(&self, depth: u32, slices: u32) -> Result<Arc<dyn SharedReceiveQueue>>;
+}
+
+/// A [`QueuePairConfig`](crate::QueuePairConfig), with the device's objects for the program's handles.
+pub(crate) struct QueuePairParts {
+    pub send_completions: Arc<dyn CompletionQueue>,
+    pub receive_completions: Arc<dyn CompletionQueue>,
+    pub shared_receives: Option<Arc<dyn SharedReceiveQueue>>,
+    pub send_depth: u32,
+    pub receive_depth: u32,
+    pub max_slices: u32,
+    pub max_inline: u32,
+    pub on_fault: Option<Handler<ConnectionError>>,
 }
 
 /// Keeps its memory alive. No peer can reach the memory once this has been dropped.
@@ -108,6 +120,17 @@ pub(crate) trait Endpoint: Send + Sync {
         params: &ConnectParams<'_>,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn Connection>>;
+}
+
+/// A peer that wants to connect. Dropping it refuses.
+pub struct ConnectRequest {
+    pub(crate) caller: Box<dyn Caller>,
+    /// What the peer said.
+    pub greeting: Greeting,
+    /// The address that it called.
+    pub local_addr: SocketAddr,
+    /// The address that it calls from.
+    pub peer_addr: SocketAddr,
 }
 
 /// Dropping it unanswered refuses the peer.

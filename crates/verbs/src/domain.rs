@@ -19,6 +19,13 @@ pub struct Domain {
     pub(crate) policy: Policy,
 }
 
+impl Device {
+    /// Creates a protection domain.
+    pub fn domain(&self) -> Result<Domain> {
+        Ok(Domain { backend: self.0.domain()?, device: self.clone(), policy: Policy::default() })
+    }
+}
+
 impl Domain {
     /// The device that the domain is on.
     pub fn device(&self) -> &Device {
@@ -84,7 +91,7 @@ impl Domain {
         self.check_queue(config.receive_depth, config.max_slices)?;
         let limit = self.device.attributes().max_inline;
         Error::check_limit("the inline size", config.max_inline.into(), limit.into())?;
-        Ok(QueuePair::new(self.backend.queue_pair(&config)?, config, self.device.clone()))
+        Ok(QueuePair::new(self.backend.queue_pair(&config.parts())?, config, self.device.clone()))
     }
 
     /// Creates a queue of `depth` receives, of up to `slices` slices each, for several queue pairs.

@@ -35,15 +35,18 @@
 //! # Ok(()) }
 //! ```
 
+mod access;
 mod address;
 mod attributes;
 mod backend;
 pub mod chunked;
 mod completion;
+mod completion_queue;
 mod connection;
 mod device;
 mod domain;
 mod error;
+mod greeting;
 mod listener;
 mod mailbox;
 mod nic;
@@ -53,21 +56,29 @@ mod registration;
 mod request;
 mod soft;
 mod strategy;
+mod traffic;
 
-pub use address::{DeviceAddr, Gid, LocalKey, LocalSlice, QueuePairNumber, RemoteAddr, RemoteKey};
-pub use attributes::{Abilities, DeviceAttributes, OnDemand, Transport};
-pub use completion::{Completed, Completion, CompletionChannel, CompletionQueue, Wake};
-pub use connection::{ConnectParams, Connection, ConnectionEvent, Greeting};
-pub use device::{Device, Traffic};
+pub use access::Access;
+pub use address::{
+    DeviceAddr, Gid, LocalKey, LocalSlice, QueuePairNumber, RemoteAddr, RemoteKey, Scope,
+};
+pub use attributes::{Abilities, DeviceAttributes, OnDemand, QueuePairState, Transport};
+pub use backend::ConnectRequest;
+pub use completion::{Completed, Completion, Wake};
+pub use completion_queue::{CompletionChannel, CompletionQueue};
+pub use connection::Connection;
+pub use device::Device;
 pub use domain::Domain;
 pub use error::{ConnectionError, Error, KeyError, NoNic, Refusal, RegisterError, Result, Status};
-pub use listener::{ConnectRequest, Endpoint, Listener, Listening, Scope};
+pub use greeting::{ConnectParams, ConnectionEvent, Greeting};
+pub use listener::{Endpoint, Listener, Listening};
 pub use mailbox::Mailbox;
 pub use nic::tuned;
 pub use pageferry_memory as memory;
-pub use queue_pair::{QueuePair, QueuePairConfig, QueuePairState, SharedReceiveQueue};
-pub use region::{Access, Region};
+pub use queue_pair::{QueuePair, QueuePairConfig, SharedReceiveQueue};
+pub use region::Region;
 pub use registration::{Policy, Reason, RegionReport, Registration, plan};
 pub use request::{Data, Operation, Request, RequestFlags};
 pub use soft::{KeyFile, Keyring, QemuGauges, QemuHost, Security, SoftConfig};
 pub use strategy::Strategy;
+pub use traffic::Traffic;

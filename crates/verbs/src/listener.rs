@@ -1,24 +1,52 @@
 //! Local addresses, listening on them, and answering callers.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    ConnectParams, Connection, ConnectionEvent, Greeting, Mailbox, QueuePair, Result, backend,
+    ConnectParams, ConnectRequest, Connection, ConnectionEvent, Device, Mailbox, QueuePair, Result,
+    Scope, backend,
 };
 
-/// Narrows what a wildcard address stands for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Scope {
-    /// `[::]` leaves IPv4 and its port to others.
-    pub ipv6_only: bool,
-    /// Only the loopback interface counts. Before Linux 5.7 this has no effect without privilege.
-    pub loopback_only: bool,
+impl Device {
+    /// Reserves a local address, to listen on it or connect from it. Port 0 picks a free one.
+    pub fn bind(&self, addr: SocketAddr) -> Result<Endpoint> {
+        self.bind_within(addr, Scope::default())
+    }
+
+    /// Like [`bind`](Self::bind). Only the soft device takes another `scope` than the default.
+    pub fn bind_within(&self, addr: SocketAddr, scope: Scope) -> Result<Endpoint> {
+        self.0.bind(addr, scope).map(Endpoint)
+    }
+
+    /// Reserves any local address from which `peer` can be reached.
+    fn bind_for(&self, peer: SocketAddr) -> Result<Endpoint> {
+        self.bind(match peer {
+            SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+            SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+        })
+    }
+
+    /// Listens on `addr`.
+    pub fn listen(&self, addr: SocketAddr) -> Result<Listener> {
+        self.bind(addr)?.listen()
+    }
+
+    /// Starts connecting `queue_pair` to `peer`; see [`Connection::wait_established`].
+    pub fn connect(
+        &self,
+        queue_pair: &QueuePair,
+        peer: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Connection> {
+        let params = ConnectParams::new(private_data);
+        self.bind_for(peer)?.connect_with(queue_pair, peer, &params, |_| {})
+    }
 }
 
-/// A reserved local address, from [`Device::bind`](crate::Device::bind).
+/// A reserved local address, from [`Device::bind`].
 ///
 /// Handlers may run on the device's own thread, and before the call that set them has returned.
 /// They must not block or call the device.
@@ -54,7 +82,7 @@ impl Endpoint {
         params: &ConnectParams<'_>,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
     ) -> Result<Connection> {
-        let params = params.fit(queue_pair)?;
+        let params = params.fit(queue_pair.device.attributes())?;
         Connection::observe(peer, handler, |handler| {
             self.0.connect(queue_pair.backend.clone(), peer, &params, handler)
         })
@@ -91,17 +119,6 @@ impl AsFd for Listener {
     }
 }
 
-/// A peer that wants to connect. Dropping it refuses.
-pub struct ConnectRequest {
-    pub(crate) caller: Box<dyn backend::Caller>,
-    /// What the peer said.
-    pub greeting: Greeting,
-    /// The address that it called.
-    pub local_addr: SocketAddr,
-    /// The address that it calls from.
-    pub peer_addr: SocketAddr,
-}
-
 impl ConnectRequest {
     /// Connects the peer to `queue_pair`, which takes requests from here on.
     pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<Connection> {
@@ -116,7 +133,7 @@ impl ConnectRequest {
         params: &ConnectParams<'_>,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
     ) -> Result<Connection> {
-        let params = params.fit(queue_pair)?;
+        let params = params.fit(queue_pair.device.attributes())?;
         Connection::observe(self.peer_addr, handler, |handler| {
             self.caller.accept(queue_pair.backend.clone(), &params, handler)
         })

@@ -6,7 +6,7 @@ use crate::backend::{self, Handler};
 use crate::request::total_len;
 use crate::{
     Access, CompletionQueue, ConnectionError, Data, Device, Error, Gid, LocalSlice, Operation,
-    QueuePairNumber, RemoteAddr, Request, RequestFlags, Result,
+    QueuePairNumber, QueuePairState, RemoteAddr, Request, RequestFlags, Result,
 };
 
 /// The shape of a queue pair. Start from [`new`](Self::new) and change the fields that matter.
@@ -45,18 +45,19 @@ impl QueuePairConfig {
             on_fault: None,
         }
     }
-}
 
-/// Where a queue pair is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum QueuePairState {
-    /// Not connected yet. It takes receives, but no requests.
-    Idle,
-    /// Connected, or on the way there. It takes both.
-    Ready,
-    /// Its connection has ended. All that was or is posted completes as flushed, except that an
-    /// iWARP NIC refuses new requests and receives.
-    Error,
+    pub(crate) fn parts(&self) -> backend::QueuePairParts {
+        backend::QueuePairParts {
+            send_completions: self.send_completions.backend.clone(),
+            receive_completions: self.receive_completions.backend.clone(),
+            shared_receives: self.shared_receives.as_ref().map(|shared| shared.backend.clone()),
+            send_depth: self.send_depth,
+            receive_depth: self.receive_depth,
+            max_slices: self.max_slices,
+            max_inline: self.max_inline,
+            on_fault: self.on_fault.clone(),
+        }
+    }
 }
 
 /// One end of a reliable connection. Dropping it disconnects.

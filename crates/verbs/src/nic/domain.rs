@@ -11,10 +11,7 @@ use super::ffi::{Raw, created, note_leak, refused};
 use super::pd::{Pd, SharedReceiveQueue};
 use super::queue_pair::QueuePair;
 use super::tuned;
-use crate::{
-    Access, DeviceAddr, LocalKey, LocalSlice, QueuePairConfig, RegisterError, RemoteKey, Result,
-    backend,
-};
+use crate::{Access, DeviceAddr, LocalKey, LocalSlice, RegisterError, RemoteKey, Result, backend};
 
 pub(super) struct Domain(Arc<Pd>);
 
@@ -47,7 +44,7 @@ impl backend::Domain for Domain {
         Ok(unsafe { tuned::prefetch(self.0.context.lib, self.0.raw, piece, intent) }?)
     }
 
-    fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn backend::QueuePair>> {
+    fn queue_pair(&self, config: &backend::QueuePairParts) -> Result<Arc<dyn backend::QueuePair>> {
         Ok(QueuePair::new(&self.0, config)?)
     }
 

@@ -17,8 +17,8 @@ use super::pd::{Pd, SharedReceiveQueue};
 use super::{mlx5, query, tuned, work};
 use crate::backend::{self, Handler, own};
 use crate::{
-    Abilities, ConnectionError, Error, Gid, LocalSlice, Operation, QueuePairConfig,
-    QueuePairNumber, QueuePairState, Request, Result, Transport,
+    Abilities, ConnectionError, Error, Gid, LocalSlice, Operation, QueuePairNumber, QueuePairState,
+    Request, Result, Transport,
 };
 
 /// About 1 s between retries, in which a peer that connects by hand can get ready.
@@ -63,13 +63,12 @@ pub(super) struct QueuePair {
 }
 
 impl QueuePair {
-    pub(super) fn new(pd: &Arc<Pd>, config: &QueuePairConfig) -> Result<Arc<Self>> {
+    pub(super) fn new(pd: &Arc<Pd>, config: &backend::QueuePairParts) -> Result<Arc<Self>> {
         let context = &pd.context;
-        let sends: Arc<Queue> = own(config.send_completions.backend.clone())?;
-        let receives: Arc<Queue> = own(config.receive_completions.backend.clone())?;
+        let sends: Arc<Queue> = own(config.send_completions.clone())?;
+        let receives: Arc<Queue> = own(config.receive_completions.clone())?;
         let shared = config.shared_receives.as_ref();
-        let shared: Option<Arc<SharedReceiveQueue>> =
-            shared.map(|q| own(q.backend.clone())).transpose()?;
+        let shared: Option<Arc<SharedReceiveQueue>> = shared.map(|q| own(q.clone())).transpose()?;
         context.check_owns(&sends.channel.context)?;
         context.check_owns(&receives.channel.context)?;
         shared.iter().try_for_each(|shared| context.check_owns(&shared.pd.context))?;

@@ -59,8 +59,8 @@ use self::queues::Queues;
 use self::shared::{MAX_PRIVATE_DATA, MAX_QUEUE_PAIRS, MAX_READS, MAX_REGIONS, Shared};
 use crate::backend::{self, own};
 use crate::{
-    Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, QueuePairConfig,
-    Result, Scope, Traffic, Transport,
+    Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, Result, Scope,
+    Traffic, Transport,
 };
 
 pub(crate) struct Device {
@@ -154,7 +154,7 @@ impl backend::Domain for Domain {
         self.keys.prefetch(piece, intent)
     }
 
-    fn queue_pair(&self, config: &QueuePairConfig) -> Result<Arc<dyn backend::QueuePair>> {
+    fn queue_pair(&self, config: &backend::QueuePairParts) -> Result<Arc<dyn backend::QueuePair>> {
         let (_share, rendezvous) = (self.device.queue_pairs.take()?, self.rendezvous.clone());
         let binding = Binding::new(Queues::new(self.device.clone(), self.keys.clone(), config)?);
         Ok(Arc::new(queue_pair::QueuePair { binding, rendezvous, _share }))

@@ -16,10 +16,10 @@ use super::keys::{Keys, Slice, Slices, cut};
 use super::qemu::{self, LinkReading};
 use super::shared::Shared;
 use super::shared_receives::{self, SharedReceives};
-use crate::backend::{Handler, own};
+use crate::backend::{Handler, QueuePairParts, own};
 use crate::{
-    Access, ConnectionError, Data, Error, LocalSlice, QueuePairConfig, QueuePairNumber,
-    QueuePairState, Request, Result, Status,
+    Access, ConnectionError, Data, Error, LocalSlice, QueuePairNumber, QueuePairState, Request,
+    Result, Status,
 };
 
 /// It lives on after the program has destroyed its queue pair, while the link drains.
@@ -63,19 +63,19 @@ impl Queues {
     pub(super) fn new(
         device: Arc<Shared>,
         keys: Arc<Keys>,
-        config: &QueuePairConfig,
+        config: &QueuePairParts,
     ) -> Result<Self> {
         // Numbers 0 and 1 are special in InfiniBand, and 0xffffff is its multicast.
         let number =
             QueuePairNumber(device.last_queue_pair.fetch_add(1, Ordering::Relaxed) % 0xff_fffd + 2);
-        let shared = config.shared_receives.as_ref().map(|shared| own(shared.backend.clone()));
+        let shared = config.shared_receives.as_ref().map(|shared| own(shared.clone()));
         let shared_receives: Option<Arc<SharedReceives>> = shared.transpose()?;
         Ok(Self {
             device,
             keys,
             number,
-            requests: own(config.send_completions.backend.clone())?,
-            receives: own(config.receive_completions.backend.clone())?,
+            requests: own(config.send_completions.clone())?,
+            receives: own(config.receive_completions.clone())?,
             allowed: AtomicU32::new(u32::MAX),
             is_migration_target: AtomicBool::new(false),
             request_places: Arc::default(),
