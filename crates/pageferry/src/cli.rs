@@ -31,6 +31,8 @@ enum Command {
     Run(crate::run::Args),
     /// Move a guest from one QEMU to another, and say where it runs afterwards
     Migrate(crate::migrate::Args),
+    /// Move libvirt's guests to another host: those that are named, or all
+    Evacuate(crate::evacuate::Args),
     /// Carry this host's ordinary migrations, under any manager: encrypted, compressed, or by RDMA
     Relay(crate::relay::Args),
     /// Say whether a migration through the relays to another host would work, and how fast the link is
@@ -71,6 +73,7 @@ impl Command {
             Self::Demo(args) => crate::bench::demo(args),
             Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
+            Self::Evacuate(args) => crate::evacuate::run(&args),
             Self::Relay(args) => {
                 let host = crate::setup::relay::host_options(args.config.as_deref())?;
                 crate::relay::run(args, host)

@@ -2,6 +2,8 @@
 
 use std::process::ExitCode;
 
+use pageferry_qemu::interrupt::Interrupt;
+use pageferry_qemu::migrate::Outcome;
 use pageferry_units::input::UsageError;
 
 /// How a command ended.
@@ -20,6 +22,16 @@ pub enum Exit {
 }
 
 impl Exit {
+    /// The status for a migration.
+    pub fn for_outcome(outcome: Outcome, interrupt: &Interrupt) -> Self {
+        match outcome {
+            Outcome::Moved => Self::Done,
+            Outcome::Stayed if interrupt.happened() => Self::Interrupted,
+            Outcome::Stayed => Self::Failed,
+            Outcome::InDoubt => Self::InDoubt,
+        }
+    }
+
     /// The status for a command that ended with `error`.
     pub fn for_error(error: &anyhow::Error) -> Self {
         if error.is::<UsageError>() { Self::Usage } else { Self::Failed }

@@ -6,6 +6,7 @@ pub mod bench;
 mod check;
 pub mod cli;
 mod doctor;
+mod evacuate;
 pub mod exit;
 mod keygen;
 mod manual;

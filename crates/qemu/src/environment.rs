@@ -25,6 +25,8 @@ pub struct Settings {
     pub stall_timeout: Option<Duration>,
     /// The key with which the soft device encrypts.
     pub key_file: Option<PathBuf>,
+    /// The last library that it preloads, which under `pageferry run` is ours.
+    pub library: Option<PathBuf>,
 }
 
 impl Settings {
@@ -38,6 +40,9 @@ impl Settings {
         Ok(Self {
             device: variable(DEVICE).map(str::to_owned),
             key_file: variable(KEY_FILE).map(PathBuf::from),
+            library: variable("LD_PRELOAD")
+                .and_then(|list| list.rsplit(':').next())
+                .map(PathBuf::from),
             policy: variable(Policy::VARIABLE)
                 .and_then(|text| text.parse().ok())
                 .unwrap_or_default(),

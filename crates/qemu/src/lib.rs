@@ -3,8 +3,10 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 pub mod environment;
+pub mod evacuate;
 pub mod interrupt;
 pub mod migrate;
 pub mod qmp;
 pub mod virsh;
+pub mod wrapper;
 pub mod xml;

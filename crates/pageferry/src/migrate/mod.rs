@@ -1,7 +1,7 @@
 //! `pageferry migrate`: its arguments, its progress and its exit status.
 
 mod args;
-mod progress;
+pub(crate) mod progress;
 
 use std::fs::File;
 use std::io;
@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use pageferry_qemu::interrupt::Interrupt;
-use pageferry_qemu::migrate::{Outcome, migrate};
+use pageferry_qemu::migrate::migrate;
 use pageferry_units::input::UsageError;
 
 use crate::exit::Exit;
@@ -36,12 +36,7 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
     if let Err(error) = args.format.print(&report) {
         crate::output::note(format_args!("pageferry: {error:#}\n{report}"));
     }
-    Ok(match report.outcome {
-        Outcome::Moved => Exit::Done,
-        Outcome::Stayed if interrupt.happened() => Exit::Interrupted,
-        Outcome::Stayed => Exit::Failed,
-        Outcome::InDoubt => Exit::InDoubt,
-    })
+    Ok(Exit::for_outcome(report.outcome, &interrupt))
 }
 
 /// Leaves no trace, and an earlier file as it is.

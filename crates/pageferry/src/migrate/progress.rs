@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use pageferry_lab::plot::{self, Axis, Line, Panel};
+use pageferry_qemu::evacuate::printable;
 use pageferry_qemu::migrate::{Sample, Watcher};
 use pageferry_units::human;
 use serde_json::json;
@@ -15,7 +16,7 @@ const MIB: f64 = (1 << 20) as f64;
 
 /// How progress is shown on standard error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(super) enum Style {
+pub(crate) enum Style {
     /// A bar, if standard error is a terminal
     Bar,
     /// One JSON object a line
@@ -24,8 +25,10 @@ pub(super) enum Style {
     None,
 }
 
-pub(super) struct Progress {
+pub(crate) struct Progress {
     style: Style,
+    /// Its name, if it is one of several.
+    guest: Option<String>,
     bar: ProgressBar,
     latest: RefCell<Sample>,
 }
@@ -35,9 +38,18 @@ impl Progress {
         let bar =
             if style == Style::Bar { ProgressBar::no_length() } else { ProgressBar::hidden() };
         bar.set_style(
-            ProgressStyle::with_template("{wide_bar} {msg}").expect("the template is valid"),
+            ProgressStyle::with_template("{prefix}{wide_bar} {msg}")
+                .expect("the template is valid"),
         );
-        Self { style, bar, latest: RefCell::default() }
+        Self { style, guest: None, bar, latest: RefCell::default() }
+    }
+
+    /// That of one guest among several. Its bar goes when it is dropped.
+    pub(crate) fn among(style: Style, bars: &MultiProgress, guest: &str) -> Self {
+        let alone = Self::new(style);
+        let bar = if style == Style::Bar { bars.add(alone.bar) } else { alone.bar };
+        let bar = bar.with_prefix(printable(guest) + " ").with_finish(ProgressFinish::AndClear);
+        Self { guest: Some(guest.into()), bar, ..alone }
     }
 
     pub(super) fn finish(self) {
@@ -61,9 +73,11 @@ impl Watcher for Progress {
     fn sampled(&self, sample: &Sample) {
         self.latest.replace(sample.clone());
         if self.style == Style::Json {
-            return output::note(
-                serde_json::to_string(sample).expect("a sample holds only numbers"),
-            );
+            let mut line = json!(sample);
+            if let Some(guest) = &self.guest {
+                line["guest"] = guest.as_str().into();
+            }
+            return output::note(line);
         }
         let (left, rate) =
             (human::size(sample.remaining_bytes), human::rate(sample.bytes_per_second));

@@ -52,6 +52,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", env = "PAGEFERRY_LANES", value_parser = clap::value_parser!(u8).range(..=16))]
     lanes: Option<u8>,
 
+    /// Starts the program even if the key file cannot be used. Its connections fail until it can.
+    #[arg(skip)]
+    pub(crate) key_may_be_missing: bool,
+
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -86,9 +90,14 @@ fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     command.env(Policy::VARIABLE, args.registration.to_string());
     // Only the command line decides on security, never an inherited variable.
     command.env("PAGEFERRY_INSECURE", if args.security.insecure { "1" } else { "0" });
-    match args.security.load()? {
-        Security::Key(key) => command.env(environment::KEY_FILE, key.path()),
-        _ => command.env_remove(environment::KEY_FILE),
+    match (args.security.load(), &args.security.key) {
+        (Ok(Security::Key(key)), _) => command.env(environment::KEY_FILE, key.path()),
+        (Ok(_), _) => command.env_remove(environment::KEY_FILE),
+        (Err(error), Some(path)) if args.key_may_be_missing => {
+            crate::output::note(format_args!("pageferry: rdma: will fail for now: {error}"));
+            command.env(environment::KEY_FILE, path)
+        }
+        (Err(error), _) => return Err(error.into()),
     };
     if let Some(timeout) = args.stall_timeout {
         command.env(environment::STALL_TIMEOUT, humantime::format_duration(timeout).to_string());

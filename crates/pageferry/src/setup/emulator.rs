@@ -30,10 +30,12 @@ struct Run {
 
 /// Becomes QEMU, and so returns only an error.
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let settings = fs::read_to_string(&args.config)
+    let mut settings = fs::read_to_string(&args.config)
         .map_err(anyhow::Error::from)
         .and_then(|text| settings(&text, args.command))
         .with_context(|| format!("cannot use {}", args.config.display()))?;
+    // A guest that cannot migrate is better than one that cannot boot.
+    settings.key_may_be_missing = true;
     crate::run::run(settings)
 }
 

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::Context;
-use pageferry_qemu::virsh::{self, Guest};
+use pageferry_qemu::virsh::{Guest, Virsh};
+use pageferry_qemu::wrapper;
 use pageferry_qemu::xml::Confinement;
 use pageferry_units::input::UsageError;
 use pageferry_verbs::Security;
@@ -26,8 +27,8 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
     let mut manifest = Manifest::load(layout.manifest())?;
     let security = args.security.load()?;
     let config = configuration(&security, layout)?;
-    let confinement = virsh::confinement()?;
-    let all_guests = virsh::guests()?;
+    let confinement = Virsh::local().confinement()?;
+    let all_guests = Virsh::local().guests()?;
     let guests = chosen(&all_guests, &args.guest)?;
     let emulators = emulators(args, layout, &guests)?;
 
@@ -39,6 +40,14 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
         let purpose = format!("starts {emulator} under pageferry");
         Wanted::new(layout.wrapper(emulator), layout.script(emulator), 0o755, &purpose)
     }));
+    // A guest that its confinement keeps from running the wrapper could not start.
+    let missing_rules = remaining::rules(layout, &confinement);
+    let adopts = args.guest.is_empty() && missing_rules.is_none();
+    let invitation = |emulator: &str| wrapper::invitation(&layout.wrapper(emulator));
+    files.extend(emulators.iter().filter(|_| adopts).map(|emulator| {
+        let purpose = "tells other hosts to switch the guests that they send";
+        Wanted::new(invitation(emulator), layout.script(emulator), 0o755, purpose)
+    }));
     let relay = relay::Plan::for_libvirt(&args.security, &options, layout)?;
     manifest.install(files.iter().chain(&relay.files), report)?;
     relay.start(layout, report)?;
@@ -49,18 +58,19 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
             && files.iter().all(|file| file.path != path)
     };
     manifest.remove(is_old_library, report)?;
+    let is_current = |library: &Path| files.iter().any(|file| file.path == library);
+    report.left_to_do.extend(remaining::for_old_library(layout, &all_guests, is_current));
 
-    // A guest that its confinement keeps from running the wrapper could not start.
-    if let Some(step) = remaining::rules(layout, &confinement) {
+    if let Some(step) = missing_rules {
         report.left_to_do.push(step);
         return Ok(());
     }
     for guest in guests.iter().filter_map(|guest| guest.defined.as_ref()) {
-        if emulators.contains(&guest.emulator) {
+        if emulators.contains(&guest.emulator) && guest.suits_rdma() {
             report.set_emulator(guest, &layout.wrapper(&guest.emulator))?;
         }
     }
-    report.left_to_do.extend(guests.iter().flat_map(|guest| remaining::for_guest(guest, layout)));
+    report.left_to_do.extend(remaining::for_guests(&guests, layout));
     report.left_to_do.extend(remaining::for_hosts(layout, &emulators, &options));
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Component, Path};
 
 use anyhow::Context;
+use pageferry_qemu::wrapper;
 
 /// Paths are text here, as they go into XML, a script and JSON.
 pub(super) struct Layout {
@@ -45,15 +46,13 @@ impl Layout {
         self.system(&format!("/usr/local/lib/pageferry/{name}"))
     }
 
-    /// It repeats the emulator's whole path, so every host gives it the same name, and a guest that
-    /// has arrived from elsewhere can get its emulator back.
     pub(super) fn wrapper(&self, emulator: &str) -> String {
-        self.installed(&format!("wrap{emulator}"))
+        self.system(&format!("{}{emulator}", wrapper::FOLDER))
     }
 
     /// The emulator behind `path`, if that is a wrapper.
     pub(super) fn wrapped<'a>(&self, path: &'a str) -> Option<&'a str> {
-        path.strip_prefix(&self.wrapper("")).filter(|emulator| emulator.starts_with('/'))
+        wrapper::wrapped(path.strip_prefix(&self.root)?)
     }
 
     pub(super) fn script(&self, emulator: &str) -> String {

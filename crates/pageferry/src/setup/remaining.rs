@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use pageferry_qemu::virsh::Guest;
+use pageferry_qemu::wrapper;
 use pageferry_qemu::xml::{Confinement, Definition};
 
 use super::apparmor;
@@ -36,52 +37,60 @@ pub(super) fn rules(layout: &Layout, confinement: &Confinement) -> Option<String
     ))
 }
 
-pub(super) fn restart(name: &str) -> String {
-    format!("virsh shutdown --domain {name}   # and once it is off:\nvirsh start --domain {name}")
+/// `text`, the guests that it is about, and the command that moves them; `None` if there are none.
+fn move_advice<'a>(text: &str, guests: impl Iterator<Item = &'a Guest>) -> Option<String> {
+    let words: Vec<_> = guests.map(|guest| quoted(&guest.name)).collect();
+    let end = if words.iter().any(|word| word.starts_with(['-', '\'', '"'])) { "-- " } else { "" };
+    let command = "pageferry evacuate --to qemu+ssh://HOST/system";
+    (!words.is_empty()).then(|| format!("{text}:\n{command} {end}{}", words.join(" ")))
 }
 
-/// A `hard_limit` also replaces the memlock limit that libvirt would work out. So it covers what
-/// the guest locks already, one more copy of its memory for a NIC, and libvirt's own 1 GiB of slack.
-fn hard_limit_mib(guest: &Definition) -> u64 {
-    guest.memory_kib.div_ceil(1024) * (guest.locked_copies + 1).max(2) + 1024
+fn runs_wrapped(guest: &Guest, layout: &Layout) -> bool {
+    guest.running.as_ref().is_some_and(|running| layout.wrapped(&running.emulator).is_some())
 }
 
-pub(super) fn for_guest(guest: &Guest, layout: &Layout) -> Vec<String> {
-    let (name, word) = (&guest.name, quoted(&guest.name));
-    let is_wrapper = |emulator: &str| layout.wrapped(emulator).is_some();
-    let Some(current) = guest.running.as_ref().or(guest.defined.as_ref()) else {
-        return Vec::new();
-    };
-    let next = guest.defined.as_ref().unwrap_or(current);
-    if !is_wrapper(&next.emulator) && !can_wrap(&next.emulator) {
-        return vec![format!(
+fn why_left_alone(guest: &Guest, layout: &Layout) -> Option<String> {
+    let Guest { name, defined, running, .. } = guest;
+    let next = defined.as_ref().or(running.as_ref())?;
+    if !next.suits_rdma() {
+        Some(format!(
+            "{name} was left alone: rdma:// cannot carry virtio-mem, so it moves through the relay."
+        ))
+    } else if layout.wrapped(&next.emulator).is_none() && !can_wrap(&next.emulator) {
+        Some(format!(
             "{name} was left alone: its emulator, {}, is not the full path of a file.",
             next.emulator
-        )];
+        ))
+    } else {
+        None
     }
-    let mut steps = Vec::new();
-    let keeps_running = guest.running.as_ref().filter(|running| is_wrapper(&running.emulator));
-    let scopes = [(guest.defined.as_ref(), " --config"), (keeps_running, " --live")];
-    let unlimited = scopes.iter().filter(|(xml, _)| xml.is_some_and(|xml| !xml.has_hard_limit));
-    let scopes: String = unlimited.map(|(_, flag)| *flag).collect();
-    if !scopes.is_empty() {
-        let mebibytes = hard_limit_mib(next).max(hard_limit_mib(current));
+}
+
+/// The command that gives a switched guest the limit for `rdma://`, if it lacks one.
+fn hard_limit_command(guest: &Guest, layout: &Layout) -> Option<String> {
+    let live = guest.running.as_ref().filter(|_| runs_wrapped(guest, layout));
+    let scopes = [(guest.defined.as_ref(), " --config"), (live, " --live")];
+    let scopes = scopes.iter().filter(|(xml, _)| xml.is_some_and(Definition::takes_our_hard_limit));
+    let scopes: String = scopes.map(|(_, flag)| *flag).collect();
+    let name = quoted(&guest.name);
+    (!scopes.is_empty()).then(|| format!("virsh memtune --domain {name} --hard-limit 1PiB{scopes}"))
+}
+
+pub(super) fn for_guests(guests: &[&Guest], layout: &Layout) -> Vec<String> {
+    let mut steps = Vec::from_iter(guests.iter().filter_map(|it| why_left_alone(it, layout)));
+    let switched = || guests.iter().copied().filter(|it| why_left_alone(it, layout).is_none());
+    steps.extend(move_advice(
+        "These run without the wrapper, and move through the relay. They need no restart: they get \
+         the wrapper when they move to a host that is set up",
+        switched().filter(|guest| guest.running.is_some() && !runs_wrapped(guest, layout)),
+    ));
+    let limits = Vec::from_iter(switched().filter_map(|it| hard_limit_command(it, layout)));
+    if !limits.is_empty() {
         steps.push(format!(
-            "{name} needs a hard_limit, or libvirt refuses rdma://. The kernel kills a QEMU that passes it, so be generous:\n\
-             virsh memtune --domain {word} --hard-limit {mebibytes}MiB{scopes}"
+            "libvirt wants a hard_limit for rdma://. `pageferry evacuate` sets it; to use virsh \
+             yourself, set one that no guest can reach:\n{}",
+            limits.join("\n")
         ));
-    }
-    if guest.running.is_some() && keeps_running.is_none() {
-        steps.push(match guest.defined {
-            Some(_) => format!(
-                "{name} needs a new QEMU, which a reboot does not give it:\n{}",
-                restart(&word)
-            ),
-            None => format!(
-                "{name} is transient: create it again with the emulator {}.",
-                layout.wrapper(&current.emulator)
-            ),
-        });
     }
     steps
 }
@@ -93,12 +102,32 @@ pub(super) fn for_old_settings(
     report: &Report,
 ) -> Option<String> {
     let has_changed = report.changes.iter().any(|change| change.subject == layout.config());
-    let running = guests.iter().filter_map(|guest| guest.running.as_ref());
-    let wrapped = running.filter(|guest| layout.wrapped(&guest.emulator).is_some());
-    let names: Vec<_> = wrapped.map(|guest| guest.name.as_str()).collect();
-    (has_changed && !names.is_empty()).then(|| {
-        format!("These keep their old settings, clear text included, until they are shut down and started: {}.", names.join(", "))
-    })
+    move_advice(
+        "These keep their old settings, clear text included, until they move or are started anew",
+        guests.iter().filter(|guest| has_changed && runs_wrapped(guest, layout)),
+    )
+}
+
+pub(super) fn for_old_library(
+    layout: &Layout,
+    guests: &[Guest],
+    is_current: impl Fn(&Path) -> bool,
+) -> Option<String> {
+    let library = |guest: &Guest| wrapper::settings_of(&guest.uuid)?.library;
+    let wrapped = guests.iter().filter(|guest| runs_wrapped(guest, layout));
+    move_advice(
+        "These still hold the old library. They get the new one when they move to an upgraded host",
+        wrapped.filter(|guest| library(guest).is_some_and(|path| !is_current(&path))),
+    )
+}
+
+/// For guests that run on after their wrapper is removed.
+pub(super) fn for_orphans(layout: &Layout, guests: &[Guest]) -> Option<String> {
+    move_advice(
+        "These run on, but by a wrapper that is gone: do not save or snapshot them. They lose it when \
+         they move to a host without one. With no relay, that is in clear text and needs --insecure",
+        guests.iter().filter(|guest| runs_wrapped(guest, layout)),
+    )
 }
 
 pub(super) fn for_hosts(

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pageferry_qemu::virsh;
+use pageferry_qemu::virsh::Virsh;
 use pageferry_qemu::xml::Definition;
 use serde::Serialize;
 
@@ -42,7 +42,7 @@ impl Report {
         Ok(())
     }
 
-    /// Makes the next start of `guest` use `emulator`.
+    /// Makes the next start of `guest` use `emulator`. Our `hard_limit` goes with the wrapper.
     pub(super) fn set_emulator(
         &mut self,
         guest: &Definition,
@@ -50,7 +50,7 @@ impl Report {
     ) -> anyhow::Result<()> {
         let detail = format!("<emulator> {} becomes {emulator}", guest.emulator);
         let change = Change { action: "redefine", subject: guest.name.clone(), detail };
-        self.change(change, || virsh::set_emulator(guest, emulator))
+        self.change(change, || Virsh::local().define(&guest.rewritten(emulator, false)))
     }
 }
 

@@ -2,30 +2,24 @@
 
 use std::path::Path;
 
-use pageferry_qemu::virsh;
+use pageferry_qemu::virsh::{self, Virsh};
 
 use super::files::Manifest;
-use super::layout::{Layout, quoted};
+use super::layout::Layout;
 use super::report::Report;
 use super::{relay, remaining};
 
 pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
-    let guests = if virsh::is_installed() { virsh::guests()? } else { Vec::new() };
-    for guest in guests {
+    let guests = if virsh::is_installed() { Virsh::local().guests()? } else { Vec::new() };
+    for guest in &guests {
         if let Some(defined) = &guest.defined
             && let Some(emulator) = layout.wrapped(&defined.emulator)
         {
             report.set_emulator(defined, emulator)?;
         }
-        if guest.running.is_some_and(|running| layout.wrapped(&running.emulator).is_some()) {
-            report.left_to_do.push(format!(
-                "{} runs on, but by a wrapper that is gone. Before you save it, snapshot it or move it:\n{}",
-                guest.name,
-                remaining::restart(&quoted(&guest.name))
-            ));
-        }
     }
+    report.left_to_do.extend(remaining::for_orphans(layout, &guests));
     if manifest.paths().any(|path| path == Path::new(&layout.config())) {
         report.left_to_do.extend(remaining::after_undo(layout));
     }

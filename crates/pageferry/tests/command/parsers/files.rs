@@ -2,6 +2,8 @@
 
 use pageferry::setup::config;
 use pageferry::setup::relay::libvirt_ports;
+use pageferry_qemu::evacuate::host_in_uri;
+use pageferry_qemu::virsh;
 use pageferry_qemu::xml::{Confinement, Definition};
 use pageferry_verbs::Keyring;
 use pageferry_verbs::memory::{Memlock, parse_smaps};
@@ -13,7 +15,8 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: memlock, seeds: || texts(&[LIMITS_AND_STATUS]) },
     Parser { check: keys, seeds: key_files },
     Parser { check: configuration, seeds: || texts(&[config::TEMPLATE, CONFIGURATION]) },
-    Parser { check: definition, seeds: || texts(&[DOMAIN]) },
+    Parser { check: definition, seeds: || texts(&[DOMAIN, &DOMAIN.replace("hard", "soft")]) },
+    Parser { check: virsh_answers, seeds: || texts(&[VIRSH_ANSWERS]) },
     Parser { check: confinement, seeds: || texts(&[CAPABILITIES]) },
     Parser {
         check: qemu_conf,
@@ -32,7 +35,10 @@ const CONFIGURATION: &str =
     "\u{feff}Format=1\r\nstall_timeout = 30 s # slow\r\nkey = '/a #b'\r\ninsecure = No\r\n";
 const DOMAIN: &str = "<domain type='kvm'><name>a&amp;b</name><memory unit='KiB'>1024</memory>\
     <memtune><hard_limit>9</hard_limit></memtune><!-- c -->\
-    <devices><emulator>/usr/bin/qemu</emulator></devices></domain>";
+    <devices><emulator>/usr/bin/qemu</emulator>\
+    <disk type='file'><source file='/a'/><target dev='vda'/></disk></devices></domain>";
+const VIRSH_ANSWERS: &str = "0b5f2d1c-3a4e-4c6b-9d7f-123456789abc a b\nJob type: 2\n\n\
+    downtime: 31\nRunning hypervisor: QEMU 10.0.2\nqemu+ssh://u@b/system\nDomain: 'a b'\n  block.0.path=/a=b\n";
 const CAPABILITIES: &str = "<capabilities><host><secmodel><model>dac</model>\
     <baselabel>+64055:+64055</baselabel></secmodel></host></capabilities>";
 
@@ -90,11 +96,34 @@ fn configuration(bytes: &[u8]) -> Option<()> {
 fn definition(bytes: &[u8]) -> Option<()> {
     const EMULATOR: &str = "/a <b> &amp; ]]>\r'\"";
     let before = Definition::parse(text(bytes)?).ok()?;
-    let after = Definition::parse(&before.with_emulator(EMULATOR)).unwrap();
-    assert_eq!(after.emulator, EMULATOR);
-    let rest = |guest: Definition| (guest.name, guest.memory_kib, guest.has_hard_limit);
-    assert_eq!(rest(after), rest(before));
+    for has_limit in [false, true] {
+        let after = Definition::parse(&before.rewritten(EMULATOR, has_limit)).unwrap();
+        assert_eq!(after.emulator, EMULATOR);
+        assert_eq!((&after.name, &after.writable_disks), (&before.name, &before.writable_disks));
+        if before.takes_our_hard_limit() || before.has_our_hard_limit() {
+            assert_eq!(after.has_our_hard_limit(), has_limit);
+        } else {
+            assert_eq!(after.hard_limit_kib, before.hard_limit_kib);
+        }
+    }
     Some(())
+}
+
+fn virsh_answers(bytes: &[u8]) -> Option<()> {
+    let text = text(bytes)?;
+    let guests = virsh::parse_list(text);
+    // A UUID goes into command lines that virsh parses.
+    assert!(
+        guests.iter().all(|(uuid, _)| uuid.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit()))
+    );
+    for [_, name, value] in virsh::parse_stats(text) {
+        assert!(text.contains(&format!("{name}={value}")));
+    }
+    assert!(host_in_uri(text).is_none_or(|address| text.contains(&address.host)));
+    assert!(virsh::parse_qemu_version(text).is_none() || text.contains("QEMU"));
+    assert!(!virsh::Job::parse(text).exists() || text.contains("Job type"));
+    assert!(virsh::State::parse(text) != virsh::State::Absent || text.contains("shut off"));
+    guests.first().map(drop)
 }
 
 fn confinement(bytes: &[u8]) -> Option<()> {

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use pageferry::setup::config;
 use pageferry_lab::Machine;
-use pageferry_qemu::xml::{Confinement, Definition};
+use pageferry_qemu::xml::{Confinement, Definition, UNREACHABLE_LIMIT_KIB};
 use proptest::prelude::*;
 
 use self::host::{Host, QEMU};
@@ -33,11 +33,10 @@ fn it_is_shown_then_done_once_then_undone_exactly() {
     let done = host.setup(KEY);
     assert_eq!(shown.split_once('\n').unwrap().1, done.split_once('\n').unwrap().1);
     assert_says(host.read("libvirt/defined/1"), host.wrapper(QEMU).to_str().unwrap());
-    assert_says(&done, "virsh shutdown --domain 'busy one'");
-    assert_says(&done, "virsh memtune --domain idle --hard-limit 3072MiB --config\n");
-    assert_says(&done, "fleeting is transient");
+    assert_says(&done, "qemu+ssh://HOST/system -- 'busy one' fleeting\n");
+    assert_says(&done, "virsh memtune --domain idle --hard-limit 1PiB --config\n");
     assert_says(&done, "broken was left alone");
-    assert!(!done.contains("idle needs a new QEMU"));
+    assert!(!done.contains("shutdown"));
     let key = host.path("etc/pageferry/libvirt.key").metadata().unwrap();
     assert_eq!((key.mode() & 0o777, key.gid()), (0o640, Host::qemu_group()));
     assert_eq!(host.path("etc/pageferry").metadata().unwrap().mode() & 0o777, 0o755);
@@ -47,8 +46,14 @@ fn it_is_shown_then_done_once_then_undone_exactly() {
     assert_says(host.setup(&["--undo", "--dry-run"]), "redefine idle");
     assert_eq!(host.snapshot(), installed);
     fs::write(host.path("libvirt/running/1"), host.read("libvirt/defined/1")).unwrap();
-    assert_says(host.setup(&["--insecure"]), "until they are shut down and started: idle.");
-    assert_says(host.setup(&["--undo"]), "idle runs on");
+    assert_says(
+        host.setup(&["--insecure"]),
+        "started anew:\n    pageferry evacuate --to qemu+ssh://HOST/system idle\n",
+    );
+    assert_says(
+        host.setup(&["--undo"]),
+        "needs --insecure:\n    pageferry evacuate --to qemu+ssh://HOST/system idle\n",
+    );
     fs::remove_file(host.path("libvirt/running/1")).unwrap();
     assert_eq!(host.snapshot(), before);
     assert_eq!(host.setup(&["--undo"]), "Nothing to change.\n");
@@ -98,6 +103,7 @@ fn the_operators_settings_and_files_are_kept() {
     host.setup(&["--key", "key", "--guest", "chosen"]);
     assert!(host.read("libvirt/defined/1").contains("/wrap/"));
     assert!(!host.read("libvirt/defined/2").contains("/wrap/"));
+    assert!(!host.wrapper(QEMU).with_extension("adopts").exists());
 
     fs::remove_file(host.path(QEMU)).unwrap();
     symlink("/usr/bin/env", host.path(QEMU)).unwrap();
@@ -156,28 +162,50 @@ fn apparmor_rules_go_where_this_libvirt_reads_them() {
 }
 
 #[test]
-fn the_hard_limit_covers_what_libvirt_would_let_devices_lock() {
-    let vfio = "<hostdev type='pci'/><hostdev type='mdev'/><interface type='hostdev'/>";
-    let others = "<interface type='vdpa'/><disk type='vhostvdpa'/><disk type='nvme'/>\
-                  <disk type='file'><backingStore type='nvme'/></disk>";
-    // Each guest has 1 GiB. libvirt allows 1 GiB more than it counts, and a NIC pins another.
-    let guests = [
-        ("<hostdev type='usb'/><disk type='file'/><iommu/></devices>".to_owned(), 3),
-        (format!("{vfio}</devices>"), 3),
-        (format!("{vfio}<iommu/></devices>"), 5),
-        (format!("{vfio}{others}</devices>"), 7),
-        (format!("{vfio}</devices><memoryBacking><locked/></memoryBacking>"), 4),
-    ];
+fn our_hard_limit_comes_and_goes_and_the_operators_stays() {
+    for (memtune, limit) in [
+        ("", Some(UNREACHABLE_LIMIT_KIB)),
+        ("<memtune/>", Some(UNREACHABLE_LIMIT_KIB)),
+        ("<memtune><soft_limit>5</soft_limit></memtune>", Some(UNREACHABLE_LIMIT_KIB)),
+        ("<memtune><hard_limit>7</hard_limit></memtune>", Some(7)),
+        ("<memtune><swap_hard_limit>9</swap_hard_limit></memtune>", None),
+    ] {
+        let xml = format!(
+            "<d><name>a</name><memory>1</memory>{memtune}<devices><emulator/></devices></d>"
+        );
+        let before = Definition::parse(&xml).unwrap();
+        let with = Definition::parse(&before.rewritten("/w", true)).unwrap();
+        assert_eq!(with.hard_limit_kib, limit, "{}", with.xml());
+        assert_eq!(with.xml().contains("soft_limit"), memtune.contains("soft_limit"));
+        let without = Definition::parse(&with.rewritten("/e", false)).unwrap();
+        assert_eq!(without.hard_limit_kib, before.hard_limit_kib);
+    }
+}
+
+#[test]
+fn a_guest_that_rdma_cannot_carry_is_left_alone() {
     let host = Host::named("host");
-    for (index, (devices, _)) in guests.iter().enumerate() {
-        host.add_guest(&index.to_string(), &format!("guest{index}"), QEMU, &["defined"]);
-        let file = format!("libvirt/defined/{index}");
-        fs::write(host.path(&file), host.read(&file).replace("</devices>", devices)).unwrap();
-    }
-    let advice = host.setup(&["--insecure", "--dry-run"]);
-    for (index, (_, gib)) in guests.iter().enumerate() {
-        assert_says(&advice, &format!("guest{index} --hard-limit {}MiB", gib * 1024));
-    }
+    host.add_guest("1", "elastic", QEMU, &["defined"]);
+    let device = "<memory model='virtio-mem'/></devices>";
+    let xml = host.read("libvirt/defined/1").replace("</devices>", device);
+    fs::write(host.path("libvirt/defined/1"), &xml).unwrap();
+    assert_says(host.setup(KEY), "elastic was left alone");
+    assert_eq!(host.read("libvirt/defined/1"), xml);
+}
+
+#[test]
+fn a_guest_boots_without_the_key_file_but_keeps_to_it() {
+    let host = Host::named("host");
+    fs::remove_file(host.path(QEMU)).unwrap();
+    symlink("/usr/bin/env", host.path(QEMU)).unwrap();
+    host.setup(KEY);
+    let key = host.path("etc/pageferry/libvirt.key");
+    fs::remove_file(&key).unwrap();
+    let output = Command::new(host.wrapper(QEMU)).output().unwrap();
+    assert_says(String::from_utf8_lossy(&output.stderr), "cannot read the key file");
+    let environment = String::from_utf8_lossy(&output.stdout);
+    assert_says(&environment, &format!("PAGEFERRY_KEY_FILE={}\n", key.display()));
+    assert_says(&environment, "PAGEFERRY_INSECURE=0\n");
 }
 
 #[test]
@@ -255,7 +283,7 @@ proptest! {
             prop_assert_eq!(options.iter().filter(is_security).collect::<Vec<_>>(), ["--key=/k"]);
         }
         let xml = "<domain><name>a</name><memory>1</memory><devices><emulator/></devices></domain>";
-        let changed = Definition::parse(xml).unwrap().with_emulator(&text);
+        let changed = Definition::parse(xml).unwrap().rewritten(&text, false);
         prop_assert_eq!(Definition::parse(&changed).unwrap().emulator, text);
     }
 }

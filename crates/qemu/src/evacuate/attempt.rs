@@ -1,0 +1,242 @@
+//! One `virsh migrate`, watched until it ends.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use pageferry_units::input::Address;
+
+use super::hosts::Hosts;
+use super::options::Options;
+use super::plan::Step;
+use super::route::{PortPool, Route};
+use crate::interrupt::Interrupt;
+use crate::migrate::{Sample, Watcher};
+use crate::virsh::{Call, Job, State, file_with};
+use crate::xml::Definition;
+
+/// How soon Ctrl-C is noticed.
+const TICK: Duration = Duration::from_millis(50);
+/// Each look starts a `virsh`.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How long a copy may stand still.
+const STALL: Duration = Duration::from_secs(60);
+/// How long the destination may take to say that it has started the guest. After 30 s `virsh`
+/// would take its silence for a no and resume the source, though the guest may run there.
+const HANDOVER: Duration = Duration::from_secs(10);
+/// QEMU slows a guest down no further than this, in percent.
+const FULL_THROTTLE: u64 = 99;
+/// Passes over memory that a guest is given at full throttle.
+const PASSES_OF_GRACE: u64 = 30;
+
+/// What all attempts for one guest share.
+pub(super) struct Context<'a> {
+    pub hosts: &'a Hosts,
+    pub options: &'a Options,
+    pub interrupt: &'a Interrupt,
+    pub ports: &'a PortPool,
+    pub watcher: &'a dyn Watcher,
+}
+
+/// A running guest, as it is just before its move.
+pub(super) struct Subject {
+    pub uuid: String,
+    pub live: Definition,
+    pub stored: Option<Definition>,
+    /// The targets of the disks to copy.
+    pub disks: Vec<String>,
+}
+
+/// How `virsh migrate` ended.
+#[derive(Debug, Default)]
+pub(super) struct Ending {
+    pub error: Option<String>,
+    /// Why we ended it, if we did.
+    pub cancelled: Option<String>,
+    /// Whether it was seen to copy.
+    pub has_begun: bool,
+    pub throttle_percent: u64,
+}
+
+/// An error means that `virsh` was not started.
+pub(super) fn run(
+    guest: &Subject,
+    step: Step,
+    route: &Route,
+    context: &Context<'_>,
+) -> anyhow::Result<Ending> {
+    let Context { hosts, ports, .. } = context;
+    let lease = || route.ports.map(|range| ports.take(range)).transpose();
+    let memory_port = lease()?;
+    let disk_port = if guest.disks.is_empty() { None } else { lease()? };
+    let rewrite = |xml| step.arrival.rewrite(xml, &guest.live).map(|xml| file_with(&xml));
+    let live = rewrite(&guest.live).transpose()?;
+    let stored = guest.stored.as_ref().and_then(rewrite).transpose()?;
+
+    let mut words = vec!["migrate".to_owned()];
+    let mut add = |flags: &[&str]| words.extend(flags.iter().map(|flag| format!("--{flag}")));
+    // QEMU throttles only a guest that keeps dirtying more than half of what is sent.
+    add(&["live", "auto-converge", "abort-on-error"]);
+    if guest.stored.is_some() {
+        add(&["persistent", "undefinesource"]);
+    }
+    if step.is_direct {
+        add(&["rdma-pin-all"]);
+    }
+    if !guest.disks.is_empty() {
+        add(&["copy-storage-all", "copy-storage-synchronous-writes"]);
+    }
+    // On a NIC, QEMU refuses libvirt's default of `[::]`.
+    let listen = (step.is_direct && !route.is_encrypted).then_some(hosts.address);
+    let path = |file: &tempfile::NamedTempFile| file.path().display().to_string();
+    let values = [
+        ("domain", Some(guest.uuid.clone())),
+        ("desturi", Some(hosts.destination.virsh.uri().into())),
+        ("migrateuri", Some(uri(step, hosts.address, memory_port.as_ref().map(|it| it.port)))),
+        ("listen-address", listen.map(|address| address.to_string())),
+        ("migrate-disks", Some(guest.disks.join(",")).filter(|list| !list.is_empty())),
+        ("disks-port", disk_port.as_ref().map(|lease| lease.port.to_string())),
+        ("xml", live.as_ref().map(path)),
+        ("persistent-xml", stored.as_ref().map(path)),
+    ];
+    words.extend(
+        values.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?))),
+    );
+
+    if context.interrupt.happened() {
+        bail!("interrupted");
+    }
+    tracing::debug!("virsh {words:?}");
+    let call = hosts.source.virsh.start(&Vec::from_iter(words.iter().map(String::as_str)))?;
+    let mut ending = watch(&call, &guest.uuid, context);
+    ending.error =
+        call.finish(Duration::ZERO).map_or_else(|it| Some(it.to_string()), |it| it.error);
+    Ok(ending)
+}
+
+fn uri(step: Step, host: IpAddr, port: Option<u16>) -> String {
+    let scheme = if step.is_direct { "rdma" } else { "tcp" };
+    format!("{scheme}://{}", Address { host: host.to_string(), port })
+}
+
+/// Returns when `virsh` has ended, or has to be killed.
+fn watch(call: &Call, uuid: &str, context: &Context<'_>) -> Ending {
+    let (source, start) = (&context.hosts.source.virsh, Instant::now());
+    let (mut ending, mut course) = (Ending::default(), Course::default());
+    let mut next_look = LOOK_EVERY / 2;
+    while !call.ends_within(TICK) {
+        if context.interrupt.happened() && ending.cancelled.is_none() {
+            (ending.cancelled, next_look) = (Some("interrupted".into()), Duration::ZERO);
+        }
+        if start.elapsed() < next_look {
+            continue;
+        }
+        let seen = source.look(uuid).ok().filter(|(_, job)| job.is_migration());
+        let now = start.elapsed();
+        next_look = now + if ending.cancelled.is_some() { 4 * TICK } else { LOOK_EVERY };
+        let Some((state, job)) = seen else { continue };
+        let order = course.advance(now, state, &job);
+        ending.has_begun |= job.get("data_processed") > 0;
+        ending.throttle_percent = ending.throttle_percent.max(course.sample.throttle_percent);
+        context.watcher.sampled(&course.sample);
+        match order {
+            Order::GoOn => {}
+            Order::Cancel(why) => _ = ending.cancelled.get_or_insert(why.into()),
+            Order::Abandon => {
+                ending.cancelled = Some("the destination fell silent during the handover".into());
+                break;
+            }
+        }
+        if ending.cancelled.is_some() {
+            // It fails if the job has just ended. An early one is lost, so it is repeated.
+            let _ = source.run(&["domjobabort", uuid]);
+        }
+    }
+    ending
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Order {
+    GoOn,
+    Cancel(&'static str),
+    /// Kill `virsh`, which leaves the source paused.
+    Abandon,
+}
+
+/// How far the copy has come, and since when it has looked bad.
+#[derive(Default)]
+struct Course {
+    sample: Sample,
+    last_progress: Duration,
+    handed_over: Option<Duration>,
+    first_pass_at_full_throttle: Option<u64>,
+}
+
+impl Course {
+    fn advance(&mut self, now: Duration, state: State, job: &Job) -> Order {
+        let (before, sent) = (&self.sample, job.get("data_processed"));
+        let growth = sent.saturating_sub(before.transferred_bytes);
+        if growth > 0 || job.get("data_remaining") != before.remaining_bytes {
+            self.last_progress = now;
+        }
+        self.sample = Sample {
+            elapsed: now,
+            pass: job.get("memory_iteration"),
+            ram_bytes: job.get("data_total"),
+            remaining_bytes: job.get("data_remaining"),
+            transferred_bytes: sent,
+            bytes_per_second: (growth as f64 / (now - before.elapsed).as_secs_f64()).round(),
+            dirty_bytes_per_second: job.get("memory_dirty_rate") * job.get("memory_page_size"),
+            throttle_percent: job.get("auto_converge_throttle"),
+            ..Sample::default()
+        };
+        let pass = self.sample.pass;
+        if state == State::Migrating && job.is_copied() {
+            let since = *self.handed_over.get_or_insert(now);
+            return if now - since >= HANDOVER { Order::Abandon } else { Order::GoOn };
+        }
+        if now - self.last_progress >= STALL {
+            Order::Cancel("nothing was sent for a minute")
+        } else if self.sample.throttle_percent >= FULL_THROTTLE
+            && pass >= *self.first_pass_at_full_throttle.get_or_insert(pass) + PASSES_OF_GRACE
+        {
+            Order::Cancel(
+                "the guest dirties memory faster than it is sent, although slowed by 99%: raise \
+                 --max-downtime, or give --at-once 1",
+            )
+        } else {
+            Order::GoOn
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The second at which a copy is ended, and how, when `at` gives its figures.
+    fn end(state: State, at: impl Fn(u64) -> String) -> Option<(u64, Order)> {
+        let mut course = Course::default();
+        let mut order = |at_second, text: String| {
+            course.advance(Duration::from_secs(at_second), state, &Job::parse(&text))
+        };
+        (1..1000).map(|second| (second, order(second, at(second)))).find(|it| it.1 != Order::GoOn)
+    }
+
+    #[test]
+    fn a_copy_is_ended_only_when_it_cannot_finish() {
+        let sent =
+            |bytes| format!("memory_total: 9\nmemory_remaining: 1\ndata_processed: {bytes}\n");
+        assert_eq!(end(State::Running, |second| sent(second / 30)), None);
+        // An operator may pause a guest to let its copy finish.
+        assert_eq!(end(State::Migrating, sent), None);
+        assert_eq!(end(State::Running, |second| sent(second.min(5))).unwrap().0, 65);
+        let throttled = |second: u64| {
+            let throttle = second.min(99);
+            sent(second)
+                + &format!("memory_iteration: {second}\nauto_converge_throttle: {throttle}")
+        };
+        assert_eq!(end(State::Running, throttled).unwrap().0, 129);
+        assert_eq!(end(State::Migrating, |_| "memory_total: 9".into()), Some((11, Order::Abandon)));
+    }
+}

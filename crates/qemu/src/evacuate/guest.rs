@@ -1,0 +1,207 @@
+//! One guest: its checks, and then one step of its plan after the other until it has moved.
+
+use std::fmt::Display;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, bail, ensure};
+use pageferry_relay::Depth;
+use pageferry_units::human::milliseconds;
+
+use super::attempt::{self, Context, Ending, Subject};
+use super::hosts::{Entry, Hosts};
+use super::options::Options;
+use super::plan::{self, Arrival, Step};
+use super::report::GuestReport;
+use super::route::Route;
+use super::{disks, verdict};
+use crate::migrate::Outcome;
+use crate::virsh::{Job, State};
+use crate::xml::{Definition, UNREACHABLE_LIMIT_KIB};
+
+/// How often a step is repeated because another program had its port on the destination.
+const PORT_RETRIES: usize = 5;
+
+/// What is to be done with a guest.
+enum Finding {
+    /// It can be moved from this state.
+    Movable(Box<Subject>, State),
+    /// Nothing: it has moved already, or only the operator can go on.
+    Settled(verdict::Verdict),
+}
+
+fn examine(entry: &Entry, hosts: &Hosts, options: &Options) -> anyhow::Result<Finding> {
+    let uuid = &entry.uuid;
+    let [is_here, is_there] = [&hosts.source, &hosts.destination]
+        .map(|host| host.guests.iter().any(|guest| guest.uuid == *uuid && guest.is_active));
+    if !is_here && is_there {
+        return Ok(Finding::Settled((Outcome::Moved, Some("it was there already".into()))));
+    }
+    ensure!(is_here, "it is shut off, and only running guests are moved");
+    // With --migratable, a stored definition would get this host's processor model.
+    let [state, job, live, stored] = hosts.source.virsh.run_all([
+        &format!("domstate --reason {uuid}"),
+        &format!("domjobinfo --rawstats {uuid}"),
+        &format!("dumpxml --security-info --migratable {uuid}"),
+        &format!("dumpxml --security-info --inactive {uuid}"),
+    ])?;
+    ensure!(
+        !Job::parse(&job).exists(),
+        "libvirt is busy with it (see `virsh domjobinfo {uuid}`); run this again afterwards"
+    );
+    let state = State::parse(&state);
+    if is_there || state == State::Migrating {
+        let there = hosts.destination.virsh.look(uuid).ok().map(|(state, _)| state);
+        if there != Some(State::Absent) || state == State::Migrating {
+            return Ok(Finding::Settled(verdict::doubt(Some(state), there, uuid)));
+        }
+    }
+    let live = Definition::parse(&live).context("cannot read its definition")?;
+    let stored = entry.is_persistent.then(|| Definition::parse(&stored)).transpose()?;
+    let disks = disks::to_copy(&live, hosts, options)?;
+    Ok(Finding::Movable(Box::new(Subject { uuid: uuid.clone(), live, stored, disks }), state))
+}
+
+/// What [`evacuate`] would try first, and how long that would take.
+pub(super) fn foresee(
+    entry: &Entry,
+    hosts: &Hosts,
+    options: &Options,
+    route: Result<&Route, &anyhow::Error>,
+) -> GuestReport {
+    GuestReport::of(entry, |report| {
+        let guest = match examine(entry, hosts, options)? {
+            Finding::Movable(guest, _) => guest,
+            Finding::Settled(verdict) => return Ok(Some(verdict)),
+        };
+        let route = route.map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        if !options.copy_storage && hosts.is_on_source {
+            report.notes.extend(disks::left_behind(&guest.live));
+        }
+        let steps = plan::steps(&guest.uuid, &guest.live, hosts, route);
+        report.take(steps[0], route, &guest.disks);
+        let bytes = disks::bytes_in_use(&guest.uuid, &guest.live, &guest.disks, hosts)?;
+        let time =
+            route.bytes_per_second.map(|rate| Duration::try_from_secs_f64(bytes as f64 / rate));
+        report.transferred_bytes = Some(bytes);
+        report.total_ms = time.and_then(Result::ok).map(milliseconds);
+        Ok(None)
+    })
+}
+
+/// Moves the guest if it can.
+pub(super) fn evacuate(entry: &Entry, context: &Context<'_>) -> GuestReport {
+    let (Context { hosts, options, .. }, start) = (context, Instant::now());
+    GuestReport::of(entry, |report| {
+        ensure!(!context.interrupt.happened(), "interrupted");
+        let (guest, state) = match examine(entry, hosts, options)? {
+            Finding::Movable(guest, state) => (guest, state),
+            Finding::Settled(verdict) => return Ok(Some(verdict)),
+        };
+        let source = &hosts.source.virsh;
+        let set_downtime = |ms: &str| source.run(&["migrate-setmaxdowntime", &entry.uuid, ms]);
+        let mut own_downtime = None;
+        if let Some(limit) = options.max_downtime {
+            own_downtime = Some(source.run(&["migrate-getmaxdowntime", &entry.uuid])?);
+            set_downtime(&limit.as_millis().to_string())?;
+        }
+        let result = try_steps(&guest, state, context, report);
+        if matches!(result, Ok((Outcome::Moved, _))) {
+            report.total_ms = Some(milliseconds(start.elapsed()));
+            welcome(entry, hosts, report);
+        } else if let Some(Err(error)) = own_downtime.map(|ms| set_downtime(ms.trim())) {
+            report.notes.push(format!("its own downtime limit was not put back: {error:#}"));
+        }
+        result.map(Some)
+    })
+}
+
+/// An error means that the guest has stayed.
+fn try_steps(
+    guest: &Subject,
+    mut state: State,
+    context: &Context<'_>,
+    report: &mut GuestReport,
+) -> anyhow::Result<verdict::Verdict> {
+    let Context { hosts, options, .. } = context;
+    let check = || Route::check(hosts, options, Depth::Quick);
+    let mut route = check()?;
+    let mut steps = plan::steps(&guest.uuid, &guest.live, hosts, &route).into_iter();
+    let (mut step, mut port_retries) = (steps.next().context("it has no way")?, 0..PORT_RETRIES);
+    let mut setbacks = Vec::new();
+    loop {
+        report.take(step, &route, &guest.disks);
+        let ending = match lend_limit(UNREACHABLE_LIMIT_KIB, guest, step, hosts) {
+            Ok(()) => attempt::run(guest, step, &route, context)?,
+            Err(error) => Ending { error: Some(format!("{error:#}")), ..Ending::default() },
+        };
+        report.throttle_percent = ending.throttle_percent;
+        let verdict = verdict::after(&ending, state, &guest.uuid, hosts);
+        let error = ending.error.as_deref().unwrap_or("libvirt did not end it on the source");
+        if verdict != (Outcome::Stayed, None) {
+            let why = ending.cancelled.unwrap_or_else(|| error.into());
+            report.reason = (verdict.0 != Outcome::Moved).then_some(why);
+            report.notes.append(&mut setbacks);
+            return Ok(verdict);
+        }
+        // If this fails, the limit that stays is out of reach.
+        let _ = lend_limit(-1, guest, step, hosts);
+        if let Some(why) = ending.cancelled {
+            bail!(why);
+        }
+        if error.contains("RDMA ERROR: connecting") {
+            hosts.direct_way_is_shut.store(true, Ordering::Relaxed);
+        }
+        let port_was_taken = ["already in use", "reserve port"].iter().any(|it| error.contains(it));
+        if !(port_was_taken && port_retries.next().is_some()) {
+            // Another definition helps only a QEMU that did not start; and an operator's abort stands.
+            let may_help = (step.is_direct || !ending.has_begun) && !error.contains("canceled by");
+            let Some(next) = steps.next().filter(|_| may_help) else { bail!(with_cure(error)) };
+            setbacks.push(format!("{}: {error}", setback(step, next)));
+            step = next;
+        }
+        (route, state) = (check()?, hosts.source.virsh.look(&guest.uuid)?.0);
+    }
+}
+
+/// For `rdma://`, the source wants a `hard_limit` too. -1 takes it away again.
+fn lend_limit(kib: impl Display, guest: &Subject, step: Step, hosts: &Hosts) -> anyhow::Result<()> {
+    if step.is_direct && guest.live.hard_limit_kib.is_none() {
+        let limit = format!("--hard-limit={kib}");
+        hosts.source.virsh.run(&["memtune", &guest.uuid, "--live", &limit])?;
+    }
+    Ok(())
+}
+
+fn setback(failed: Step, next: Step) -> &'static str {
+    match next.arrival {
+        _ if failed.is_direct => "the direct way failed",
+        Arrival::Unwrapped => "it did not start under the destination's wrapper",
+        _ => "it did not start with the hard_limit that the direct way needs",
+    }
+}
+
+fn with_cure(error: &str) -> String {
+    let cure = if error.contains("without shared storage") {
+        "; give --copy-storage"
+    } else if error.contains("no storage pool with matching target path") {
+        "; make that folder a pool on the destination: `virsh pool-create-as NAME dir --target FOLDER`"
+    } else {
+        ""
+    };
+    format!("{error}{cure}")
+}
+
+/// Reads the figures of the move, and carries over what libvirt does not.
+fn welcome(entry: &Entry, hosts: &Hosts, report: &mut GuestReport) {
+    let destination = &hosts.destination.virsh;
+    if entry.autostarts
+        && let Err(error) = destination.run(&["autostart", &entry.uuid])
+    {
+        report.notes.push(format!("it no longer starts with its host: {error:#}"));
+    }
+    if let Some(job) = destination.last_job(&entry.uuid).ok().filter(Job::exists) {
+        report.downtime_ms = job.downtime().map(milliseconds);
+        report.transferred_bytes = Some(job.get("data_processed"));
+    }
+}

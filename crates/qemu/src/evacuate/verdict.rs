@@ -1,0 +1,102 @@
+//! Where a guest is after `virsh migrate`, from what the hosts show and not only from what it says.
+//!
+//! When the destination's last answer is lost, libvirt resumes the source, though the guest may
+//! have started there too. So a source that was resumed in that way is paused again until the
+//! destination has been seen without the guest.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::attempt::Ending;
+use super::hosts::Hosts;
+use crate::migrate::Outcome;
+use crate::virsh::{State, Virsh};
+
+/// How long libvirt may take to clean up after a `virsh` that has ended.
+const SETTLING: Duration = Duration::from_secs(10);
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+
+/// Where the guest is, and what the operator should know or do.
+pub(super) type Verdict = (Outcome, Option<String>);
+
+/// The guest's state once no migration is under way; `None` if that cannot be seen.
+fn settled(host: &Virsh, uuid: &str, is_destination: bool) -> Option<State> {
+    let deadline = Instant::now() + SETTLING;
+    loop {
+        match host.look(uuid) {
+            Ok((State::Migrating, _)) if is_destination => {}
+            Ok((state, job)) if !job.exists() => return Some(state),
+            _ => {}
+        }
+        if Instant::now() >= deadline {
+            return None;
+        }
+        thread::sleep(LOOK_EVERY);
+    }
+}
+
+/// `before` is the state that the guest had on the source before the attempt.
+pub(super) fn after(ending: &Ending, before: State, uuid: &str, hosts: &Hosts) -> Verdict {
+    let (source, destination) = (&hosts.source.virsh, &hosts.destination.virsh);
+    let here = settled(source, uuid, false);
+    let Some(error) = &ending.error else {
+        return match here {
+            Some(State::Absent) => (Outcome::Moved, None),
+            _ => doubt(here, Some(State::Running), uuid),
+        };
+    };
+    if error.starts_with("failed to connect to the hypervisor") {
+        return (Outcome::Stayed, None);
+    }
+    let there = || settled(destination, uuid, true);
+    // A copy that failed leaves a record. Without one, the destination was asked to start the guest.
+    let was_handed_over = || !source.last_job(uuid).is_ok_and(|job| job.exists());
+    // The reason of a state outlasts its migration, so it may be that of an earlier one.
+    let is_stale =
+        || before == State::Restarted && !ending.has_begun && there() == Some(State::Absent);
+    match here {
+        Some(State::Restarted) if was_handed_over() && !is_stale() => {
+            match source.run(&["suspend", uuid]) {
+                Ok(_) => resume_if_alone(source, there(), uuid),
+                Err(_) => doubt(here, there(), uuid),
+            }
+        }
+        Some(State::Migrating) => resume_if_alone(source, there(), uuid),
+        Some(State::Running | State::Restarted) => (Outcome::Stayed, None),
+        Some(State::Paused) => match there() {
+            Some(State::Absent) => (Outcome::Stayed, None),
+            there => doubt(here, there, uuid),
+        },
+        Some(State::Absent) => match there() {
+            Some(State::Absent) => (Outcome::Stayed, Some("it was shut down meanwhile".into())),
+            Some(_) => (Outcome::Moved, None),
+            None => doubt(here, None, uuid),
+        },
+        None => doubt(here, there(), uuid),
+    }
+}
+
+fn resume_if_alone(source: &Virsh, there: Option<State>, uuid: &str) -> Verdict {
+    if there == Some(State::Absent) && source.run(&["resume", uuid]).is_ok() {
+        return (Outcome::Stayed, None);
+    }
+    doubt(Some(State::Paused), there, uuid)
+}
+
+/// For a guest that is in the state `here` on the source and `there` on the destination.
+pub(super) fn doubt(here: Option<State>, there: Option<State>, uuid: &str) -> Verdict {
+    let describe = |state| match state {
+        None => "cannot be seen",
+        Some(State::Absent) => "is not",
+        Some(State::Running | State::Restarted) => "runs",
+        Some(State::Migrating | State::Paused) => "is paused",
+    };
+    let advice = format!(
+        "it {} on the source and {} on the destination. If the destination has it, run `virsh \
+         destroy {uuid}` and `virsh undefine {uuid}` on the source. Run `virsh resume {uuid}` there \
+         only if you are sure that no other host has it",
+        describe(here),
+        describe(there)
+    );
+    (Outcome::InDoubt, Some(advice))
+}

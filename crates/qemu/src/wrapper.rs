@@ -1,0 +1,30 @@
+//! The scripts that start libvirt's QEMUs under pageferry, and the QEMUs that they have started.
+
+use std::fs;
+
+use crate::environment::Settings;
+
+/// A wrapper repeats its emulator's whole path below this, so every host gives it the same name.
+pub const FOLDER: &str = "/usr/local/lib/pageferry/wrap";
+
+/// The emulator behind `path`, if that is a wrapper.
+pub fn wrapped(path: &str) -> Option<&str> {
+    path.strip_prefix(FOLDER).filter(|emulator| emulator.starts_with('/'))
+}
+
+/// The copy of `wrapper` that only a host has which switches all its guests. Other hosts can see
+/// it through libvirt, by asking what this emulator can do.
+pub fn invitation(wrapper: &str) -> String {
+    format!("{wrapper}.adopts")
+}
+
+/// What the QEMU of the guest `uuid` was started with, if it runs on this host and we may look.
+pub fn settings_of(uuid: &str) -> Option<Settings> {
+    let option = format!("\0-uuid\0{uuid}\0");
+    let mut processes = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
+    let process = processes.find(|process| {
+        fs::read(process.join("cmdline"))
+            .is_ok_and(|words| String::from_utf8_lossy(&words).contains(&option))
+    })?;
+    Settings::of(&process).ok()
+}
