@@ -136,7 +136,8 @@ pub(super) fn for_hosts(
     options: &[String],
 ) -> Vec<String> {
     let has_key = options.iter().any(|option| option.starts_with("--key="));
-    let mut steps = Vec::new();
+    let mut steps =
+        vec!["For rdma://, let the other hosts reach libvirt's migration ports too.".into()];
     if !has_key && Path::new(&layout.system("/dev/infiniband")).exists() {
         steps.push(
             "For QEMU to use this host's NIC, add /dev/infiniband/rdma_cm and /dev/infiniband/uverbsN \
