@@ -29,6 +29,12 @@ const FULL_THROTTLE: u64 = 99;
 /// Passes over memory that a guest is given at full throttle.
 const PASSES_OF_GRACE: u64 = 30;
 
+/// Through the relay, QEMU takes the rate of compressed memory for that of the link. So until it has
+/// sent the busy pages once more, and knows their rate, it gets this share of its downtime limit.
+const EARLY_SHARE: u32 = 8;
+/// The pass that follows the first one over busy pages.
+const INFORMED_PASS: u64 = 3;
+
 /// What all attempts for one guest share.
 pub(super) struct Context<'a> {
     pub hosts: &'a Hosts,
@@ -45,6 +51,8 @@ pub(super) struct Subject {
     pub stored: Option<Definition>,
     /// The targets of the disks to copy.
     pub disks: Vec<String>,
+    /// Its QEMU's own downtime limit.
+    pub max_downtime: Duration,
 }
 
 /// How `virsh migrate` ended.
@@ -107,10 +115,19 @@ pub(super) fn run(
         bail!("interrupted");
     }
     tracing::debug!("virsh {words:?}");
+    let limit = context.options.max_downtime.unwrap_or(guest.max_downtime);
+    let early = if step.is_direct { limit } else { limit / EARLY_SHARE };
+    if early != guest.max_downtime {
+        hosts.source.virsh.set_max_downtime(&guest.uuid, early)?;
+    }
     let call = hosts.source.virsh.start(&Vec::from_iter(words.iter().map(String::as_str)))?;
-    let mut ending = watch(&call, &guest.uuid, context);
+    let mut ending = watch(&call, &guest.uuid, (early != limit).then_some(limit), context);
     ending.error =
         call.finish(Duration::ZERO).map_or_else(|it| Some(it.to_string()), |it| it.error);
+    if ending.error.is_some() && early != guest.max_downtime {
+        // This fails only if the guest or its libvirt is gone.
+        let _ = hosts.source.virsh.set_max_downtime(&guest.uuid, guest.max_downtime);
+    }
     Ok(ending)
 }
 
@@ -120,7 +137,12 @@ fn uri(step: Step, host: IpAddr, port: Option<u16>) -> String {
 }
 
 /// Returns when `virsh` has ended, or has to be killed.
-fn watch(call: &Call, uuid: &str, context: &Context<'_>) -> Ending {
+fn watch(
+    call: &Call,
+    uuid: &str,
+    mut later_limit: Option<Duration>,
+    context: &Context<'_>,
+) -> Ending {
     let (source, start) = (&context.hosts.source.virsh, Instant::now());
     let (mut ending, mut course) = (Ending::default(), Course::default());
     let mut next_look = LOOK_EVERY / 2;
@@ -139,6 +161,9 @@ fn watch(call: &Call, uuid: &str, context: &Context<'_>) -> Ending {
         ending.has_begun |= job.get("data_processed") > 0;
         ending.throttle_percent = ending.throttle_percent.max(course.sample.throttle_percent);
         context.watcher.sampled(&course.sample);
+        if course.sample.pass >= INFORMED_PASS && state != State::Migrating {
+            later_limit = later_limit.filter(|&it| source.set_max_downtime(uuid, it).is_err());
+        }
         match order {
             Order::GoOn => {}
             Order::Cancel(why) => _ = ending.cancelled.get_or_insert(why.into()),

@@ -39,9 +39,10 @@ fn examine(entry: &Entry, hosts: &Hosts, options: &Options) -> anyhow::Result<Fi
     }
     ensure!(is_here, "it is shut off, and only running guests are moved");
     // With --migratable, a stored definition would get this host's processor model.
-    let [state, job, live, stored] = hosts.source.virsh.run_all([
+    let [state, job, limit, live, stored] = hosts.source.virsh.run_all([
         &format!("domstate --reason {uuid}"),
         &format!("domjobinfo --rawstats {uuid}"),
+        &format!("migrate-getmaxdowntime {uuid}"),
         &format!("dumpxml --security-info --migratable {uuid}"),
         &format!("dumpxml --security-info --inactive {uuid}"),
     ])?;
@@ -59,7 +60,10 @@ fn examine(entry: &Entry, hosts: &Hosts, options: &Options) -> anyhow::Result<Fi
     let live = Definition::parse(&live).context("cannot read its definition")?;
     let stored = entry.is_persistent.then(|| Definition::parse(&stored)).transpose()?;
     let disks = disks::to_copy(&live, hosts, options)?;
-    Ok(Finding::Movable(Box::new(Subject { uuid: uuid.clone(), live, stored, disks }), state))
+    let max_downtime =
+        Duration::from_millis(limit.trim().parse().context("it has no downtime limit")?);
+    let guest = Subject { uuid: uuid.clone(), live, stored, disks, max_downtime };
+    Ok(Finding::Movable(Box::new(guest), state))
 }
 
 /// What [`evacuate`] would try first, and how long that would take.
@@ -98,19 +102,10 @@ pub(super) fn evacuate(entry: &Entry, context: &Context<'_>) -> GuestReport {
             Finding::Movable(guest, state) => (guest, state),
             Finding::Settled(verdict) => return Ok(Some(verdict)),
         };
-        let source = &hosts.source.virsh;
-        let set_downtime = |ms: &str| source.run(&["migrate-setmaxdowntime", &entry.uuid, ms]);
-        let mut own_downtime = None;
-        if let Some(limit) = options.max_downtime {
-            own_downtime = Some(source.run(&["migrate-getmaxdowntime", &entry.uuid])?);
-            set_downtime(&limit.as_millis().to_string())?;
-        }
         let result = try_steps(&guest, state, context, report);
         if matches!(result, Ok((Outcome::Moved, _))) {
             report.total_ms = Some(milliseconds(start.elapsed()));
             welcome(entry, hosts, report);
-        } else if let Some(Err(error)) = own_downtime.map(|ms| set_downtime(ms.trim())) {
-            report.notes.push(format!("its own downtime limit was not put back: {error:#}"));
         }
         result.map(Some)
     })

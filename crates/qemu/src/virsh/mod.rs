@@ -116,6 +116,11 @@ impl Virsh {
         Ok(Job::parse(&self.run(&words)?))
     }
 
+    /// Sets QEMU's downtime limit, before a migration or during one.
+    pub(crate) fn set_max_downtime(&self, uuid: &str, limit: Duration) -> anyhow::Result<()> {
+        self.run(&["migrate-setmaxdowntime", uuid, &limit.as_millis().max(1).to_string()]).map(drop)
+    }
+
     /// Whether libvirt can run `emulator`. The first time, it starts it to learn what it can do.
     pub(crate) fn can_run(&self, emulator: &str, arch: Option<&str>) -> bool {
         let mut words = vec!["domcapabilities", "--emulatorbin", emulator];
