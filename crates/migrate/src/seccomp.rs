@@ -81,6 +81,8 @@ pub const SYSTEM_CALLS: &[c_long] = &[
     libc::SYS_rt_sigprocmask,
     libc::SYS_sched_getaffinity,
     libc::SYS_sched_yield,
+    // The engine's threads start each other, so a hook applies its filter under that same filter.
+    libc::SYS_seccomp,
     libc::SYS_set_robust_list,
     libc::SYS_sigaltstack,
     libc::SYS_sysinfo,

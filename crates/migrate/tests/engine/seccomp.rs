@@ -38,6 +38,7 @@ fn is_alone() -> bool {
 }
 
 /// Runs `work` on a thread that may make only the listed calls, as may the threads that it starts.
+/// The engine's threads also apply the filter themselves.
 fn confined(work: impl FnOnce() + Send) {
     let mut rules: BTreeMap<_, _> = SYSTEM_CALLS.iter().map(|&call| (call, Vec::new())).collect();
     let requests = IOCTLS.iter().map(|&request| {
@@ -49,6 +50,8 @@ fn confined(work: impl FnOnce() + Send) {
     let (refuse, allow) = (SeccompAction::KillProcess, SeccompAction::Allow);
     let filter = SeccompFilter::new(rules, refuse, allow, env::consts::ARCH.try_into().unwrap());
     let program = BpfProgram::try_from(filter.unwrap()).unwrap();
+    let own = program.clone();
+    set_thread_hook(move || seccompiler::apply_filter(&own).map_err(io::Error::other)).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| seccompiler::apply_filter(&program).map(|()| work()).unwrap());
     });
