@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use pageferry_verbs::Security;
+use pageferry_verbs::{ConnectionError, Error, Security};
 use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
 
 use crate::devices::{Devices, Width};
@@ -96,14 +96,20 @@ pub fn check_path(host: SocketAddr, settings: &Settings, depth: Depth) -> Result
         call(host, &devices, Width::Wide, |ring| Purpose::Probe { ring }, settings)?;
     let ends = (link.connection().local_addr(), link.connection().peer_addr());
     let mut probe = Probe::new(link).map_err(StreamError::from)?;
-    probe.round_trip(LARGE_LEN)?;
+    let round_trip = probe.round_trip(1)?.min(probe.round_trip(1)?).min(probe.round_trip(1)?);
+    probe.round_trip(LARGE_LEN).map_err(|error| match error {
+        StreamError::Device(Error::Connection(ConnectionError::Stalled(_))) => {
+            Error::Connection(ConnectionError::PacketsLost).into()
+        }
+        error => error,
+    })?;
     Ok(Path {
         release: answer.release.map(|number| number.to_string()).join("."),
         protocol: answer.version,
         ports: answer.ports,
         device: device.attributes().name.clone(),
         mtu: path_mtu(ends),
-        round_trip: probe.round_trip(1)?.min(probe.round_trip(1)?).min(probe.round_trip(1)?),
+        round_trip,
         bytes_per_second: (depth == Depth::Rate).then(|| probe.rate()).transpose()?,
     })
 }

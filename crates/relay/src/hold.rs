@@ -5,7 +5,7 @@
 //! that input, or it could still change the firewall after giving up privilege. So a `cat` has it as
 //! its standard error, and ends when the relay's pipe to it closes.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child, Command, Stdio};
 
@@ -15,6 +15,8 @@ use crate::{Rule, StartError};
 /// Keeps a [`Rule`] in force through `nft flush ruleset`, until it is dropped or the process ends.
 pub struct Hold {
     _keeper: Child,
+    /// Some builds of `nft` print a prompt, and a closed pipe would end them.
+    _replies: PipeReader,
 }
 
 impl Hold {
@@ -37,14 +39,14 @@ impl Hold {
             .spawn()
             .map_err(StartError::NoNft)?;
         writeln!(commands, "{command}\nlist table {table}")?;
-        let mut lines = BufReader::new(replies).lines().map_while(Result::ok);
+        let mut lines = BufReader::new(&replies).lines().map_while(Result::ok);
         match lines.find(|line| line.trim() == "flags owner" || line.contains("Error")) {
-            // The rest has to be read, or writing it would end nft.
-            Some(line) if !line.contains("Error") => _ = lines.find(|line| line == "}"),
+            Some(line) if !line.contains("Error") => {}
             complaint => return Err(StartError::NotHeld(complaint.unwrap_or("it ended".into()))),
         }
+        drop(lines);
         let mut cat = Command::new("cat");
         cat.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(commands);
-        Ok(Self { _keeper: cat.spawn()? })
+        Ok(Self { _keeper: cat.spawn()?, _replies: replies })
     }
 }

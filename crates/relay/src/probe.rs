@@ -91,8 +91,7 @@ impl Probe {
     }
 
     fn wait(&mut self) -> Result<(), StreamError> {
-        // The device gives up first, and knows more of the cause.
-        match self.link.wait(self.link.stall_timeout() * 2)? {
+        match self.link.wait(self.link.stall_timeout())? {
             Arrival::Copied(position) => self.outbound.handle_copied(position),
             Arrival::Notice(Notice::Freed(position)) => {
                 self.outbound.handle_freed(position).map_err(StreamError::Protocol)?;

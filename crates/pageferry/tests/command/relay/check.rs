@@ -41,6 +41,7 @@ fn each_fault_comes_with_its_cure() {
         ("other ports", "serves only 49152-49160: give both the same --ports"),
         ("no peer", "add it with `pageferry setup relay --peers`"),
         ("MTU for the handshake", "give both hosts an MTU that the whole path carries"),
+        ("MTU for data", "give both hosts an MTU that the whole path carries"),
     ];
     for_all(cases, |(case, words)| {
         let Some(hosts) = Hosts::new() else { return };
