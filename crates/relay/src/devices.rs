@@ -30,11 +30,11 @@ pub(crate) enum Width {
 
 impl Width {
     /// A ring has to outlast a full link's sockets, or the soft device would not start compressing.
-    /// Staging is always full on such a link, and at switchover it is downtime.
+    /// The pace then keeps most of it empty.
     pub(crate) fn sizes(self) -> Sizes {
         match self {
-            Self::Wide => Sizes { ring_len: 4 << 20, staging_len: 512 << 10 },
-            Self::Narrow => Sizes { ring_len: 1 << 20, staging_len: 256 << 10 },
+            Self::Wide => Sizes { ring_len: 4 << 20, staging_len: 1 << 20 },
+            Self::Narrow => Sizes { ring_len: 1 << 20, staging_len: 512 << 10 },
         }
     }
 

@@ -18,10 +18,10 @@ pub const INTAKE_PORT: u16 = 297;
 pub(crate) const RULE_WITNESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 const BACKLOG: i32 = 1024;
 /// The program's send buffer grows with this, and what both hold at switchover is downtime.
-const RECEIVE_BUFFER_LEN: usize = 64 << 10;
+pub(crate) const RECEIVE_BUFFER_LEN: usize = 16 << 10;
 /// Linux also sizes that send buffer by the segment, and loopback's 64 KiB make it up to 4 MiB.
 /// It counts each segment with its headers as the next power of two, so this is just below one.
-const SEGMENT_LEN: u32 = 15_000;
+const SEGMENT_LEN: u32 = 3_500;
 
 /// A socket on loopback whose connections the relay carries.
 pub struct Intake {

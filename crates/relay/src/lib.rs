@@ -13,6 +13,7 @@ mod error;
 mod hold;
 mod intake;
 mod link;
+mod pace;
 mod privilege;
 mod probe;
 mod pump;

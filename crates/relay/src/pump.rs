@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use pageferry_verbs::memory;
@@ -11,12 +12,16 @@ use socket2::Socket;
 
 use crate::StreamError;
 use crate::link::{Arrival, Link};
+use crate::pace::Pace;
 use crate::sleep::sleep_on;
-use crate::window::{Inbound, Outbound};
+use crate::window::{Inbound, Outbound, Room};
 use crate::wire::Notice;
 
 /// How long the last words of a program that has broken off may take to be passed on.
 const GRACE: Duration = Duration::from_secs(2);
+
+/// From where the paces of all streams count.
+static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Makes the program see a reset, and not an orderly end, however this process lets go of `socket`.
 pub(crate) fn reset_on_close(socket: &Socket) -> io::Result<()> {
@@ -39,6 +44,7 @@ pub(crate) struct Pump {
     last_turn: Instant,
     outbound: Outbound,
     inbound: Inbound,
+    pace: Pace,
     sending: Flow,
     receiving: Flow,
     said_done: bool,
@@ -55,6 +61,7 @@ impl Pump {
         Self {
             outbound: Outbound::new(link.staging().len(), link.peer_ring_len()),
             inbound: Inbound::new(link.ring().len()),
+            pace: Pace::new(link.peer_ring_len(), *ORIGIN),
             stall_timeout: link.stall_timeout(),
             socket,
             link,
@@ -122,8 +129,13 @@ impl Pump {
                 Arrival::Notice(Notice::Written(position)) if is_open => {
                     self.inbound.handle_written(position).map_err(StreamError::Protocol)?;
                 }
+                Arrival::Notice(Notice::Urgent(position)) if is_open => {
+                    self.inbound.handle_urgent(position).map_err(StreamError::Protocol)?;
+                }
                 Arrival::Notice(Notice::Freed(position)) => {
+                    let unfreed = self.outbound.unfreed_len();
                     self.outbound.handle_freed(position).map_err(StreamError::Protocol)?;
+                    self.pace.handle_freed(Instant::now(), position, unfreed);
                 }
                 Arrival::Notice(Notice::Finish) if is_open => self.receiving = Flow::Ending,
                 Arrival::Notice(Notice::Done) if !is_open => self.heard_done = true,
@@ -170,19 +182,33 @@ impl Pump {
         Ok(())
     }
 
+    /// Where the socket's next bytes go, if it may be read.
+    fn room(&self) -> Option<Room> {
+        let room = self.outbound.room().filter(|_| self.sending == Flow::Open)?;
+        let most = self.pace.write_len(self.outbound.unfreed_len())?;
+        Some(Room { len: most - room.ring_offset % most, ..room })
+    }
+
     /// From the socket to the peer's ring.
     fn forward(&mut self) -> Result<(), StreamError> {
-        while let Some(room) = self.outbound.room().filter(|_| self.sending == Flow::Open) {
+        while let Some(room) = self.room() {
             let len = self.read_socket(room.staging_offset, room.len);
             let is_drained = len < room.len;
             if len > 0 {
+                self.pace.handle_write(Instant::now(), self.outbound.unfreed_len(), len);
                 self.link.write(room, len, self.outbound.post(len))?;
             }
-            if is_drained {
+            // An urgent Write gets a notice of its own, so that it can be freed alone.
+            if is_drained || self.pace.is_urgent() {
                 break;
             }
         }
-        self.outbound.announce().map_or(Ok(()), |notice| self.link.send(notice))
+        match self.outbound.announce() {
+            Some(Notice::Written(end)) if self.pace.is_urgent() => {
+                self.link.send(Notice::Urgent(end))
+            }
+            notice => notice.map_or(Ok(()), |notice| self.link.send(notice)),
+        }
     }
 
     /// Stages as much of `wanted` bytes as the socket has.
@@ -235,7 +261,7 @@ impl Pump {
     fn wait(&mut self) -> io::Result<bool> {
         let mut wanted = PollFlags::empty();
         if self.link.may_post() {
-            wanted.set(PollFlags::IN, self.sending == Flow::Open && self.outbound.room().is_some());
+            wanted.set(PollFlags::IN, self.room().is_some());
             wanted.set(PollFlags::OUT, self.broken.is_none() && self.inbound.waiting().is_some());
         }
         let mut watched =

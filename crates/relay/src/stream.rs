@@ -9,6 +9,7 @@ use pageferry_verbs::{ConnectRequest, Device};
 use socket2::{Domain, Socket, Type};
 
 use crate::devices::Width;
+use crate::intake::RECEIVE_BUFFER_LEN;
 use crate::link::{Link, Queues};
 use crate::pump::{Pump, reset_on_close};
 use crate::wire::{Answer, Hello, Purpose, Ring, VERSION, Verdict};
@@ -165,6 +166,10 @@ fn dial(
     settings: &Settings,
 ) -> Opened {
     prepare(&socket)?;
+    if width == Width::Wide {
+        // It has no siblings to share the downtime with, and a larger buffer takes fewer wake-ups.
+        socket.set_recv_buffer_size(2 * RECEIVE_BUFFER_LEN)?;
+    }
     let purpose = |ring| Purpose::Stream { port: destination.port(), ring };
     let (link, _, device) = call(destination, &devices, width, purpose, settings)?;
     Ok((Some(socket), link, device))

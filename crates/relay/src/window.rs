@@ -53,6 +53,12 @@ impl Outbound {
         self.freed
     }
 
+    /// Bytes that are posted and not freed.
+    #[allow(clippy::cast_possible_truncation, reason = "they fit the ring")]
+    pub(crate) fn unfreed_len(&self) -> usize {
+        (self.posted - self.freed) as usize
+    }
+
     /// The rest of the current piece, once all of it is free: short Writes compress badly.
     pub(crate) fn room(&self) -> Option<Room> {
         let len = PIECE_LEN - offset(self.posted, PIECE_LEN);
@@ -101,12 +107,14 @@ pub(crate) struct Inbound {
     delivered: u64,
     /// The positions of the peer's `Written` that have not been freed, oldest first.
     unfreed: VecDeque<u64>,
+    /// The position of its last `Urgent`.
+    urgent: u64,
     freed: u64,
 }
 
 impl Inbound {
     pub(crate) fn new(ring_len: usize) -> Self {
-        Self { ring_len, delivered: 0, unfreed: VecDeque::new(), freed: 0 }
+        Self { ring_len, delivered: 0, unfreed: VecDeque::new(), urgent: 0, freed: 0 }
     }
 
     pub(crate) fn delivered(&self) -> u64 {
@@ -124,6 +132,11 @@ impl Inbound {
         fits.then(|| self.unfreed.push_back(position)).ok_or("it sent more than there is room for")
     }
 
+    pub(crate) fn handle_urgent(&mut self, position: u64) -> Result<(), Violation> {
+        self.urgent = position;
+        self.handle_written(position)
+    }
+
     /// The part of the ring to pass on next, if anything waits.
     pub(crate) fn waiting(&self) -> Option<Range<usize>> {
         let start = offset(self.delivered, self.ring_len);
@@ -139,7 +152,8 @@ impl Inbound {
     pub(crate) fn free(&mut self) -> Option<Notice> {
         let count = self.unfreed.partition_point(|&position| position <= self.delivered);
         let position = self.unfreed[count.checked_sub(1)?];
-        (position - self.freed >= self.ring_len as u64 / 4 || count >= MAX_UNFREED / 4).then(|| {
+        let is_much = position - self.freed >= self.ring_len as u64 / 4 || count >= MAX_UNFREED / 4;
+        (is_much || self.freed < self.urgent).then(|| {
             self.unfreed.drain(..count);
             self.freed = position;
             Notice::Freed(position)
@@ -204,6 +218,17 @@ mod tests {
             assert_eq!(model.receiver.delivered, model.sender.posted);
             assert!(model.sender.room().is_some(), "{:?}", model.sender);
         }
+    }
+
+    #[test]
+    fn a_few_bytes_are_freed_only_if_they_are_urgent() {
+        let mut receiver = Inbound::new(PIECE_LEN);
+        receiver.handle_written(5).unwrap();
+        receiver.deliver(5);
+        assert_eq!(receiver.free(), None);
+        receiver.handle_urgent(9).unwrap();
+        receiver.deliver(4);
+        assert_eq!(receiver.free(), Some(Notice::Freed(9)));
     }
 
     #[test]

@@ -5,7 +5,7 @@
 //!   Hello, as private data   ───────▶       connects to the port on its own host
 //!                            ◀───────       Answer, as private data of its accept or reject
 //!   Ready                    ───────▶
-//!   RDMA Writes, Written     ◀══════▶       each end fills the other's ring
+//!   RDMA Writes, Written     ◀══════▶       each end fills the other's ring; Urgent is a Written too
 //!   Freed                    ◀──────▶
 //!   Finish, then Done        ◀──────▶       or Reset, at any time
 //! ```
@@ -230,6 +230,8 @@ pub enum Notice {
     Ready,
     /// The sender's bytes up to this position are in the receiver's ring.
     Written(u64),
+    /// A `Written` that is to be freed as soon as it has been passed on.
+    Urgent(u64),
     /// The receiver's bytes up to this position, which a `Written` named, have left the sender's ring.
     Freed(u64),
     /// The sender's program has closed its sending direction.
@@ -253,6 +255,7 @@ impl Notice {
             Self::Finish => (4, 0),
             Self::Done => (5, 0),
             Self::Reset => (6, 0),
+            Self::Urgent(position) => (7, position),
         };
         let mut bytes = [kind; Self::LEN];
         bytes[1..].copy_from_slice(&position.to_be_bytes());
@@ -269,6 +272,7 @@ impl Notice {
             (4, 0) => Some(Self::Finish),
             (5, 0) => Some(Self::Done),
             (6, 0) => Some(Self::Reset),
+            (7, position) => Some(Self::Urgent(position)),
             _ => None,
         }
     }

@@ -220,6 +220,23 @@ fn a_stream_that_nobody_reads_holds_little_and_holds_up_no_other() {
 }
 
 #[test]
+fn a_stream_that_is_read_slowly_keeps_little_on_its_way() {
+    let route = Route::new();
+    socket2::SockRef::from(&route.program).set_recv_buffer_size(16 << 10).unwrap();
+    let [mut caller, mut called] = route.open();
+    caller.set_nonblocking(true).unwrap();
+    let mut on_way = 0;
+    for _ in 0..1000 {
+        while let Ok(len) = caller.write(&[1; 64 << 10]) {
+            on_way += len;
+        }
+        thread::sleep(Duration::from_millis(2));
+        on_way -= called.read(&mut [0; 32 << 10]).unwrap();
+    }
+    assert!(on_way < 1 << 20, "{on_way} bytes would be downtime");
+}
+
+#[test]
 fn each_refusal_is_a_reset_with_its_cause() {
     let route = Route::with([Security::LoopbackOnly, Security::LoopbackOnly], 1);
     assert!(matches!(refusal(route.entrance, &route.near), StreamError::PortNotServed(_)));
