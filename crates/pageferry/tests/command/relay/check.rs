@@ -36,7 +36,7 @@ fn each_fault_comes_with_its_cure() {
         ("frozen here", "it is frozen"),
         ("none there", "run `pageferry setup relay` on that host"),
         ("wrong key", "wrong key"),
-        ("no key there", "give both ends `--key`"),
+        ("no key there", "the peer has none: give both ends"),
         ("no key given", "check with the same one"),
         ("other ports", "serves only 49152-49160: give both the same --ports"),
         ("no peer", "add it with `pageferry setup relay --peers`"),
