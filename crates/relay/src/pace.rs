@@ -11,6 +11,8 @@ use crate::wire::PIECE_LEN;
 const SLACK: Duration = Duration::from_millis(4);
 /// Half of it is one Write, and shorter ones compress badly.
 const MIN_WINDOW: usize = 64 << 10;
+/// The most Writes that a window is cut into. Rounding may double it, and the wire allows that many.
+const MOST_WRITES: usize = 12;
 /// How long the rate is observed for each change of the window.
 const PERIOD: Duration = Duration::from_millis(20);
 /// How often the round trip is measured while the window is what holds the stream back.
@@ -30,6 +32,8 @@ enum Phase {
 pub(crate) struct Pace {
     window: usize,
     max_window: usize,
+    /// The length of a Write while the stream flows.
+    full_len: usize,
     phase: Phase,
     /// Whether the peer is to free the last Write at once. Only then is it safe to wait for it.
     is_urgent: bool,
@@ -51,6 +55,7 @@ impl Pace {
         Self {
             window: max_window,
             max_window,
+            full_len: PIECE_LEN,
             phase: Phase::Draining,
             is_urgent: false,
             round_trips: [Duration::MAX; 2],
@@ -65,7 +70,7 @@ impl Pace {
     /// if it has to wait.
     pub(crate) fn write_len(&self, unfreed: usize) -> Option<usize> {
         let (len, window) = match self.phase {
-            Phase::Flowing => (PIECE_LEN.min(1 << (self.window / 2).ilog2()), self.window),
+            Phase::Flowing => (self.full_len, self.window),
             _ => (TIMED_LEN, TIMED_LEN),
         };
         (unfreed + len <= window || !self.is_urgent).then_some(len)
@@ -98,16 +103,21 @@ impl Pace {
         self.period = (now, position);
         let rate = (position - freed_before) as f64 / (now - began).as_secs_f64();
         // More than a round trip, or the window could not grow on a long link.
+        let horizon = round_trip * 3 / 2 + SLACK;
         #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
-        let needed = (rate * (round_trip * 3 / 2 + SLACK).as_secs_f64()) as usize;
+        let needed = (rate * horizon.as_secs_f64()) as usize;
         self.window = needed.max(self.window * 3 / 4).clamp(MIN_WINDOW, self.max_window);
+        // Two Writes fit the slack, so that waiting for room for a whole one leaves the link busy.
+        let writes = usize::try_from(2 * horizon.as_micros() / SLACK.as_micros());
+        let len = self.window / writes.unwrap_or(usize::MAX).min(MOST_WRITES);
+        self.full_len = (1 << len.ilog2()).clamp(MIN_WINDOW / 2, PIECE_LEN);
         tracing::trace!(rate, ?round_trip, self.window, self.was_held, "a stream's period");
 
         // The queue of other traffic lengthens the round trip. A window that ignored it would starve.
         let interval = |at: Instant| (at - self.origin).as_millis() / TIMING_INTERVAL.as_millis();
         let is_due =
-            interval(now) > interval(self.timed_at) && now - self.timed_at > 20 * round_trip;
-        if std::mem::take(&mut self.was_held) && is_due && self.window < self.max_window {
+            interval(now) > interval(self.timed_at) && now - self.timed_at > 50 * round_trip;
+        if std::mem::take(&mut self.was_held) && is_due {
             self.phase = Phase::Draining;
         }
     }
@@ -120,29 +130,30 @@ mod tests {
     use super::*;
 
     /// Floods a link of `rate` bytes a second, whose round trip becomes `later_ms` after a second.
-    /// Returns the share of the link that was used from 3 s to 5 s, and the longest wait then.
+    /// Returns the share of the link that was used from 3 s to 5 s, and how long the link
+    /// would have taken for the most that was out then.
     fn flood(rate: f64, [first_ms, later_ms]: [u64; 2]) -> (f64, Duration) {
         let origin = Instant::now();
         let (mut pace, mut now, mut link_free_at) = (Pace::new(4 << 20, origin), origin, origin);
         let (mut out, mut unfreed, mut freed) = (VecDeque::new(), 0, 0);
-        let (mut counted, mut longest) = (0, Duration::ZERO);
+        let (mut counted, mut longest) = (0, 0.0_f64);
         while (now - origin).as_secs() < 5 {
             let delay_ms = if (now - origin).as_secs() < 1 { first_ms } else { later_ms };
             while let Some(len) = pace.write_len(unfreed) {
                 pace.handle_write(now, unfreed, len);
                 unfreed += len;
                 link_free_at = link_free_at.max(now) + Duration::from_secs_f64(len as f64 / rate);
-                out.push_back((now, link_free_at + Duration::from_millis(delay_ms), len));
+                out.push_back((link_free_at + Duration::from_millis(delay_ms), len));
             }
-            let (posted_at, freed_at, len) = out.pop_front().unwrap();
+            let (freed_at, len) = out.pop_front().unwrap();
             (now, freed) = (now.max(freed_at), freed + len as u64);
             pace.handle_freed(now, freed, unfreed);
-            unfreed -= len;
             if (now - origin).as_secs() >= 3 {
-                (counted, longest) = (counted + len, longest.max(now - posted_at));
+                (counted, longest) = (counted + len, longest.max(unfreed as f64 / rate));
             }
+            unfreed -= len;
         }
-        (counted as f64 / 2.0 / rate, longest)
+        (counted as f64 / 2.0 / rate, Duration::from_secs_f64(longest))
     }
 
     #[test]
