@@ -51,6 +51,9 @@ enum Command {
     /// Start QEMU for libvirt
     #[command(hide = true)]
     Emulator(crate::setup::emulator::Args),
+    /// Serve an ssh:// monitor for `pageferry migrate`
+    #[command(hide = true)]
+    Agent,
     /// Measure pageferry on this host
     #[command(subcommand)]
     Bench(crate::bench::Benchmark),
@@ -85,6 +88,7 @@ impl Command {
             Self::Doctor(args) => crate::doctor::run(&args),
             Self::Setup(target) => crate::setup::run(target),
             Self::Emulator(args) => crate::setup::emulator::run(args),
+            Self::Agent => crate::migrate::agent(),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
             Self::Completions { shell } => crate::manual::completions(Cli::command(), shell),
             Self::ManPages { folder } => crate::manual::man_pages(Cli::command(), &folder),

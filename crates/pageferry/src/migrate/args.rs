@@ -3,29 +3,45 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pageferry_qemu::migrate::{Options, downtime};
+use pageferry_qemu::migrate::{Options, Transport, downtime};
 use pageferry_units::input::{self, Address, QmpAddress, UsageError};
 
 use super::progress::Style;
 use crate::output::Format;
 
-const DEFAULT_PORT: u16 = 4444;
+/// The value of `--way`.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Way {
+    /// rdma if that can carry the guest, and else tcp
+    Auto,
+    /// QEMU's rdma:, straight from guest to guest
+    Rdma,
+    /// QEMU's ordinary stream, through the relay if the source has one
+    #[value(alias = "relay")]
+    Tcp,
+}
 
 /// The arguments of `pageferry migrate`.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The source's monitor: a Unix socket's path, or HOST:PORT
+    /// The source's monitor: a Unix socket's path, ssh://[USER@]HOST/PATH, or HOST:PORT
     #[arg(long, value_name = "QMP")]
     pub(super) from: QmpAddress,
     /// The monitor of the destination, started with `-incoming defer`
     #[arg(long, value_name = "QMP")]
     pub(super) to: QmpAddress,
-    /// Where the source reaches the destination [default port: 4444]
+    /// Where the source reaches the destination [default: where ssh does, for an ssh:// monitor; a free port from 4444, or of the relay's]
     #[arg(long, value_name = "HOST[:PORT]", value_parser = reachable)]
-    address: Address,
+    address: Option<Address>,
     /// Where the destination listens, if not on --address, as behind NAT
     #[arg(long, value_name = "HOST[:PORT]", value_parser = reachable)]
     listen: Option<Address>,
+    /// How the guest travels
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    way: Way,
+    /// Let the ordinary stream leave the host in clear text: anyone on the network can read and change the guest
+    #[arg(long)]
+    insecure: bool,
     /// Pause the guest only once the rest of its memory can be sent in this time, or in less if a few more passes allow
     #[arg(long, value_name = "TIME", default_value = "30ms", value_parser = downtime)]
     pub(super) max_downtime: Duration,
@@ -41,7 +57,7 @@ pub struct Args {
     /// Never slow down a guest that dirties memory faster than it is sent
     #[arg(long)]
     pub(super) no_throttle: bool,
-    /// Register all memory at once, not chunk by chunk [default: true, unless --bandwidth is given and --max-downtime is 20ms or more]
+    /// Register all memory at once, not chunk by chunk [default: true, unless --bandwidth is given and it is safe without]
     #[arg(long, value_name = "BOOL", hide_possible_values = true, value_parser = clap::builder::BoolishValueParser::new())]
     pin_all: Option<bool>,
     /// How to show progress on standard error
@@ -55,21 +71,32 @@ pub struct Args {
 }
 
 impl Args {
-    pub(super) fn options(&self) -> Options {
-        let address = self.address.or_port(DEFAULT_PORT);
-        let listen = self.listen.as_ref().unwrap_or(&address);
-        Options {
+    pub(super) fn options(&self) -> Result<Options, UsageError> {
+        if self.from == self.to {
+            return Err(UsageError("--from and --to name the same monitor".into()));
+        } else if self.address.is_none() && !matches!(self.to, QmpAddress::Ssh(_)) {
+            return Err(UsageError(
+                "give --address HOST, where the source reaches the destination".into(),
+            ));
+        }
+        Ok(Options {
             from: self.from.clone(),
             to: self.to.clone(),
-            listen: listen.or_port(address.port.unwrap_or(DEFAULT_PORT)),
-            address,
+            address: self.address.clone(),
+            listen: self.listen.clone(),
+            transport: match self.way {
+                Way::Auto => Transport::Auto,
+                Way::Rdma => Transport::Rdma,
+                Way::Tcp => Transport::Tcp,
+            },
+            insecure: self.insecure,
             max_downtime: self.max_downtime,
             bandwidth: self.bandwidth,
             stall_timeout: self.stall_timeout,
             timeout: self.timeout,
             throttle: !self.no_throttle,
             pin_all: self.pin_all,
-        }
+        })
     }
 }
 

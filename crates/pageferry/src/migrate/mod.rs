@@ -7,9 +7,9 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use pageferry_qemu::interrupt::Interrupt;
-use pageferry_qemu::migrate::migrate;
+use pageferry_qemu::migrate::{migrate, serve_as_agent};
 use pageferry_units::input::UsageError;
 
 use crate::exit::Exit;
@@ -18,14 +18,14 @@ use progress::Progress;
 
 /// Migrates the guest and prints the report.
 pub fn run(args: &Args) -> anyhow::Result<Exit> {
-    ensure!(args.from != args.to, UsageError("--from and --to name the same monitor".into()));
+    let options = args.options()?;
     if let Some(path) = &args.plot {
         check_writable(path)
             .with_context(|| UsageError(format!("cannot write the plot to {}", path.display())))?;
     }
     let interrupt = Interrupt::catch()?;
     let progress = Progress::new(args.progress);
-    let (mut report, samples) = migrate(&args.options(), &interrupt, &progress);
+    let (mut report, samples) = migrate(&options, &interrupt, &progress);
     progress.finish();
 
     // From here on the exit status says where the guest is, whatever else goes wrong.
@@ -37,6 +37,11 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
         crate::output::note(format_args!("pageferry: {error:#}\n{report}"));
     }
     Ok(Exit::for_outcome(report.outcome, &interrupt))
+}
+
+/// Serves the `ssh://` monitor of a `pageferry migrate` on another host.
+pub fn agent() -> anyhow::Result<Exit> {
+    serve_as_agent(io::stdin(), io::stdout()).map(|()| Exit::Done)
 }
 
 /// Leaves no trace, and an earlier file as it is.

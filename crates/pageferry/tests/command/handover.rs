@@ -228,11 +228,16 @@ fn the_source_takes_the_guest_back_when_the_destination_refuses_to_run_it() {
 
 #[test]
 fn the_source_is_not_resumed_when_the_address_led_to_another_qemu() {
-    let (mut source, destination) = pair(&machine(), &soft(&[]));
+    let (mut source, mut destination) = pair(&machine(), &soft(&[]));
     let (mut stranger, address) =
         (crate::support::destination(&machine(), &soft(&[])), free_address());
     stranger.monitor.call("migrate-incoming", json!({"uri": format!("rdma:{address}")})).unwrap();
-    let options = ["--address", &address, "--listen", &free_address(), "--stall-timeout=3s"];
+    let listen = free_address();
+    let options = ["--address", &address, "--listen", &listen, "--stall-timeout=3s"];
+    let refused = Migration::start(&source, &destination, &options).end();
+    assert_says(&refused.expect("stayed")["reason"], "something other than the destination");
+    // The path to a destination that already listens cannot be tried.
+    destination.monitor.call("migrate-incoming", json!({"uri": format!("rdma:{listen}")})).unwrap();
     assert_says(
         &Migration::start(&source, &destination, &options).end().expect("in-doubt")["advice"],
         "Another QEMU",

@@ -18,6 +18,8 @@ mod relay;
 mod run_state;
 mod setup;
 mod slow_links;
+mod ssh;
+mod stream;
 mod support;
 mod transfer;
 mod tshark;

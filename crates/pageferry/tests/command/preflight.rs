@@ -53,34 +53,19 @@ fn each_side_must_be_in_its_role() {
 }
 
 #[test]
-fn a_qemu_without_a_device_is_named_on_this_host_or_another() {
+fn a_qemu_without_a_device_is_named_behind_a_tunnel() {
     if lacks("a host without RDMA devices", !Path::new("/dev/infiniband").exists()) {
         return;
     }
     let (mut plain_source, plain_destination) = pair(&machine(), &[]);
     let (mut source, destination) = pair(&machine(), &soft(&[]));
-    let cure = "has no RDMA device; start its QEMU with `pageferry run`";
-    refuse(&mut plain_source, &destination, &[], &format!("the source {cure}"));
-    refuse(&mut source, &plain_destination, &[], &format!("the destination {cure}"));
-
-    let cure = "cannot open an RDMA device; start its QEMU with `pageferry run`";
+    let cure = "cannot open an RDMA device; use --way tcp";
     let remote = MonitorRelay::start(&plain_destination, |_| None);
     let migration = Migration::between(&source.spare_monitor(), &remote, &["--json"]);
     assert_refused(&mut source, migration, &format!("the destination {cure}"));
     let remote = MonitorRelay::start(&plain_source, |_| None);
     let migration = Migration::between(&remote, &destination.spare_monitor(), &["--json"]);
     assert_refused(&mut plain_source, migration, &format!("the source {cure}"));
-}
-
-#[test]
-fn a_qemu_built_without_rdma_is_named() {
-    let (mut source, destination) = pair(&machine(), &soft(&[]));
-    let refusal = "unknown migration protocol: rdma:127.0.0.1:4444";
-    let remote = MonitorRelay::start(&destination, move |command| {
-        (command == "migrate-incoming").then_some(refusal)
-    });
-    let migration = Migration::between(&source.spare_monitor(), &remote, &["--json"]);
-    assert_refused(&mut source, migration, "the destination's QEMU was built without RDMA support");
 }
 
 #[test]
@@ -101,13 +86,6 @@ fn assert_still_usable(source: &mut Qemu, destination: &mut Qemu) {
 }
 
 #[test]
-fn a_guest_with_virtio_mem_is_refused() {
-    let line = "-m maxmem=1G -object memory-backend-ram,id=more,size=128M -device virtio-mem-pci,memdev=more";
-    let (mut source, destination) = pair(&with_arguments(line), &soft(&[]));
-    refuse(&mut source, &destination, &[], "virtio-mem");
-}
-
-#[test]
 fn firmware_of_another_size_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let file = |len: usize| {
@@ -115,14 +93,9 @@ fn firmware_of_another_size_is_named() {
         std::fs::write(&path, vec![1; len]).unwrap();
         path.display().to_string()
     };
-    let table = format!("-acpitable sig=SSDT,data={}", file(60_000));
     let rom = |len| with_arguments(&format!("-device e1000,romfile={}", file(len)));
-    for (ours, theirs, words) in [
-        (with_arguments(&[&*table; 3].join(" ")), machine(), "-acpitable files"),
-        (rom(200_000), rom(300_000), "different firmware files"),
-    ] {
-        refuse(&mut source(&ours, &soft(&[])), &destination(&theirs, &soft(&[])), &[], words);
-    }
+    let destination = destination(&rom(300_000), &soft(&[]));
+    refuse(&mut source(&rom(200_000), &soft(&[])), &destination, &[], "different firmware files");
 }
 
 #[test]
@@ -177,14 +150,14 @@ fn a_lack_of_descriptors_is_named() {
 }
 
 #[test]
-fn a_destination_that_would_corrupt_its_heap_is_refused() {
+fn a_destination_that_would_corrupt_its_heap_is_refused_rdma() {
     let (mut source, destination) = pair(&machine(), &soft(&[]));
     let greeting = |line: String| {
         let old = json!({"QMP": {"version": {"qemu": {"major": 8, "minor": 2, "micro": 2}}}});
         Some(if line.starts_with(r#"{"QMP""#) { old.to_string() } else { line })
     };
     let remote = MonitorRelay::rewriting(&destination, |_| None, greeting);
-    let migration = Migration::between(&source.spare_monitor(), &remote, &["--json"]);
+    let migration = Migration::between(&source.spare_monitor(), &remote, &["--json", "--way=rdma"]);
     assert_refused(&mut source, migration, "8.2.0 to 8.2.2");
 }
 

@@ -55,9 +55,9 @@ fn assert_disk_is_writable(qemu: &mut Qemu) {
 }
 
 /// Makes `change` in mid-copy. If `unseen`, the command gets no look at the guest until it has been sent.
-fn change_in_mid_copy(change: Change, unseen: bool) {
+fn change_in_mid_copy(change: Change, unseen: bool, wrapper: &[std::ffi::OsString]) {
     let (machine, _folder) = with_a_disk();
-    let (mut source, mut first) = pair(&machine, &soft(&[]));
+    let (mut source, mut first) = pair(&machine, wrapper);
     if change == Change::Cont {
         Change::Stop.make(&mut source);
     }
@@ -84,7 +84,7 @@ fn change_in_mid_copy(change: Change, unseen: bool) {
     assert_eq!(first.run_state().unwrap(), state);
     assert_disk_is_writable(&mut first);
 
-    let mut second = destination(&machine, &soft(&[]));
+    let mut second = destination(&machine, wrapper);
     assert_eq!(Migration::start(&first, &second, &[]).end().expect("moved")["run_state"], state);
     assert_eq!(second.run_state().unwrap(), state);
     assert_disk_is_writable(&mut second);
@@ -95,12 +95,17 @@ const CHANGES: [Change; 5] =
 
 #[test]
 fn the_guest_arrives_in_the_state_that_it_had_at_switchover_and_can_move_on() {
-    for_all(CHANGES, |change| change_in_mid_copy(change, false));
+    for_all(CHANGES, |change| change_in_mid_copy(change, false, &soft(&[])));
 }
 
 #[test]
 fn so_it_does_if_the_command_never_saw_that_state() {
-    for_all(CHANGES, |change| change_in_mid_copy(change, true));
+    for_all(CHANGES, |change| change_in_mid_copy(change, true, &soft(&[])));
+}
+
+#[test]
+fn so_it_does_as_an_ordinary_stream() {
+    for_all(CHANGES, |change| change_in_mid_copy(change, false, &[]));
 }
 
 #[test]

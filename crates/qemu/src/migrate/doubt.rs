@@ -1,6 +1,6 @@
 //! What to tell an operator whose guest is in doubt.
 
-use pageferry_units::input::QmpAddress;
+use pageferry_units::input::{QmpAddress, SshAddress};
 
 use super::handover::Doubt;
 
@@ -103,7 +103,7 @@ pub(super) fn advice(doubt: Doubt, source: &QmpAddress, destination: &QmpAddress
 fn shell_command(name: &str, monitor: &QmpAddress) -> String {
     let socket = match monitor {
         QmpAddress::Tcp(address) => format!("TCP:{address}"),
-        QmpAddress::Unix(path) => {
+        QmpAddress::Unix(path) | QmpAddress::Ssh(SshAddress { path, .. }) => {
             // socat gives most punctuation a meaning.
             let escape = |c: char| {
                 if c.is_alphanumeric() || "/._-".contains(c) {
@@ -119,8 +119,13 @@ fn shell_command(name: &str, monitor: &QmpAddress) -> String {
         }
     };
     let socket = format!("{socket},shut-none");
-    let socket = shlex::try_quote(&socket).unwrap_or_default();
-    format!(
-        r#"  echo '{{"execute":"qmp_capabilities"}} {{"execute":"{name}"}}' | socat -t 2 - {socket}"#
-    )
+    let mut socat = format!("socat -t 2 - {}", shlex::try_quote(&socket).unwrap_or_default());
+    if let QmpAddress::Ssh(address) = monitor {
+        socat = format!(
+            "ssh {} {}",
+            address.login().join(" "),
+            shlex::try_quote(&socat).unwrap_or_default()
+        );
+    }
+    format!(r#"  echo '{{"execute":"qmp_capabilities"}} {{"execute":"{name}"}}' | {socat}"#)
 }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::agent::{self, Request};
 use super::evidence::Status;
 use super::handover::{
     self, Answer, Destination, Doubt, Ending, Facts, Guest, Owner, Source, Step,
@@ -26,6 +27,8 @@ const LOCAL_WORK: Duration = Duration::from_millis(5);
 const SHORTEST_TURNOVER: Duration = Duration::from_millis(10);
 /// If the answer to `migrate` comes later than this, we may have been slow to read it, and its time proves nothing.
 const PROMPT_ANSWER: Duration = Duration::from_secs(1);
+/// A source that is blocked for this long is waiting for the destination that we have lost.
+const YANK_WITHOUT_DESTINATION: Duration = Duration::from_millis(500);
 
 pub(super) struct Driver<'a, 'w> {
     source: &'a mut Side<'w>,
@@ -74,12 +77,12 @@ impl<'a, 'w> Driver<'a, 'w> {
         Self {
             wire_bytes_before: source.device_status().map_or(0, |status| status.wire_bytes),
             allowed_downtime: limits.downtime(1, None),
+            facts: Facts { may_offer: destination.is_far(), ..Facts::AT_START },
             source,
             destination,
             limits,
             interrupt,
             watcher,
-            facts: Facts::AT_START,
             began: Instant::now(),
             ours_at: Instant::now(),
             ending_since: None,
@@ -102,6 +105,9 @@ impl<'a, 'w> Driver<'a, 'w> {
             self.record.total = self.began.elapsed();
         }
         if self.facts.source == Source::Sent && self.facts.owner == Owner::Us {
+            if self.source.seen.status() != Status::Completed {
+                self.source.look();
+            }
             self.sample(self.record.total);
         }
         self.record
@@ -125,12 +131,18 @@ impl<'a, 'w> Driver<'a, 'w> {
                     // Nothing can be taken back from here on, so there is no gain in giving up early.
                     self.destination.max_wait = self.source.max_wait;
                     self.facts.destination_resumed = Some(resume(self.destination, false));
-                    self.stop_the_clocks(self.facts.destination_resumed);
+                    self.stop_the_clocks();
+                }
+                Step::OfferResume => {
+                    self.facts.may_offer = false;
+                    if !self.source_mangles_the_guest() {
+                        self.offer_resume();
+                    }
                 }
                 Step::ResumeSource => {
                     self.record.ran_briefly = self.facts.guest == Guest::Paused;
                     self.facts.source_resumed = Some(resume(self.source, self.record.ran_briefly));
-                    self.stop_the_clocks(self.facts.source_resumed);
+                    self.stop_the_clocks();
                 }
                 Step::Cancel => {
                     // The answer does not matter: the source's next state tells what came of it.
@@ -144,10 +156,36 @@ impl<'a, 'w> Driver<'a, 'w> {
         }
     }
 
-    fn stop_the_clocks(&mut self, answer: Option<Answer>) {
+    fn offer_resume(&mut self) {
+        let destination = &mut *self.destination;
+        let Some(ticket) = destination.send(agent::COMMAND, json!(Request::ResumeOnceLoaded))
+        else {
+            return;
+        };
+        let max_wait = std::mem::replace(&mut destination.max_wait, self.source.max_wait);
+        let answer = destination.answer(ticket, "cont");
+        if answer == Some(json!(false)) || destination.last_words().is_some_and(|it| !it.sent_cont)
+        {
+            destination.max_wait = max_wait;
+        } else {
+            self.facts.destination_resumed = Some(answer_to_cont(destination, answer));
+            self.stop_the_clocks();
+        }
+    }
+
+    /// To be called at the answer to a `cont`.
+    fn stop_the_clocks(&mut self) {
         self.record.total = self.began.elapsed();
+        let (answer, resumed) = match self.facts.source_resumed {
+            None => (self.facts.destination_resumed, &self.destination),
+            answer => (answer, &self.source),
+        };
         if answer == Some(Answer::Resumed) && self.facts.guest == Guest::Live {
-            self.record.downtime = self.source.history.stopped_at.map(|stop| stop.elapsed());
+            // The news of the stop, and that of the resumption, each took half a round trip to reach us.
+            let (stop_lag, answer_lag) = (self.source.round_trip / 2, resumed.round_trip / 2);
+            let stop = self.source.history.stopped_at;
+            self.record.downtime =
+                stop.map(|at| (at.elapsed() + stop_lag).saturating_sub(answer_lag));
         }
     }
 
@@ -168,8 +206,14 @@ impl<'a, 'w> Driver<'a, 'w> {
             _ => self.limits.stall_timeout,
         };
         self.facts.overdue = self.ending_since.is_some_and(|since| since.elapsed() >= patience);
-        self.observe_destination();
-        self.observe_source();
+        let is_spared = self.can_spare_the_destination() && {
+            self.observe_source();
+            self.facts.spares_the_destination()
+        };
+        if !is_spared {
+            self.observe_destination();
+            self.observe_source();
+        }
         if self.facts.destination == Destination::Loaded {
             if self.source_mangles_the_guest() {
                 self.facts.destination = Destination::Lost;
@@ -196,6 +240,18 @@ impl<'a, 'w> Driver<'a, 'w> {
         }
     }
 
+    /// Whether a far destination can go without a look, which the end of the copy would have to wait for.
+    fn can_spare_the_destination(&mut self) -> bool {
+        self.destination.is_far() && {
+            self.destination.listen();
+            self.facts.is_on_course()
+                && self.facts.source == Source::Sending
+                && self.source.seen.migration.status != "setup"
+                && self.destination.lost.is_none()
+                && !self.destination.history.resumed
+        }
+    }
+
     fn observe_destination(&mut self) {
         let look = self.destination.look().cloned();
         self.facts.destination = match look {
@@ -206,10 +262,16 @@ impl<'a, 'w> Driver<'a, 'w> {
             _ => Destination::Lost,
         };
         self.facts.connected = self.destination.history.connected;
+        if self.facts.destination == Destination::Lost {
+            self.source.yank_after = self.source.yank_after.map(|_| YANK_WITHOUT_DESTINATION);
+        }
     }
 
     fn observe_source(&mut self) {
-        let look = self.source.look().cloned();
+        let look = match self.facts.is_on_course() {
+            true => self.source.look_unless(|history| history.evidence.has_sent()).cloned(),
+            false => self.source.look().cloned(),
+        };
         let (mut evidence, facts) = (self.source.history.evidence, &mut self.facts);
         let loaded = facts.destination == Destination::Loaded;
         facts.guest = evidence.guest();
@@ -266,12 +328,12 @@ impl<'a, 'w> Driver<'a, 'w> {
         let due = self.limits.downtime(migration.ram.dirty_sync_count, self.record.samples.last());
         if due > self.allowed_downtime && self.facts.owner != Owner::Other {
             self.allowed_downtime = due;
-            self.source.ask("migrate-set-parameters", json!({"downtime-limit": due.as_millis()}));
+            self.source.send("migrate-set-parameters", json!({"downtime-limit": due.as_millis()}));
         }
     }
 
     fn sample(&mut self, elapsed: Duration) {
-        let status = self.source.device_status();
+        let status = self.source.recent_device_status();
         let wire_bytes = status.and_then(|now| now.wire_bytes.checked_sub(self.wire_bytes_before));
         let sample =
             Sample::after(&self.record.samples, elapsed, &self.source.seen.migration, wire_bytes);
@@ -290,7 +352,12 @@ fn resume(side: &mut Side<'_>, then_stop: bool) -> Answer {
     if then_stop {
         side.send("stop", json!({}));
     }
-    match ticket.and_then(|ticket| side.answer(ticket, "cont")) {
+    let answer = ticket.and_then(|ticket| side.answer(ticket, "cont"));
+    answer_to_cont(side, answer)
+}
+
+fn answer_to_cont(side: &Side<'_>, answer: Option<Value>) -> Answer {
+    match answer {
         Some(_) => Answer::Resumed,
         None if side.lost.is_none() => Answer::Refused,
         None => Answer::Nothing,

@@ -79,6 +79,8 @@ pub(super) struct Facts {
     pub guest: Guest,
     /// Our destination has reported a connection, so the guest went to it and not to some other QEMU.
     pub connected: bool,
+    /// An agent beside the destination can wait there for the guest, and has not been asked to yet.
+    pub may_offer: bool,
     /// The operator or a limit wants the migration to end.
     pub give_up: bool,
     pub cancel_sent: bool,
@@ -97,20 +99,42 @@ impl Facts {
         owner: Owner::Us,
         guest: Guest::Live,
         connected: false,
+        may_offer: false,
         give_up: false,
         cancel_sent: false,
         overdue: false,
         destination_resumed: None,
         source_resumed: None,
     };
+
+    /// Whether, on course, what was just seen of the source needs no fresh look at the destination. A source that
+    /// holds the guest must end the migration at once, or its earlier `completed` could be believed after all.
+    pub(super) fn spares_the_destination(&self) -> bool {
+        self.source == Source::Holds
+            || self.owner == Owner::Us && matches!(self.source, Source::Sending | Source::Sent)
+    }
+
+    /// Nothing has gone wrong or been resumed, so that the next round trip may fall into the blackout. Meanwhile a far
+    /// destination is not looked at while the source sends, and a far source's `completed` is taken at its word.
+    pub(super) fn is_on_course(&self) -> bool {
+        matches!(self.destination, Destination::Receiving | Destination::Loaded)
+            && self.guest == Guest::Live
+            && self.connected
+            && !(self.give_up || self.cancel_sent || self.overdue)
+            && (self.source_resumed, self.destination_resumed) == (None, None)
+    }
 }
 
 /// What to do next. Each step but the last is followed by a look at the destination, then at the source.
+///
+/// Until the first resumption or cancellation, a far side's events may stand in for a look: see [`Facts::is_on_course`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Step {
     Wait,
     Cancel,
     ResumeDestination,
+    /// Has the destination's agent resume it if it is loaded, or soon will be. That saves the round trips of a look.
+    OfferResume,
     /// For a paused guest, `stop` follows at once: only `cont` takes QEMU out of `postmigrate`.
     ResumeSource,
     /// The guest runs on both sides. Ends as [`Doubt::RanTwice`].
@@ -187,6 +211,11 @@ pub(super) fn decide(facts: &Facts) -> Step {
         (Sending | Unknown, _) if !facts.cancel_sent && may_cancel => Cancel,
         (Sending | Unknown, _) => End(InDoubt(Doubt::SourceUnknown)),
 
+        (Sent, Receiving)
+            if ours && facts.guest == Guest::Live && facts.may_offer && !facts.overdue =>
+        {
+            OfferResume
+        }
         (Sent | Dead, Receiving) if !facts.overdue => Wait,
         (Sent | Dead, Loaded) if ours && facts.guest == Guest::Live => ResumeDestination,
         (Sent | Dead, Loaded) if ours => End(Moved),

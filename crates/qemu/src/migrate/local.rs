@@ -1,6 +1,7 @@
 //! What `/proc` tells about a QEMU on this host and QMP does not: its device's counters and errors, and its log.
 
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -9,8 +10,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::move_into_link_name_space;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use super::probe;
 use crate::environment::Settings;
 
 /// The memfd in which the library that `pageferry run` preloads keeps its [`DeviceStatus`].
@@ -19,7 +22,7 @@ const LOG_LINES: usize = 8;
 const LONGEST_READ: usize = 16 << 10;
 
 /// The state of the device inside a QEMU. Counters cover all that the process has sent.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct DeviceStatus {
     pub device: Option<String>,
@@ -32,6 +35,38 @@ pub(super) struct DeviceStatus {
     pub unchanged_bytes: u64,
     pub compression_saved_bytes: u64,
     pub last_error: Option<String>,
+}
+
+/// How a QEMU was started, and what it has to work with.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(super) struct Situation {
+    /// `soft` or `nic`; `None` if `pageferry run` did not start it.
+    pub device: Option<String>,
+    pub has_kernel_device: bool,
+    /// Its soft device encrypts.
+    pub has_key: bool,
+    /// Its key file, if that is no longer there.
+    pub lost_key_file: Option<PathBuf>,
+    pub stall_timeout: Option<Duration>,
+    /// How many more files it may open.
+    pub spare_descriptors: Option<usize>,
+}
+
+/// What only the host of a QEMU can answer. An answer that cannot be had is null.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Question {
+    /// Its [`Situation`].
+    Situation,
+    /// Its [`DeviceStatus`].
+    Device,
+    /// The first lines that it has logged since we came.
+    Log,
+    /// [`probe::relay_to`], in its network.
+    Relay { target: SocketAddr },
+    /// [`probe::call`], from its network.
+    Call { target: SocketAddr, greets: bool },
 }
 
 /// A QEMU on this host. Its files are held open, so that they can be read after it has exited.
@@ -56,20 +91,38 @@ impl LocalQemu {
         Some(Self { folder, handle, status: None, log })
     }
 
-    /// Whether the process has ended. Its sockets close a little earlier, hence the `patience`.
-    pub(super) fn ends_within(&self, patience: Duration) -> bool {
-        let limit = Timespec::try_from(patience).ok();
-        poll(&mut [PollFd::new(&self.handle, PollFlags::IN)], limit.as_ref()) == Ok(1)
+    pub(super) fn answer(&mut self, question: Question) -> Value {
+        match question {
+            Question::Situation => json!(self.situation()),
+            Question::Device => json!(self.device_status()),
+            Question::Log => json!(self.new_log_lines()),
+            Question::Relay { target } => json!(self.in_its_network(|| probe::relay_to(target))),
+            Question::Call { target, greets } => {
+                json!(self.in_its_network(|| probe::call(target, greets)))
+            }
+        }
     }
 
-    /// True if it is certain that this QEMU has neither our device nor the kernel's.
-    pub(super) fn lacks_a_device(&self) -> bool {
-        self.lacks(Path::new("/dev/infiniband/rdma_cm"))
-            && self.settings().is_some_and(|run| run.device.is_none())
+    /// Whether the process has ended. Its sockets close a little earlier, so this waits for a moment.
+    pub(super) fn has_exited(&self) -> bool {
+        let limit = Timespec { tv_sec: 1, tv_nsec: 0 };
+        poll(&mut [PollFd::new(&self.handle, PollFlags::IN)], Some(&limit)) == Ok(1)
+    }
+
+    fn situation(&self) -> Option<Situation> {
+        let Settings { device, stall_timeout, key_file, .. } = Settings::of(&self.folder).ok()?;
+        Some(Situation {
+            has_kernel_device: !self.lacks(Path::new("/dev/infiniband/rdma_cm")),
+            has_key: key_file.is_some() && device.as_deref() == Some("soft"),
+            lost_key_file: key_file.filter(|key| self.lacks(key)),
+            spare_descriptors: self.spare_descriptors(),
+            device,
+            stall_timeout,
+        })
     }
 
     /// True if it is certain that this QEMU finds no file at `path`.
-    pub(super) fn lacks(&self, path: &Path) -> bool {
+    fn lacks(&self, path: &Path) -> bool {
         let seen = path.strip_prefix("/").map_or_else(
             |_| self.folder.join("cwd").join(path),
             |inside| self.folder.join("root").join(inside),
@@ -77,8 +130,7 @@ impl LocalQemu {
         matches!(seen.try_exists(), Ok(false))
     }
 
-    /// How many more files this QEMU may open.
-    pub(super) fn spare_descriptors(&self) -> Option<usize> {
+    fn spare_descriptors(&self) -> Option<usize> {
         let limits = fs::read_to_string(self.folder.join("limits")).ok()?;
         let row = limits.lines().find_map(|line| line.strip_prefix("Max open files"))?;
         let limit: usize = row.split_whitespace().next()?.parse().ok()?;
@@ -86,7 +138,7 @@ impl LocalQemu {
     }
 
     /// Runs `work` in this QEMU's network namespace; `None` if we may not enter it.
-    pub(super) fn in_its_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Option<T> {
+    fn in_its_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Option<T> {
         let theirs = self.folder.join("ns/net");
         if fs::read_link(&theirs).ok()? == fs::read_link("/proc/thread-self/ns/net").ok()? {
             return Some(work());
@@ -94,10 +146,6 @@ impl LocalQemu {
         let namespace = File::open(theirs).ok()?;
         let enter = || move_into_link_name_space(namespace.as_fd(), None).ok().map(|()| work());
         std::thread::scope(|scope| scope.spawn(enter).join().ok()?)
-    }
-
-    pub(super) fn settings(&self) -> Option<Settings> {
-        Settings::of(&self.folder).ok()
     }
 
     pub(super) fn device_status(&mut self) -> Option<DeviceStatus> {

@@ -20,6 +20,14 @@ pub(super) struct MigrationInfo {
     pub cpu_throttle_percentage: u64,
     pub error_desc: Option<String>,
     pub blocked_reasons: Vec<String>,
+    socket_address: Vec<serde_json::Value>,
+}
+
+impl MigrationInfo {
+    /// QEMU lists the addresses of every listener but that of `rdma:`.
+    pub(super) fn listens_on_tcp(&self) -> bool {
+        !self.socket_address.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

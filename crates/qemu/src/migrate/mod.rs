@@ -1,5 +1,7 @@
 //! Drives two QEMUs through a migration over QMP, and says where the guest is afterwards.
 
+mod agent;
+mod chardev;
 mod doubt;
 mod driver;
 mod evidence;
@@ -11,8 +13,11 @@ mod look;
 mod model;
 mod options;
 mod path;
+mod port;
 mod preflight;
+mod probe;
 mod report;
+mod route;
 mod sample;
 mod session;
 mod settings;
@@ -21,8 +26,9 @@ mod side;
 mod watchdog;
 mod workarounds;
 
+pub use agent::serve as serve_as_agent;
 pub use limits::downtime;
-pub use options::Options;
+pub use options::{Options, Transport};
 pub use report::{Outcome, Report};
 pub use sample::{Sample, Watcher};
 pub use session::migrate;

@@ -1,7 +1,8 @@
 //! A model check of the handover: two commands, each with its own destination, and an operator who acts at any step.
 //!
 //! The commands run the real [`Evidence`] and [`decide`]. Every order of their steps, of QEMU's and of up to
-//! [`DISTURBANCES`] of the operator's is tried.
+//! [`DISTURBANCES`] of the operator's is tried. The first command may reach both sides through agents, and so do
+//! without some looks.
 
 use std::collections::HashSet;
 
@@ -24,6 +25,8 @@ enum Next {
     Migrate,
     LookAtDestination,
     LookAtSource,
+    /// The same, with no look at the destination before it.
+    LookAtSourceAlone,
     Take(Step),
     SwitchEventsOff,
     Nothing,
@@ -99,6 +102,7 @@ impl World {
     }
 
     /// The command's next step. `slow` means that its clock proves nothing, and that its patience has run out.
+    /// At a step that is no look at the source, it chooses the other of two things that may happen.
     fn advance(mut self, me: usize, slow: bool) -> Self {
         let Command { next, facts, destination, .. } = self.commands[me];
         let mut then = Next::LookAtDestination;
@@ -113,12 +117,28 @@ impl World {
                 self.commands[me].evidence.claim();
             }
             Next::Migrate => then = Next::SwitchEventsOff,
+            Next::LookAtDestination if slow => then = Next::LookAtSourceAlone,
             Next::LookAtDestination => {
                 let facts = &mut self.commands[me].facts;
                 (facts.destination, facts.connected, then) =
                     (destination, true, Next::LookAtSource);
             }
-            Next::LookAtSource => then = Next::Take(self.look_at_source(me, slow)),
+            Next::LookAtSource | Next::LookAtSourceAlone => {
+                then = self.look_at_source(me, slow).map_or(then, Next::Take);
+            }
+            Next::Take(Step::OfferResume) => {
+                let command = &mut self.commands[me];
+                command.facts.may_offer = false;
+                command.facts.destination_resumed = match destination {
+                    _ if slow => None,
+                    Destination::Loaded => {
+                        command.destination = Destination::Ran;
+                        Some(Answer::Resumed)
+                    }
+                    Destination::Lost => Some(Answer::Nothing),
+                    Destination::Receiving | Destination::Ran => None,
+                };
+            }
             Next::Take(Step::Wait) => {}
             Next::Take(Step::Cancel) => {
                 self.end_migration(Status::Failed);
@@ -157,9 +177,11 @@ impl World {
         self
     }
 
-    fn look_at_source(&mut self, me: usize, slow: bool) -> Step {
+    /// `None` if the command has to look at both sides before it decides.
+    fn look_at_source(&mut self, me: usize, slow: bool) -> Option<Step> {
         let (status, owner) = self.migration.expect("this command has begun one");
-        let Command { facts, evidence, .. } = &mut self.commands[me];
+        let Command { facts, evidence, next, .. } = &mut self.commands[me];
+        let is_alone = *next == Next::LookAtSourceAlone;
         match self.run {
             Run::Running => evidence.see(Guest::Live),
             Run::Paused => evidence.see(Guest::Paused),
@@ -167,7 +189,9 @@ impl World {
         }
         // Patience runs out only once an earlier look has shown that the copy is over.
         facts.overdue = slow && (facts.source != Source::Sending || facts.cancel_sent);
+        let trusts_events = me == 0 && facts.is_on_course() && evidence.has_sent();
         facts.source = match self.run {
+            _ if trusts_events => Source::Sent,
             Run::Dead => Source::Dead,
             _ if status == Status::UnderWay => Source::Sending,
             Run::Postmigrate => Source::Sent,
@@ -179,9 +203,14 @@ impl World {
             _ => (status, owner == me && status != Status::Failed && !slow),
         };
         facts.owner = evidence.owner(status, is_old, facts.destination == Destination::Loaded);
+        if trusts_events {
+            facts.owner = Owner::Us;
+        }
         facts.guest = evidence.guest();
-        let step = decide(facts);
-        self.check(me, step);
+        let step = (!is_alone || facts.spares_the_destination()).then(|| decide(facts));
+        if let Some(step) = step {
+            self.check(me, step);
+        }
         // The next look replaces these, and they would only multiply the states.
         let facts = &mut self.commands[me].facts;
         (facts.overdue, facts.both_run) = (false, false);
@@ -198,7 +227,7 @@ impl World {
         let holds = match step {
             Step::Wait => !facts.overdue,
             Step::Cancel => is_ours || facts.destination != destination,
-            Step::ResumeDestination | Step::ResumeSource => {
+            Step::ResumeDestination | Step::OfferResume | Step::ResumeSource => {
                 let keeps_state =
                     self.excused || (facts.guest == Guest::Live) == self.wants_running;
                 is_ours && !on_source && keeps_state
@@ -222,7 +251,10 @@ impl World {
             world
         };
         let about_to_resume = self.commands.iter().any(|command| {
-            matches!(command.next, Next::Take(Step::ResumeDestination | Step::ResumeSource))
+            matches!(
+                command.next,
+                Next::Take(Step::ResumeDestination | Step::OfferResume | Step::ResumeSource)
+            )
         });
         let has_run = self.commands.iter().any(|command| command.destination == Destination::Ran);
         let mut worlds = vec![
@@ -256,6 +288,19 @@ impl World {
         worlds
     }
 
+    fn has_a_choice(&self, me: usize) -> bool {
+        let Command { next, facts, .. } = self.commands[me];
+        match next {
+            Next::LookAtDestination => {
+                me == 0 && facts.is_on_course() && facts.source == Source::Sending
+            }
+            _ => matches!(
+                next,
+                Next::LookAtSource | Next::LookAtSourceAlone | Next::Take(Step::OfferResume)
+            ),
+        }
+    }
+
     fn successors(self) -> Vec<Self> {
         let mut completed = self;
         // A stop whose passes go unreported is as unnoticeable as one made while events are off.
@@ -263,7 +308,7 @@ impl World {
         completed.end_migration(Status::Completed);
         let steps = [(0, false), (0, true), (1, false), (1, true)].into_iter();
         let mut worlds: Vec<_> = steps
-            .filter(|&(me, slow)| !slow || self.commands[me].next == Next::LookAtSource)
+            .filter(|&(me, slow)| !slow || self.has_a_choice(me))
             .map(|(me, slow)| self.advance(me, slow))
             .collect();
         worlds.push(completed);
@@ -286,7 +331,10 @@ fn two_commands_and_an_operator_never_make_a_command_harm_the_guest_or_lie() {
         run: Run::Running,
         migration: None,
         events_on: false,
-        commands: [command; 2],
+        commands: [
+            Command { facts: Facts { may_offer: true, ..Facts::AT_START }, ..command },
+            command,
+        ],
         disturbances: 0,
         wants_running: true,
         excused: false,
@@ -301,7 +349,13 @@ fn two_commands_and_an_operator_never_make_a_command_harm_the_guest_or_lie() {
         queue.extend(successors.filter(|&next| next != world && seen.insert(next)));
     }
     let endings = [Ending::Moved, Ending::Stayed, Ending::InDoubt(Doubt::OtherMigration)];
-    let actions = [Step::Cancel, Step::ResumeDestination, Step::ResumeSource, Step::StopSource];
+    let actions = [
+        Step::Cancel,
+        Step::ResumeDestination,
+        Step::OfferResume,
+        Step::ResumeSource,
+        Step::StopSource,
+    ];
     for step in endings.map(Step::End).into_iter().chain(actions) {
         assert!(steps.contains(&Next::Take(step)), "{step:?} is never chosen");
     }

@@ -1,10 +1,8 @@
 //! Finds, before anything is changed, what would make the migration fail later.
 
 use anyhow::{Context, bail, ensure};
-use serde_json::Value;
 
 use super::handover::Source;
-use super::settings::Settings;
 use super::shape::Shape;
 use super::side::{Role, Side};
 use super::workarounds;
@@ -50,77 +48,34 @@ pub(super) fn check_destination(destination: &Side<'_>) -> anyhow::Result<()> {
         "failed" => bail!("the destination has already failed to load a guest; start it again"),
         _ => bail!("the destination is already receiving a guest"),
     }
-    ensure!(
-        !workarounds::corrupts_its_heap(destination),
-        "the destination is one of QEMU 8.2.0 to 8.2.2, which corrupt their heap when they listen on rdma:; \
-         use 8.2.3 or later there"
-    );
     Ok(())
 }
 
-/// Checks that this guest can go from the one to the other over `rdma:`.
-pub(super) fn check_pair<'w>(
-    source: &mut Side<'w>,
-    destination: &mut Side<'w>,
-) -> anyhow::Result<()> {
-    let memory = inspect(source, |monitor| monitor.run("query-memory-devices"))?;
-    ensure!(
-        !types(&memory).any(|kind| kind == "virtio-mem"),
-        "the guest has a virtio-mem device, with which QEMU refuses rdma:; migrate it over tcp:"
-    );
-    let jobs = inspect(source, |monitor| monitor.run("query-block-jobs"))?;
-    if let Some(kind) = types(&jobs).next() {
+/// Checks that the source's disks can simply be opened on the destination.
+pub(super) fn check_disks(source: &mut Side<'_>) -> anyhow::Result<()> {
+    if let Some(kind) =
+        inspect(source, |monitor| monitor.run("query-block-jobs"))?[0]["type"].as_str()
+    {
         bail!(
             "a block job ({kind}) runs on the source; this command neither hands disks over nor encrypts their \
              copies, so complete or cancel the job first"
         );
     }
-    if let Some(mismatch) = inspect(source, Shape::of)?.mismatch(&inspect(destination, Shape::of)?)
-    {
-        bail!(mismatch);
-    }
-
-    // A key works only if both sides have it, so to see it on one is enough.
-    let has_key = [&source, &destination]
-        .into_iter()
-        .filter_map(|side| side.run_settings())
-        .any(|settings| settings.key_file.is_some() && settings.device.as_deref() == Some("soft"));
-    for side in [source, destination] {
-        let (role, settings) = (side.role, inspect(side, Settings::read)?);
-        ensure!(
-            !settings.has("x-ignore-shared"),
-            "the {role} has x-ignore-shared on, which does not work over rdma:; switch it off"
-        );
-        ensure!(
-            has_key || !settings.expects_tls(),
-            "the {role} has tls-creds set, but QEMU cannot encrypt rdma:, and no key was seen in its place; \
-             start both QEMUs with `pageferry run --key`, or set tls-creds to \"\""
-        );
-        check_device(side)?;
-    }
     Ok(())
 }
 
-fn check_device(side: &Side<'_>) -> anyhow::Result<()> {
-    let (Some(local), role) = (&side.local, side.role) else { return Ok(()) };
-    ensure!(
-        !local.lacks_a_device(),
-        "the {role} has no RDMA device; start its QEMU with `pageferry run`"
-    );
-    if let Some(key) = local.settings().and_then(|run| run.key_file).filter(|key| local.lacks(key))
-    {
+/// Checks that its device has what it needs.
+pub(super) fn check_device(side: &Side<'_>) -> anyhow::Result<()> {
+    let (Some(situation), role) = (&side.situation, side.role) else { return Ok(()) };
+    if let Some(key) = &situation.lost_key_file {
         bail!("the {role}'s key file {} is gone; put it back", key.display());
     }
-    if let Some(spare) = local.spare_descriptors().filter(|&spare| spare < FEWEST_DESCRIPTORS) {
+    if let Some(spare) = situation.spare_descriptors.filter(|&spare| spare < FEWEST_DESCRIPTORS) {
         bail!(
             "the {role}'s QEMU has only {spare} file descriptors left; raise its limit with `prlimit --nofile`"
         );
     }
     Ok(())
-}
-
-fn types(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(|entry| entry["type"].as_str())
 }
 
 pub(super) fn inspect<T>(
@@ -155,16 +110,18 @@ pub(super) fn explain_refusal(side: &mut Side<'_>, uri: &str) -> String {
             "that the port is free, that the address is its own, and --key or --insecure",
         ),
     };
-    if says("migration protocol") {
-        format!("the {role}'s QEMU was built without RDMA support")
+    if !side.uses_device {
+        format!("the {role} cannot {action} {uri}")
     } else if says("RAM discard") {
-        format!("the {role} has a device that discards memory, with which QEMU refuses rdma:")
+        format!(
+            "the {role} has a device that discards memory, with which QEMU refuses rdma:; use --way tcp"
+        )
     } else if device_error.is_some() {
         // The report gives the device's own words.
         format!("the {role} cannot {action} {uri}")
     } else if says("event channel") || says("CM channel") {
         format!(
-            "the {role} cannot open an RDMA device; start its QEMU with `pageferry run`, or if you did, \
+            "the {role} cannot open an RDMA device; use --way tcp, or if `pageferry run` started its QEMU, \
              read the cause on its standard error"
         )
     } else {

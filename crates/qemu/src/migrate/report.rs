@@ -7,6 +7,7 @@ use pageferry_units::human;
 use serde::Serialize;
 
 use super::local::DeviceStatus;
+use super::route::Way;
 
 /// Raised when a field is removed or changes its meaning.
 const SCHEMA: u32 = 1;
@@ -33,6 +34,10 @@ pub struct Report {
     pub(super) running: Option<bool>,
     pub(super) run_state: Option<String>,
     pub(super) reason: Option<String>,
+    pub(super) way: Option<Way>,
+    pub(super) way_reason: Option<String>,
+    pub(super) uri: Option<String>,
+    pub(super) encrypted: Option<bool>,
     pub(super) advice: Vec<String>,
     /// What the operator should know, whatever the outcome.
     pub warnings: Vec<String>,
@@ -107,6 +112,16 @@ impl Report {
         Self { schema: SCHEMA, source, destination, ..Self::default() }
     }
 
+    fn way_in_words(&self) -> Option<String> {
+        let through = if self.way? == Way::Relay { " through the relay" } else { "" };
+        let security = match self.encrypted {
+            Some(true) => ", encrypted",
+            Some(false) => ", in clear text",
+            None => "",
+        };
+        Some(format!("{}{through}{security}", self.uri.as_ref()?))
+    }
+
     fn headline(&self) -> String {
         let state = match self.run_state.as_deref() {
             Some("running") => "runs".to_owned(),
@@ -145,6 +160,8 @@ impl Display for Report {
                 row(if index == 0 { role } else { "" }, Some(line.clone()))?;
             }
         }
+        row("way", self.way_in_words())?;
+        row("", self.way_reason.as_ref().map(|reason| format!("because {reason}")))?;
         row("total", self.total_ms.map(span))?;
         row("downtime", self.downtime_ms.map(span))?;
         row(
@@ -158,8 +175,7 @@ impl Display for Report {
             sent.map(|(bytes, passes)| format!("{} by pass {passes}", human::size(bytes))),
         )?;
         row("on the wire", self.wire.as_ref().map(Wire::to_string))?;
-        let device = [&self.source.device, &self.source.security].into_iter().flatten().cloned();
-        row("device", device.reduce(|device, security| format!("{device}, {security}")))?;
+        row("device", self.source.device.clone())?;
         row(
             "throttled",
             self.throttle_percent

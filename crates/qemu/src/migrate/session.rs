@@ -12,12 +12,13 @@ use super::handover::{Doubt, Ending, Source};
 use super::limits::Limits;
 use super::local::DeviceStatus;
 use super::options::Options;
+use super::port::Port;
 use super::report::{Outcome, Report, SideReport, Wire};
+use super::route::{Route, Way};
 use super::sample::{Sample, Watcher};
 use super::settings::{self, Settings};
 use super::side::{Role, Side};
-use super::watchdog::Watchdog;
-use super::{doubt, path, preflight, workarounds};
+use super::{doubt, path, preflight, watchdog, workarounds};
 use crate::interrupt::Interrupt;
 use crate::qmp::{self, Version};
 
@@ -58,6 +59,8 @@ pub fn migrate(
         source,
         destination,
         undo: [None, None],
+        port: None,
+        listens: false,
         kept_alive: false,
         record: Record::default(),
     };
@@ -129,6 +132,10 @@ struct Session<'a> {
     destination: Side<'a>,
     /// What puts the source's and the destination's settings back, once they have been changed.
     undo: [Option<Settings>; 2],
+    /// The port that the destination has locked.
+    port: Option<Port>,
+    /// The destination has been told to listen there.
+    listens: bool,
     /// The destination was told not to exit when it fails, so that it can be asked why.
     kept_alive: bool,
     record: Record,
@@ -140,34 +147,37 @@ impl Session<'_> {
         let Self { options, interrupt, watcher, .. } = *self;
         preflight::check_source(&self.source)?;
         preflight::check_destination(&self.destination)?;
-        preflight::check_pair(&mut self.source, &mut self.destination)?;
-        let [address, listen] = options.endpoints()?;
-        path::check(&mut self.source, &mut self.destination, &address, &listen)?;
+        preflight::check_disks(&mut self.source)?;
+        let route = Route::choose(&mut self.source, &mut self.destination, options)?;
+        let [uri, listen] = self.open(&route)?;
         ensure!(!interrupt.happened(), "interrupted");
 
-        self.configure(Role::Destination)?;
-        self.listen(&format!("rdma:{listen}"))?;
+        self.configure(Role::Destination, &route)?;
+        self.listen(&listen)?;
         // The source comes last, which leaves another command the least time to take our settings for the operator's.
         self.prepare_source()?;
         let limits = Limits {
-            throttle_limit: self.configure(Role::Source)?.throttle_limit(options),
+            throttle_limit: self.configure(Role::Source, &route)?.throttle_limit(options),
             max_downtime: options.max_downtime,
-            pin_all: options.pin_all(),
+            pin_all: route.pin_all,
             stall_timeout: options.stall_timeout,
             timeout: options.timeout,
             is_capped: options.bandwidth.is_some(),
             round_trips: Duration::ZERO,
         };
 
-        let (uri, sent_before) = (format!("rdma:{address}"), self.source.device_status());
-        let undo = self.undo[Role::Source as usize].clone().unwrap_or_default();
-        let watchdog = Watchdog::start(&self.source.monitor, &undo)
-            .inspect_err(|error| tracing::warn!("pageferry: cannot start a watchdog: {error}"));
+        let sent_before = self.source.device_status();
+        self.source
+            .watch(watchdog::lines(&self.undo[Role::Source as usize].clone().unwrap_or_default()));
+        self.source.yank_after = (route.way != Way::Rdma).then_some(options.stall_timeout);
         self.record =
             Driver::new(&mut self.source, &mut self.destination, limits, interrupt, watcher)
                 .migrate(&uri);
-        drop(watchdog);
-        self.report.connect_pause_ms = Some(milliseconds(self.record.connect_pause));
+        self.source.yank_after = None;
+        self.source.watch(Vec::new());
+        // The ordinary stream connects in the background.
+        self.report.connect_pause_ms =
+            (route.way == Way::Rdma).then(|| milliseconds(self.record.connect_pause));
         let Some(ending) = self.record.ending else {
             if let (None, Some(error)) = (self.destination.look().cloned(), &self.destination.lost)
             {
@@ -183,14 +193,32 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Finds a port and tries the path to it. Returns the URIs for the source and the destination.
+    fn open(&mut self, route: &Route) -> anyhow::Result<[String; 2]> {
+        let Self { source, destination, report, .. } = self;
+        (report.way, report.encrypted) = (Some(route.way), route.is_encrypted);
+        report.way_reason.clone_from(&route.obstacle);
+        for side in [&mut *source, destination] {
+            side.uses_device = route.way == Way::Rdma;
+            if side.uses_device {
+                preflight::check_device(side)?;
+            }
+        }
+        let port = Port::lock(&mut destination.monitor, &route.listen, route.ports.clone())?;
+        let uris = route.endpoints(port.number).map(|address| route.uri(&address));
+        (self.port, report.uri) = (Some(port), Some(uris[0].clone()));
+        path::check(source, destination, route, port)?;
+        Ok(uris)
+    }
+
     /// Changes the settings of one side, and returns those that it had.
-    fn configure(&mut self, role: Role) -> anyhow::Result<Settings> {
+    fn configure(&mut self, role: Role, route: &Route) -> anyhow::Result<Settings> {
         let (mut sides, index) = ([&mut self.source, &mut self.destination], role as usize);
         let oldest = sides[0].monitor.version().min(sides[1].monitor.version());
         let [source, destination] =
             sides.each_mut().map(|it| preflight::inspect(it, Settings::read));
         let found = [source?, destination?];
-        let wanted = &settings::wanted(self.options, &found, oldest)[index];
+        let wanted = &settings::wanted(self.options, route, &found, oldest)[index];
         let result = wanted.unlike(&found[index]).apply(&mut sides[index].monitor);
         if !result.as_ref().is_err_and(|error| error.to_string().contains("in progress")) {
             self.undo[index] = Some(found[index].undoing(wanted));
@@ -210,7 +238,10 @@ impl Session<'_> {
         match destination.monitor.call("migrate-incoming", arguments) {
             Ok(_) => self.kept_alive = keep_alive,
             Err(qmp::Error::Refused(refusal)) if refusal.contains("already been started") => {
-                tracing::info!("the destination is listening already");
+                ensure!(
+                    destination.seen.migration.listens_on_tcp() != destination.uses_device,
+                    "the destination already listens for another transport than {uri}; start it again"
+                );
             }
             Err(qmp::Error::Refused(refusal))
                 if refusal.contains("Illegal migration incoming state") =>
@@ -228,6 +259,7 @@ impl Session<'_> {
             }
             Err(error) => return Err(error).context("cannot make the destination listen"),
         }
+        self.listens = true;
         // Opens the status file while the process is sure to be there.
         destination.device_status();
         self.hold_destination()
@@ -257,9 +289,11 @@ impl Session<'_> {
         if !source.seen.is_live() {
             workarounds::activate_disks(source).context("the source cannot open its disks")?;
         }
-        // Its monitor blocks until its device gives up on a silent peer.
-        let setting = source.run_settings().and_then(|settings| settings.stall_timeout);
-        source.max_silence += setting.unwrap_or_else(|| SoftConfig::default().stall_timeout);
+        if source.uses_device {
+            // Its monitor blocks until its device gives up on a silent peer.
+            let setting = source.situation.as_ref().and_then(|it| it.stall_timeout);
+            source.max_silence += setting.unwrap_or_else(|| SoftConfig::default().stall_timeout);
+        }
         // Only the source can say where the guest is, so there is no gain in giving up on one that is alive.
         source.max_wait = self.options.timeout.max(source.max_silence);
         ensure!(!self.interrupt.happened(), "interrupted");
@@ -347,7 +381,9 @@ impl Session<'_> {
                         format!("the {} has not opened the guest's disks: {error}", side.role);
                     self.report.warnings.push(warning);
                 }
-                if let Err(error) = workarounds::forget_rdma(side) {
+                if side.uses_device
+                    && let Err(error) = workarounds::forget_rdma(side)
+                {
                     let warning = format!(
                         "the {} may abort in `loadvm` until its next `savevm`: {error}",
                         side.role
@@ -370,6 +406,14 @@ impl Session<'_> {
                 );
                 self.report.warnings.push(warning);
             }
+        }
+        // The lock tells the next command where a destination that is still waiting listens.
+        let waits = |port: &Port| {
+            self.destination.seen.is_incoming() && (self.listens || port.is_inherited)
+        };
+        if let Some(port) = self.port.filter(|port| !waits(port) && self.destination.lost.is_none())
+        {
+            port.unlock(&mut self.destination.monitor);
         }
         let destination = &self.destination.seen;
         if self.kept_alive && destination.is_incoming() && destination.migration.status == "failed"
@@ -407,7 +451,7 @@ fn describe(side: &mut Side<'_>, outcome: Outcome, report: &mut SideReport) {
         let failure = side.look().and_then(|look| look.migration.error_desc.clone());
         report.error = report.error.take().or(failure.filter(|text| !workarounds::is_mark(text)));
         report.device_error = status.last_error;
-        report.log = side.local.as_ref().map(|local| local.new_log_lines()).unwrap_or_default();
+        report.log = side.new_log_lines();
     }
     report.error = report.error.take().or_else(|| side.lost.as_ref().map(ToString::to_string));
 }

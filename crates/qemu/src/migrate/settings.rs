@@ -7,9 +7,11 @@ use serde_json::{Map, Value, json};
 
 use super::limits;
 use super::options::Options;
+use super::route::{Route, Way};
 use crate::qmp::{self, Monitor, Version};
 
-/// Capabilities that do not work over `rdma:`, or that would take the handover out of our hands.
+/// Capabilities that do not work over `rdma:` and gain nothing through the relay, or that would take the handover out
+/// of our hands.
 const UNWANTED: [&str; 12] = [
     "background-snapshot",
     "compress",
@@ -120,31 +122,48 @@ impl Settings {
 }
 
 /// What the source and the destination should be set to, given what they have and the older one's release.
-pub(super) fn wanted(options: &Options, found: &[Settings; 2], oldest: Version) -> [Settings; 2] {
+pub(super) fn wanted(
+    options: &Options,
+    route: &Route,
+    found: &[Settings; 2],
+    oldest: Version,
+) -> [Settings; 2] {
     let mut both = UNWANTED
         .iter()
         .fold(Settings::default(), |all, name| all.with(name, false))
         .with("events", true);
     // In the other modes the guest is paused for the whole copy.
     both.parameters.insert("mode".into(), json!("normal"));
-    if found.iter().any(Settings::expects_tls) {
+    let is_rdma = route.way == Way::Rdma;
+    if is_rdma && found.iter().any(Settings::expects_tls) {
         both.parameters.insert("tls-creds".into(), json!(""));
     }
-    // The handover needs no return path, but devices may. It works only if both sides expect it.
-    if oldest < FIRST_WITH_RETURN_PATH || !found.iter().all(|settings| settings.has("return-path"))
-    {
+    let both_have = |name| found.iter().all(|settings| settings.has(name));
+    if !is_rdma {
+        // Without it, `completed` would only mean that a socket has taken the stream.
+        both = both.with("return-path", true).with("switchover-ack", both_have("switchover-ack"));
+    } else if oldest < FIRST_WITH_RETURN_PATH || !both_have("return-path") {
+        // Over `rdma:` the handover needs none, but devices may. It works only if both sides expect it.
         both = both.with("return-path", false).with("switchover-ack", false);
     }
     let mut source = both
         .clone()
-        .with("rdma-pin-all", options.pin_all())
+        .with("rdma-pin-all", is_rdma && route.pin_all)
         .with("auto-converge", found[0].may_throttle(options));
     source.parameters.insert(
         "max-bandwidth".into(),
         json!(options.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)),
     );
-    let downtime = limits::downtime_in(1, options.max_downtime, options.pin_all());
+    let downtime = limits::downtime_in(1, options.max_downtime, route.pin_all);
     source.parameters.insert("downtime-limit".into(), json!(downtime.as_millis()));
+    // QEMU is given a number, and a certificate is made out to the name.
+    if let Some(address) = &options.address
+        && !is_rdma
+        && found[0].expects_tls()
+        && found[0].parameters.get("tls-hostname").is_some_and(|name| name == "")
+    {
+        source.parameters.insert("tls-hostname".into(), json!(address.host));
+    }
     // The source can take its guest back only while the destination has not locked the disks.
     [source, both.with("late-block-activate", true)]
 }

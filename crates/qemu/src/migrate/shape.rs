@@ -12,14 +12,16 @@ const SAME_ARGUMENTS: &str = "start the destination with the source's arguments"
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RamBlock {
     used_bytes: u64,
+    has_gigantic_pages: bool,
 }
 
 /// Reads the table that the monitor's `info ramblock` prints.
 pub fn parse_ram_blocks(table: &str) -> BTreeMap<String, RamBlock> {
     let hexadecimal = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
     let row = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [name, _page, _unit, offset, used, _capacity, ..] if hexadecimal(offset).is_some() => {
-            let block = RamBlock { used_bytes: hexadecimal(used)? };
+        [name, _page, unit, offset, used, _capacity, ..] if hexadecimal(offset).is_some() => {
+            let block =
+                RamBlock { used_bytes: hexadecimal(used)?, has_gigantic_pages: unit == "GiB" };
             // A backend that nothing uses has no name, and does not migrate.
             name.parse::<f64>().is_err().then(|| (name.to_owned(), block))
         }
@@ -53,7 +55,18 @@ impl Shape {
         })
     }
 
-    /// What differs on the `destination`, and the cure; `None` if it can take this guest.
+    pub(super) fn has_gigantic_pages(&self) -> bool {
+        self.blocks.values().any(|block| block.has_gigantic_pages)
+    }
+
+    /// Whether the `destination` would have to resize firmware tables as it loads them.
+    pub(super) fn tables_differ(&self, destination: &Self) -> bool {
+        self.blocks.iter().filter(|(name, _)| is_table(name)).any(|(name, ours)| {
+            destination.blocks.get(name).is_some_and(|theirs| theirs.used_bytes != ours.used_bytes)
+        })
+    }
+
+    /// What differs on the `destination`, and the cure; `None` if some transport can bring it this guest.
     pub(super) fn mismatch(&self, destination: &Self) -> Option<String> {
         let exact = |bytes: u64| match bytes % (1 << 20) {
             0 => format!("{} MiB", bytes >> 20),
@@ -78,6 +91,9 @@ impl Shape {
             for name in self.blocks.keys().chain(extra) {
                 let in_both =
                     [self, destination].iter().all(|shape| shape.blocks.contains_key(name));
+                if in_both && is_table(name) {
+                    continue;
+                }
                 let cure = if in_both { cure_for_another_size(name) } else { SAME_ARGUMENTS };
                 compare(&format!("RAM block {name}"), cure, &|shape| {
                     shape.blocks.get(name).map_or("missing".into(), |block| exact(block.used_bytes))
@@ -89,12 +105,12 @@ impl Shape {
     }
 }
 
+fn is_table(block: &str) -> bool {
+    block.starts_with("/rom@etc/")
+}
+
 fn cure_for_another_size(block: &str) -> &'static str {
-    if block.starts_with("/rom@etc/") {
-        // Over any other transport the destination resizes such a block as it loads it.
-        "these firmware tables cannot change their size over rdma:, so give the destination the source's \
-         -acpitable files and devices, or migrate over tcp:"
-    } else if [".rom", "bios", "flash", "/rom@"].iter().any(|part| block.contains(part)) {
+    if [".rom", "bios", "flash", "/rom@"].iter().any(|part| block.contains(part)) {
         "the two hosts have different firmware files, so copy the source's to the destination and name it \
          there with -bios, -L or the device's romfile="
     } else {
@@ -128,14 +144,19 @@ mod tests {
             blocks.keys().collect::<Vec<_>>(),
             ["/rom@etc/acpi/tables", "pc.bios", "pc.ram"]
         );
-        assert_eq!(blocks["pc.ram"], RamBlock { used_bytes: 128 << 20 });
+        assert!(shape(&TABLE.replace("2 MiB", "1 GiB")).has_gigantic_pages());
+        assert_eq!(blocks["pc.ram"], RamBlock { used_bytes: 128 << 20, has_gigantic_pages: false });
     }
 
     #[test]
     fn each_kind_of_block_has_its_own_cure() {
         let cure = |old, new| shape(TABLE).mismatch(&shape(&TABLE.replace(old, new))).unwrap();
         assert_eq!(shape(TABLE).mismatch(&shape(TABLE)), None);
-        assert!(cure("0020000 0x", "0030000 0x").contains("-acpitable"));
+        let larger_tables = shape(&TABLE.replace("0020000 0x", "0030000 0x"));
+        assert!(
+            shape(TABLE).tables_differ(&larger_tables)
+                && shape(TABLE).mismatch(&larger_tables).is_none()
+        );
         assert!(cure("0040000", "0100000").contains("different firmware files"));
         assert!(cure("pc.ram", "mem0").ends_with(SAME_ARGUMENTS));
     }

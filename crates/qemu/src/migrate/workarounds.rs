@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::chardev;
 use super::look::Look;
 use super::side::{Role, Side};
 use crate::qmp::{self, Version};
@@ -74,10 +75,7 @@ pub(super) fn forget_rdma(side: &mut Side<'_>) -> Result<(), qmp::Error> {
 /// Begins a very slow migration into a socket of the same QEMU that nothing reads, and cancels it.
 fn begin_and_cancel(side: &mut Side<'_>) -> Result<(), qmp::Error> {
     let (name, monitor) = (format!("pageferry-sink-{}", fastrand::u64(..)), &mut side.monitor);
-    let address = json!({"type": "unix", "data": {"path": name, "abstract": true}});
-    let socket = json!({"addr": address, "server": true, "wait": false});
-    monitor
-        .call("chardev-add", json!({"id": name, "backend": {"type": "socket", "data": socket}}))?;
+    chardev::listen(monitor, &name, chardev::named(&name))?;
     let bandwidth = monitor.run("query-migrate-parameters")?["max-bandwidth"].take();
     monitor.call("migrate-set-parameters", json!({"max-bandwidth": 1000}))?;
     let sink = json!({"transport": "socket", "type": "unix", "path": name, "abstract": true});

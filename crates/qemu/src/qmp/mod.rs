@@ -2,9 +2,10 @@
 
 mod message;
 mod socket;
+mod ssh;
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use pageferry_units::input::QmpAddress;
@@ -16,6 +17,8 @@ use serde_json::{Value, json};
 
 use crate::interrupt::Interrupt;
 pub use message::{Event, Message, NotQmp, Version};
+pub(crate) use socket::peer_of;
+pub(crate) use ssh::READY as AGENT_READY;
 
 /// Far more than any answer that we ask for.
 const LONGEST_MESSAGE: usize = 4 << 20;
@@ -60,6 +63,7 @@ pub struct Ticket(u64);
 #[derive(Debug)]
 pub struct Monitor {
     socket: OwnedFd,
+    _ssh: Option<ssh::Ssh>,
     name: String,
     unread: Vec<u8>,
     events: Vec<(Event, Instant)>,
@@ -78,14 +82,16 @@ impl Monitor {
         patience: Duration,
         interrupt: &Interrupt,
     ) -> Result<Self, Error> {
-        let socket = socket::open(address, patience).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => Error::NoGreeting,
-            _ => Error::Connect(error),
-        })?;
+        let (socket, _ssh) =
+            socket::open(address, patience, interrupt).map_err(|error| match error.kind() {
+                io::ErrorKind::WouldBlock => Error::NoGreeting,
+                _ => Error::Connect(error),
+            })?;
         let version = Version::new(0, 0);
         let name = address.to_string();
         let mut monitor = Self {
             socket,
+            _ssh,
             name,
             unread: Vec::new(),
             events: Vec::new(),
@@ -116,20 +122,6 @@ impl Monitor {
         self.version
     }
 
-    /// The process at the other end, if this is a Unix socket.
-    pub fn peer(&self) -> Option<rustix::process::Pid> {
-        use rustix::net::{AddressFamily, sockopt};
-        sockopt::socket_domain(&self.socket)
-            .ok()
-            .filter(|&domain| domain == AddressFamily::UNIX)?;
-        sockopt::socket_peercred(&self.socket).ok().map(|credentials| credentials.pid)
-    }
-
-    /// This same connection, for another process to write to.
-    pub(crate) fn share(&self) -> io::Result<OwnedFd> {
-        self.socket.try_clone()
-    }
-
     /// Runs a command that takes no arguments.
     pub fn run(&mut self, command: &str) -> Result<Value, Error> {
         self.call(command, json!({}))
@@ -156,6 +148,11 @@ impl Monitor {
     /// Sends a command without waiting.
     pub fn send(&mut self, command: &str, arguments: Value) -> Result<Ticket, Error> {
         self.request("execute", command, arguments)
+    }
+
+    /// Sends a command that QEMU carries out even while its main thread is blocked.
+    pub fn send_out_of_band(&mut self, command: &str, arguments: Value) -> Result<Ticket, Error> {
+        self.request("exec-oob", command, arguments)
     }
 
     fn request(&mut self, how: &str, command: &str, arguments: Value) -> Result<Ticket, Error> {
@@ -213,7 +210,7 @@ impl Monitor {
                 Err(Error::Silent) if !left.is_zero() => {}
                 result => return result,
             }
-            self.request("exec-oob", "query-yank", json!({}))?;
+            self.send_out_of_band("query-yank", json!({}))?;
             if began.elapsed() >= PING_INTERVAL {
                 on_delay();
             }
@@ -278,6 +275,12 @@ impl Monitor {
                 return Ok(None);
             }
         }
+    }
+}
+
+impl AsFd for Monitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

@@ -2,15 +2,33 @@
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use pageferry_units::input::QmpAddress;
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_domain, socket_peercred};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::Pid;
 
-pub(super) fn open(address: &QmpAddress, patience: Duration) -> io::Result<OwnedFd> {
+use super::ssh::{self, Ssh};
+use crate::interrupt::Interrupt;
+
+/// The process at the other end, if this is a Unix socket.
+pub(crate) fn peer_of(socket: impl AsFd) -> Option<Pid> {
+    socket_domain(&socket).ok().filter(|&domain| domain == AddressFamily::UNIX)?;
+    socket_peercred(&socket).ok().map(|credentials| credentials.pid)
+}
+
+pub(super) fn open(
+    address: &QmpAddress,
+    patience: Duration,
+    interrupt: &Interrupt,
+) -> io::Result<(OwnedFd, Option<Ssh>)> {
     let socket = match address {
+        QmpAddress::Ssh(address) => {
+            return ssh::open(address, patience, interrupt)
+                .map(|(socket, ssh)| (socket, Some(ssh)));
+        }
         QmpAddress::Unix(path) => {
             let socket = rustix::net::socket_with(
                 AddressFamily::UNIX,
@@ -34,5 +52,5 @@ pub(super) fn open(address: &QmpAddress, patience: Duration) -> io::Result<Owned
             stream.into()
         }
     };
-    Ok(socket)
+    Ok((socket, None))
 }

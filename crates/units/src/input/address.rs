@@ -83,23 +83,71 @@ fn is_ipv6(text: &str) -> bool {
     address.parse::<Ipv6Addr>().is_ok() && zone.chars().all(is_name_character)
 }
 
-/// Where a QEMU's monitor listens: `/path`, `unix:/path`, `host:port` or `tcp:host:port`.
+/// Where a QEMU's monitor listens: `/path`, `unix:/path`, `host:port`, `tcp:host:port` or `ssh://host/path`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum QmpAddress {
     /// A Unix socket.
     Unix(PathBuf),
     /// A TCP port.
     Tcp(Address),
+    /// A Unix socket on another host.
+    Ssh(SshAddress),
+}
+
+/// A path on a host that ssh reaches: `ssh://[user@]host[:port]/path`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SshAddress {
+    /// The user, unless ssh is to choose.
+    pub user: Option<String>,
+    /// The host, or ssh's alias for it, and the port of its sshd.
+    pub host: Address,
+    /// An absolute path.
+    pub path: PathBuf,
+}
+
+impl SshAddress {
+    /// Reads what follows `ssh://`.
+    fn parse(text: &str) -> Option<Self> {
+        let (login, path) = text.split_at(text.find('/')?);
+        let (user, host) =
+            login.rsplit_once('@').map_or((None, login), |(user, host)| (Some(user), host));
+        // ssh would read a dash as an option, and may hand both to a shell in a `ProxyCommand`.
+        let is_plain = |name: &str| !name.is_empty() && !name.starts_with('-');
+        let is_user =
+            |name: &str| is_plain(name) && name.chars().all(|c| is_name_character(c) || c == '@');
+        // As in scp's `host:/path`.
+        let host: Address = host.strip_suffix(':').unwrap_or(host).parse().ok()?;
+        (user.is_none_or(is_user) && is_plain(&host.host) && path != "/").then(|| Self {
+            user: user.map(str::to_owned),
+            host,
+            path: path.into(),
+        })
+    }
+
+    /// The arguments with which ssh logs in there.
+    pub fn login(&self) -> Vec<String> {
+        let port = self.host.port.map(|port| format!("-p{port}"));
+        let user = self.user.as_ref().map(|user| format!("-l{user}"));
+        port.into_iter().chain(user).chain([self.host.host.clone()]).collect()
+    }
 }
 
 impl FromStr for QmpAddress {
     type Err = UsageError;
 
     fn from_str(text: &str) -> Result<Self, UsageError> {
-        let refuse =
-            || UsageError(format!("{text:?} is not a QMP socket; give its path, or HOST:PORT"));
+        let refuse = || {
+            UsageError(format!(
+                "{text:?} is not a QMP socket; give its path, HOST:PORT or ssh://[USER@]HOST/PATH"
+            ))
+        };
         // What follows a comma in QEMU's own `-qmp` argument is for the listening side.
         let pasted = text.trim().split(",server").next().unwrap_or_default();
+        if let Some((_, rest)) =
+            pasted.split_once("://").filter(|(it, _)| it.eq_ignore_ascii_case("ssh"))
+        {
+            return SshAddress::parse(rest).map(Self::Ssh).ok_or_else(refuse);
+        }
         let path = pasted.strip_prefix("unix://").or(pasted.strip_prefix("unix:"));
         match (path, pasted.parse::<Address>()) {
             (Some(""), _) => Err(refuse()),
@@ -118,6 +166,10 @@ impl fmt::Display for QmpAddress {
         match self {
             Self::Unix(path) => path.display().fmt(out),
             Self::Tcp(address) => address.fmt(out),
+            Self::Ssh(SshAddress { user, host, path }) => {
+                let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
+                write!(out, "ssh://{user}{host}{}", path.display())
+            }
         }
     }
 }
@@ -168,7 +220,14 @@ mod tests {
         assert_eq!("vm.qmp".parse(), unix("vm.qmp"));
         assert_eq!("unix:/run/vm,server=on,wait=off".parse(), unix("/run/vm"));
         assert_eq!("tcp:[::1]:4445".parse(), Ok(QmpAddress::Tcp("[::1]:4445".parse().unwrap())));
-        for text in ["", "unix:", "host:99999", "tcp:host"] {
+        for (typed, clean) in [
+            ("ssh://me@[::1]:2222/run/a b", "ssh://me@[::1]:2222/run/a b"),
+            ("SSH://host:/run/vm,server=on", "ssh://host/run/vm"),
+        ] {
+            assert_eq!(typed.parse::<QmpAddress>().unwrap().to_string(), clean);
+        }
+        let by_ssh = ["ssh://host", "ssh://host/", "ssh:///a", "ssh://-V/a", "ssh://$(x)@host/a"];
+        for text in ["", "unix:", "host:99999", "tcp:host"].into_iter().chain(by_ssh) {
             assert!(text.parse::<QmpAddress>().is_err(), "{text}");
         }
     }

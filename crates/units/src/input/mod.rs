@@ -4,6 +4,6 @@ mod address;
 mod error;
 mod quantity;
 
-pub use address::{Address, QmpAddress};
+pub use address::{Address, QmpAddress, SshAddress};
 pub use error::UsageError;
 pub use quantity::{duration, rate, size};

@@ -18,7 +18,10 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: rate, seeds: || texts(&["10gbit", "1.25 GB/s", "200MiB/sec", "1 Gbps"]) },
     Parser { check: duration, seeds: || texts(&["500ms", "1.5 s", "1h 30min", "7µs"]) },
     Parser { check: address, seeds: || texts(&["a.b:44", "rdma://[fe80::1%eth0]:1/", "::1"]) },
-    Parser { check: monitor, seeds: || texts(&["/run/a:1", "unix:vm,server=on", "tcp:[::1]:4"]) },
+    Parser {
+        check: monitor,
+        seeds: || texts(&["/run/a:1", "unix:vm,server=on", "tcp:[::1]:4", "ssh://me@host:22/vm"]),
+    },
     Parser { check: mix, seeds: || texts(&["1:1:1", "0 : 65535 : 0"]) },
     Parser { check: |bytes| reprint::<Pages>(bytes).map(drop), seeds: || texts(&["2 MiB", "THP"]) },
     Parser { check: |bytes| reprint::<Policy>(bytes).map(drop), seeds: || texts(&["On_Demand"]) },
@@ -97,6 +100,12 @@ fn monitor(bytes: &[u8]) -> Option<()> {
             assert!(!path.as_os_str().is_empty() && text(bytes)?.contains(path.to_str()?));
         }
         QmpAddress::Tcp(address) => assert!(address.port.is_some()),
+        QmpAddress::Ssh(address) => {
+            let login = address.login();
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._@:%".contains(c);
+            assert!(address.path.is_absolute() && !login.last()?.starts_with('-'));
+            assert!(login.concat().chars().all(is_plain));
+        }
     }
     Some(())
 }

@@ -1,6 +1,7 @@
 //! `pageferry relay` with real nftables and QEMUs, in network namespaces of the tests' own.
 
 mod check;
+mod command;
 mod hosts;
 
 use std::ffi::OsString;

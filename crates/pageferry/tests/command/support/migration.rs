@@ -1,5 +1,6 @@
 //! `pageferry migrate` as a child process.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::Path;
@@ -33,11 +34,21 @@ impl Migration {
     }
 
     pub(crate) fn between(from: &Path, to: &Path, options: &[&str]) -> Self {
-        let mut command = Command::new(PAGEFERRY);
-        command.arg("migrate").arg("--from").arg(from).arg("--to").arg(to).args(options);
+        Self::under(&[], from, to, options)
+    }
+
+    /// `wrapper` goes before the command, and must end in `exec`.
+    pub(crate) fn under(wrapper: &[OsString], from: &Path, to: &Path, options: &[&str]) -> Self {
+        let mut command = Command::new("env");
+        command.args(wrapper).args([PAGEFERRY, "migrate"]);
+        command.arg("--from").arg(from).arg("--to").arg(to).args(options);
         if !options.contains(&"--address") {
             command.args(["--address", &free_address()]);
         }
+        Self::spawn(command)
+    }
+
+    pub(crate) fn spawn(mut command: Command) -> Self {
         let outputs = [(); 2].map(|()| tempfile::tempfile().unwrap());
         command.stdout(outputs[0].try_clone().unwrap()).stderr(outputs[1].try_clone().unwrap());
         Self { child: command.spawn().unwrap(), outputs }

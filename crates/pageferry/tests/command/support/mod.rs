@@ -2,6 +2,7 @@
 
 mod migration;
 mod relay;
+mod sshd;
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
@@ -17,6 +18,7 @@ use rustix::process::{Pid, Signal};
 
 pub(crate) use migration::Migration;
 pub(crate) use relay::{Hold, MonitorRelay, Relay};
+pub(crate) use sshd::Sshd;
 
 pub(crate) const PAGEFERRY: &str = env!("CARGO_BIN_EXE_pageferry");
 pub(crate) const MIB: u64 = 1 << 20;
