@@ -4,6 +4,7 @@
 use pageferry_memory::{Source, Target};
 use socket2::Socket;
 
+use crate::KeyError;
 use crate::soft::fault::Outcome;
 
 /// Opening a key file needs the feature `encryption`.
@@ -13,11 +14,6 @@ pub enum KeyFile {}
 /// The keys of a [`KeyFile`].
 #[derive(Debug)]
 pub struct Keyring(());
-
-/// What is wrong with a [`KeyFile`].
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum KeyError {}
 
 impl KeyFile {
     pub(super) fn read(&self) -> Result<Keyring, KeyError> {
