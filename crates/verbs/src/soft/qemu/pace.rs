@@ -32,6 +32,8 @@ const TOLERANCE: f64 = 1.25;
 const UNSEEN_PAUSE: f64 = 0.010;
 /// And this many times as long at the rate of a link that has never been the limit.
 const HEADROOM: f64 = 4.0;
+/// Bytes a second at which data that was never sent counts, on a link that has carried only zeros.
+const CAUTIOUS_RATE: f64 = 12.5e6;
 /// Seconds. A QEMU that does not tell its limit is paced for each of these.
 const USUAL_LIMITS: [f64; 6] = [0.01, 0.03, 0.1, 0.3, 1.0, 2.0];
 /// Bytes a second of dirty memory that digests and zstd can be counted on for.
@@ -171,11 +173,26 @@ impl Pace {
         let backlog_seconds = (backlog_bytes - resent) as f64 / self.link.bytes_per_second()
             + resent as f64 / self.dirty_rate();
         let is_drained = backlog_seconds <= self.link.latest.round_trip.as_secs_f64();
+        // On huge pages a round is 128 MiB or more, so the next may be the last. While the link is
+        // busy anyway, QEMU's window is left to run out, or it would average that round with this.
+        let would_carry_over = self.round_ends.back().is_some_and(|last| {
+            let round_bytes = self.counted_bytes - last.counted_bytes;
+            now - last.at < WINDOW_AT_MOST && (1..round_bytes / 4 * 5).contains(&self.unsent_bytes)
+        });
+        if would_carry_over && backlog_seconds > WINDOW.as_secs_f64() && !self.link.has_headroom() {
+            return false;
+        }
         self.limits().all(|limit| {
             // QEMU pauses the guest if less than this is left.
             let threshold = if is_blind { f64::INFINITY } else { rate * limit };
             if self.remaining_bytes as f64 > threshold {
                 return true;
+            }
+            if !self.link.is_measured() && self.unsent_bytes > 0 && given_rate == 0 {
+                self.rescan(now, WINDOW / 10, &mut scan);
+                if self.unsent_data_bytes() / CAUTIOUS_RATE > limit * TOLERANCE {
+                    return false;
+                }
             }
             // An operator who gives QEMU the rate has taken the estimate over.
             if !is_drained
@@ -253,6 +270,12 @@ impl Pace {
         Dirty { least: likely - margin, likely, most: likely + margin + 4.0 * stride }
     }
 
+    /// What has yet to be posted for the first time, without its zeros.
+    fn unsent_data_bytes(&self) -> f64 {
+        let changes = self.scanned.and_then(|(_, changes)| changes).unwrap_or_default();
+        (u64::from(changes.unsent_pages) * changes.stride_bytes).min(self.unsent_bytes) as f64
+    }
+
     /// What a dirty byte takes on the wire. The pages that were last sent again count as much as
     /// three sampled ones, so a guest that changes its ways is judged by the sample.
     fn current_wire_share(&self) -> f64 {
@@ -295,6 +318,7 @@ impl Pace {
         };
         let (Dirty { likely, most, .. }, tolerated) = (self.dirty_bytes(), limit * TOLERANCE);
         let headroom = if self.link.has_headroom() { HEADROOM } else { 1.0 };
-        seconds(likely) <= tolerated && seconds(most) <= tolerated.max(UNSEEN_PAUSE) * headroom
+        seconds(likely) - seconds(0.0) <= tolerated
+            && seconds(most) <= tolerated.max(UNSEEN_PAUSE) * headroom
     }
 }

@@ -27,6 +27,8 @@ pub(super) struct Changes {
     pub stride_bytes: u64,
     /// What those pages would take on the wire as differences.
     pub wire_bytes: usize,
+    /// Sampled pages that hold data and have not been posted yet.
+    pub unsent_pages: u32,
 }
 
 pub(super) struct Sample {
@@ -125,11 +127,17 @@ impl Sample {
     /// `None` if no guest memory can be read. With `compresses`, the changes count as compressed.
     pub(super) fn scan(&mut self, compresses: bool) -> Option<Changes> {
         self.blocks.iter().find(|block| block.memory.is_some())?;
-        let (mut pages, mut changed_bytes, mut changed) = (0, 0, Vec::new());
+        let (mut pages, mut unsent_pages, mut changed_bytes, mut changed) = (0, 0, 0, Vec::new());
         for Block { addresses, memory, posted } in &self.blocks {
             for (number, before) in posted.iter().enumerate() {
-                let (Some(memory), Some(before)) = (memory, before) else { continue };
-                let page = read(memory, pick(&self.picker, addresses, number, index(self.stride)));
+                let Some(memory) = memory else { continue };
+                let offset = pick(&self.picker, addresses, number, index(self.stride));
+                let Some(before) = before else {
+                    unsent_pages +=
+                        u32::from(memory.is_zero(offset, PAGE).is_ok_and(|is_zero| !is_zero));
+                    continue;
+                };
+                let page = read(memory, offset);
                 let now = page.as_ref().map_or(self.of_zeros, checksums);
                 if now == *before {
                     continue;
@@ -153,6 +161,7 @@ impl Sample {
         }
         Some(Changes {
             pages,
+            unsent_pages,
             stride_bytes: self.stride,
             wire_bytes: changed_bytes + pages as usize * RUN_BYTES,
         })

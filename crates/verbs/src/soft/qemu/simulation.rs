@@ -25,6 +25,8 @@ struct Case {
     link_bytes_per_ms: f64,
     limit_ms: u32,
     has_gauges: bool,
+    /// QEMU looks at its clock only after so many pieces: every 64 of the host's pages.
+    pieces_per_look: u32,
 }
 
 struct Model {
@@ -37,6 +39,8 @@ struct Model {
     dirty: BTreeSet<u32>,
     /// The pieces that differ from what was last posted for them.
     changed: BTreeSet<u32>,
+    /// Those that have never been posted.
+    unsent: BTreeSet<u32>,
     /// What each posted piece has yet to take on the wire.
     backlog: VecDeque<f64>,
     acked_bytes: f64,
@@ -48,6 +52,10 @@ impl Model {
     }
 
     fn wire_bytes(&self, piece: u32) -> f64 {
+        // Differences leave out a piece that was dirtied before it was posted.
+        if !self.unsent.contains(&piece) && !self.changed.contains(&piece) {
+            return 0.0;
+        }
         let is_random = self.ms >= self.case.burst.0 && self.case.burst.1.contains(&piece);
         let share = if self.case.data.contains(&piece) { self.case.wire_share } else { 0.0 };
         f64::from(PIECE) * if is_random { 1.0 } else { share }
@@ -59,7 +67,7 @@ impl Model {
         if self.ms == self.case.burst.0 {
             self.dirty.extend(self.case.burst.1.clone());
             self.changed
-                .extend(self.case.burst.1.clone().filter(|piece| !self.pending.contains(piece)));
+                .extend(self.case.burst.1.clone().filter(|piece| !self.unsent.contains(piece)));
         }
         let mut room = self.case.link_bytes_per_ms;
         while let Some(left) = self.backlog.pop_front() {
@@ -86,7 +94,12 @@ impl Model {
         let stride = (self.case.pieces / 512).clamp(MIB, 4 * MIB).max(self.case.pieces / 2048);
         let pages = self.changed.iter().filter(|&piece| piece % stride == stride - 1).count();
         let (stride_bytes, wire_bytes) = (u64::from(stride) * u64::from(PIECE), pages * 4096);
-        move |_| Some(Changes { pages: pages.try_into().unwrap(), stride_bytes, wire_bytes })
+        let sampled = (1..=self.case.data.end / stride).map(|number| number * stride - 1);
+        let unsent = sampled
+            .filter(|piece| self.case.data.contains(piece) && self.unsent.contains(piece))
+            .count();
+        let [pages, unsent_pages] = [pages, unsent].map(|count| count.try_into().unwrap());
+        move |_| Some(Changes { pages, stride_bytes, wire_bytes, unsent_pages })
     }
 
     fn pending_bytes(&self) -> u64 {
@@ -106,21 +119,27 @@ impl Model {
     fn run_a_round(&mut self) {
         self.tell_gauges();
         self.pace.begin_round(self.now());
-        let began_ms = self.ms;
-        while !self.pending.is_empty() && self.ms - began_ms <= 50 {
+        let (began_ms, mut posted) = (self.ms, 0);
+        let is_over = |model: &Self, posted: u32| {
+            model.pending.is_empty()
+                || model.ms - began_ms > 50 && posted.is_multiple_of(model.case.pieces_per_look)
+        };
+        while !is_over(self, posted) {
             let has_lead = self.backlog.iter().filter(|&&bytes| bytes > 0.0).count() as f64
                 * f64::from(PIECE)
                 <= (self.pace.link.measured_rate() * 3.0).max(4e6);
             // QEMU posts about 16 MiB a millisecond.
             for _ in 0..if has_lead { 16 * MIB } else { 0 } {
-                if self.pending.is_empty()
+                if is_over(self, posted)
                     || !self.pace.admit(self.now(), PIECE.into(), true, self.scan())
                 {
                     break;
                 }
                 let piece = self.pending.pop_first().unwrap();
-                self.changed.remove(&piece);
+                posted += 1;
                 self.backlog.push_back(self.wire_bytes(piece));
+                self.changed.remove(&piece);
+                self.unsent.remove(&piece);
                 self.pace.counted_bytes += u64::from(PIECE);
             }
             self.pass_a_millisecond();
@@ -139,11 +158,22 @@ impl Model {
 
 /// The milliseconds until QEMU pauses the guest, and those that the rest then takes.
 fn migrate(case: &Case) -> (u32, f64) {
-    let (began, pending) = (Instant::now(), (0..case.pieces).collect());
+    let (began, pending) = (Instant::now(), (0..case.pieces).collect::<BTreeSet<_>>());
+    let unsent = pending.clone();
     let (dirty, changed, backlog) = Default::default();
     let (case, pace) = (case.clone(), Pace::new(began));
-    let mut model =
-        Model { case, pace, began, ms: 0, pending, dirty, changed, backlog, acked_bytes: 0.0 };
+    let mut model = Model {
+        case,
+        pace,
+        began,
+        ms: 0,
+        pending,
+        dirty,
+        changed,
+        unsent,
+        backlog,
+        acked_bytes: 0.0,
+    };
     model.pace.set_guest_size(model.pending_bytes());
     let (mut window, mut threshold) = ((0, 0), 0.0);
     loop {
@@ -173,12 +203,13 @@ const MOSTLY_ZEROS: Case = Case {
     link_bytes_per_ms: 12.5e3,
     limit_ms: 300,
     has_gauges: true,
+    pieces_per_look: 1,
 };
 
 #[test]
 fn the_pause_fits_the_limit_whatever_the_mix_of_zeros_and_data() {
     let mut random = fastrand::Rng::with_seed(1);
-    for round in 0..150 {
+    for round in 0..200 {
         let pieces = [GIB / 4, GIB, 4 * GIB][random.usize(..3)];
         let link_bytes_per_ms = [12.5e3, 125e3, 1.25e6][random.usize(..3)];
         let mut stretch = |most: u32| {
@@ -195,6 +226,7 @@ fn the_pause_fits_the_limit_whatever_the_mix_of_zeros_and_data() {
             link_bytes_per_ms,
             limit_ms: [30, 100, 300, 1000][random.usize(..4)],
             has_gauges: random.u8(..4) > 0,
+            pieces_per_look: [1, 128 * MIB][round % 2],
         };
         let pause_ms = migrate(&case).1;
         assert!(
@@ -215,7 +247,9 @@ fn the_pace_leaves_the_link_little_idle_time() {
         ..MOSTLY_ZEROS
     };
     let rewritten = Case { burst: (1000, 16 * MIB..28 * MIB), ..MOSTLY_ZEROS };
-    for (case, wire_mib) in [(compressible, 175.0), (rewritten, 36.0)] {
+    let on_huge_pages =
+        Case { link_bytes_per_ms: 125e3, pieces_per_look: 128 * MIB, ..compressible.clone() };
+    for (case, wire_mib) in [(compressible, 175.0), (on_huge_pages, 175.0), (rewritten, 36.0)] {
         let (total_ms, pause_ms) = migrate(&case);
         let ideal_ms = wire_mib * f64::from(1 << 20) / case.link_bytes_per_ms;
         assert!(f64::from(total_ms) + pause_ms < 1.25 * ideal_ms, "{total_ms} ms, not {ideal_ms}");
