@@ -195,5 +195,5 @@ def headline(results: Results) -> str:
         device = max(result.facts.get("devices", "none").split(), key=lambda device: result[f"{device} ours"])
         return [GUESTS[name].title(), *(duration(result[f"{device} {way}"]) for way in ["plain", "ours"])]
 
-    names = ["teardown-tiny", "teardown-4k", "teardown-busy-tiny", "teardown-busy"]
+    names = ["teardown-tiny", "teardown-4k", "teardown-large", "teardown-busy-tiny", "teardown-busy"]
     return table(["Longest silence at the teardown", "Stock QEMU", "Under pageferry"], map(row, names))
