@@ -218,7 +218,8 @@ impl Session<'_> {
         let [source, destination] =
             sides.each_mut().map(|it| preflight::inspect(it, Settings::read));
         let found = [source?, destination?];
-        let wanted = &settings::wanted(self.options, route, &found, oldest)[index];
+        let is_rdma = route.way == Way::Rdma;
+        let wanted = &settings::wanted(self.options, is_rdma, route.pin_all, &found, oldest)[index];
         let result = wanted.unlike(&found[index]).apply(&mut sides[index].monitor);
         if !result.as_ref().is_err_and(|error| error.to_string().contains("in progress")) {
             self.undo[index] = Some(found[index].undoing(wanted));

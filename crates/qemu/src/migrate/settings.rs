@@ -7,7 +7,6 @@ use serde_json::{Map, Value, json};
 
 use super::limits;
 use super::options::Options;
-use super::route::{Route, Way};
 use crate::qmp::{self, Monitor, Version};
 
 /// Capabilities that do not work over `rdma:` and gain nothing through the relay, or that would take the handover out
@@ -124,7 +123,8 @@ impl Settings {
 /// What the source and the destination should be set to, given what they have and the older one's release.
 pub(super) fn wanted(
     options: &Options,
-    route: &Route,
+    is_rdma: bool,
+    pin_all: bool,
     found: &[Settings; 2],
     oldest: Version,
 ) -> [Settings; 2] {
@@ -134,7 +134,6 @@ pub(super) fn wanted(
         .with("events", true);
     // In the other modes the guest is paused for the whole copy.
     both.parameters.insert("mode".into(), json!("normal"));
-    let is_rdma = route.way == Way::Rdma;
     if is_rdma && found.iter().any(Settings::expects_tls) {
         both.parameters.insert("tls-creds".into(), json!(""));
     }
@@ -148,13 +147,13 @@ pub(super) fn wanted(
     }
     let mut source = both
         .clone()
-        .with("rdma-pin-all", is_rdma && route.pin_all)
+        .with("rdma-pin-all", is_rdma && pin_all)
         .with("auto-converge", found[0].may_throttle(options));
     source.parameters.insert(
         "max-bandwidth".into(),
         json!(options.bandwidth.unwrap_or(UNLIMITED).min(UNLIMITED)),
     );
-    let downtime = limits::downtime_in(1, options.max_downtime, route.pin_all);
+    let downtime = limits::downtime_in(1, options.max_downtime, pin_all);
     source.parameters.insert("downtime-limit".into(), json!(downtime.as_millis()));
     // QEMU is given a number, and a certificate is made out to the name.
     if let Some(address) = &options.address
