@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use pageferry_lab::{Machine, Qemu};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -101,6 +101,16 @@ fn has_only_its_monitors(qemu: &Qemu) -> bool {
     targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count() == 3
 }
 
+/// A QEMU that froze just after it got the guest could not be told to.
+fn remove_port_lock(qemu: &mut Qemu) {
+    for device in qemu.monitor.run("query-chardev").unwrap().as_array().unwrap() {
+        if device["label"].as_str().unwrap().starts_with("pageferry-port-") {
+            // The command's own request may still be queued.
+            let _ = qemu.monitor.call("chardev-remove", json!({"id": device["label"]}));
+        }
+    }
+}
+
 struct Trial {
     machine: Machine,
     wrapper: Vec<OsString>,
@@ -157,6 +167,9 @@ impl Trial {
             "stayed" => assert_stayed(source, &mut destination),
             "moved" if !is(Fault::KillDestination) => {
                 assert_moved(source, &mut destination);
+                if is(Fault::FreezeDestination) {
+                    remove_port_lock(&mut destination);
+                }
                 wait_until("the destination has closed its sockets", || {
                     has_only_its_monitors(&destination)
                 });
