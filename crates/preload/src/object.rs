@@ -5,6 +5,9 @@ use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use parking_lot::lock_api::RawMutex as _;
+use parking_lot::{Mutex, RawMutex};
+
 use crate::boundary::{Errno, INVALID, Result, require};
 
 /// The struct `C`, followed by our state. It always lives in an `Arc`, of which the program holds
@@ -96,5 +99,30 @@ impl<T> Owned<T> {
         let object = std::mem::ManuallyDrop::new(self.take()?);
         require(Arc::strong_count(&object) == 1, Errno(libc::EBUSY))?;
         Ok(std::mem::ManuallyDrop::into_inner(object))
+    }
+}
+
+/// State that one thread has to itself across several calls from C.
+pub(crate) struct Turn<T> {
+    holder: RawMutex,
+    pub(crate) value: Mutex<T>,
+}
+
+impl<T: Default> Default for Turn<T> {
+    fn default() -> Self {
+        Self { holder: RawMutex::INIT, value: Mutex::default() }
+    }
+}
+
+impl<T> Turn<T> {
+    pub(crate) fn begin(&self) {
+        self.holder.lock();
+    }
+
+    /// # Safety
+    /// It follows this thread's [`begin`](Self::begin).
+    pub(crate) unsafe fn end(&self) {
+        // SAFETY: `begin` locked it.
+        unsafe { self.holder.unlock() };
     }
 }

@@ -100,7 +100,7 @@ impl Id {
     fn queue_pair(&self, param: Option<&rdma_conn_param>) -> Result<Arc<Qp>> {
         // SAFETY: by the C contract it is null or alive.
         let own = unsafe { Qp::from_c(self.get(|c| c.qp)) }.map(Qp::share);
-        let named = || self.process.queue_pairs.lock().get(&param?.qp_num)?.upgrade();
+        let named = || Qp::find(param?.qp_num);
         let qp = own.or_else(named).ok_or(INVALID)?;
         qp.attributes.lock().timeout = self.ack_timeout.load(Ordering::Relaxed);
         Ok(qp)

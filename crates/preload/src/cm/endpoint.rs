@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_uint};
 use std::ptr;
-use std::sync::Arc;
 
 use pageferry_abi::*;
 
@@ -13,9 +12,6 @@ use super::id::{Id, Stage};
 use crate::boundary::{Errno, INVALID, Out, Result, fit, give, or_errno, or_minus_one, require};
 use crate::object::{Object, Owned};
 use crate::verbs::{Pd, extend_init_attr};
-
-/// What a listening endpoint was told about queue pairs.
-pub(super) type Template = Arc<Object<ibv_qp_init_attr_ex, ()>>;
 
 fn check(result: c_int) -> Result {
     require(result == 0, Errno::from(std::io::Error::last_os_error()))

@@ -1,4 +1,4 @@
-//! Connection ids: their life, their options, and waiting on synchronous ones.
+//! Connection ids: their life and their options.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
@@ -7,19 +7,36 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use pageferry_abi::*;
+use pageferry_verbs::memory::PerProcess;
 use pageferry_verbs::{ConnectRequest, Connection, Endpoint, Listening};
 use parking_lot::Mutex;
 
 use super::address::{to_gid, to_storage};
 use super::channel::{EventChannel, Happening, acknowledge};
-use super::endpoint::Template;
 use crate::boundary::{
-    Errno, INVALID, Out, Result, array, give, or_minus_one, or_null, require, supports, unsupported,
+    INVALID, Out, Result, array, give, or_minus_one, or_null, require, supports, unsupported,
 };
 use crate::events::Outbox;
 use crate::object::{Object, Owned};
 use crate::process::Process;
-use crate::verbs::{PORT, publish_list};
+use crate::verbs::{self, Context, PORT, Pd, publish_list};
+
+/// The context that all ids share.
+pub(super) fn shared_context() -> Result<&'static Arc<Context>> {
+    static CONTEXT: PerProcess<Arc<Context>> = PerProcess::new();
+    CONTEXT.get_or_try_init(|| verbs::open(true))
+}
+
+/// The domain of ids whose program names none.
+fn default_domain() -> Result<&'static Arc<Pd>> {
+    static DOMAIN: PerProcess<Arc<Pd>> = PerProcess::new();
+    let context = shared_context()?;
+    // A second count keeps it busy, so that a program cannot free it from under other ids.
+    DOMAIN.get_or_try_init(|| Pd::create(context).inspect(|pd| std::mem::forget(pd.clone())))
+}
+
+/// What a listening endpoint was told about queue pairs.
+type Template = Arc<Object<ibv_qp_init_attr_ex, ()>>;
 
 pub(super) type Id = Object<rdma_cm_id, IdState>;
 
@@ -36,7 +53,7 @@ pub(super) struct IdState {
     /// Its calls wait for their events, on a channel of its own.
     synchronous: AtomicBool,
     /// A synchronous call has had the last event that there will be.
-    finished: AtomicBool,
+    pub(super) finished: AtomicBool,
 }
 
 #[derive(Default)]
@@ -107,8 +124,8 @@ impl Id {
     }
 
     pub(super) fn tie_to_device(&self) -> Result {
-        let context = self.process.cm_context()?.head();
-        let pd = self.process.cm_domain()?.as_c();
+        let context = shared_context()?.head();
+        let pd = default_domain()?.as_c();
         self.set(|c| (c.verbs, c.port_num, c.route.addr.pkey) = (context, PORT, u16::MAX));
         self.set(|c| c.pd = if c.pd.is_null() { pd } else { c.pd });
         Ok(())
@@ -136,30 +153,6 @@ impl Id {
         // SAFETY: `self.channel` keeps it alive, and by the C contract nothing migrates the id
         // during another call on it.
         unsafe { EventChannel::from_c(self.get(|c| c.channel)) }
-    }
-
-    /// Runs a call that ends in an event. On a synchronous id it then waits, as [`crate::wait`]
-    /// does, and the event decides the result.
-    pub(super) fn step(id: Option<&Self>, start: impl FnOnce(&Self) -> Result + Copy) -> c_int {
-        let started = or_minus_one(|| start(id.ok_or(INVALID)?));
-        let waits = |id: &&Self| id.is_synchronous() && !id.finished.load(Ordering::Relaxed);
-        match id.filter(waits).and_then(|id| Some((id, id.channel()?))) {
-            Some((id, channel)) if started == 0 => channel.wait(&mut |event| {
-                id.keep_event(event);
-                // SAFETY: just fetched, and not yet acknowledged.
-                let rdma_cm_event { event: kind, status, .. } = unsafe { *event };
-                let over = matches!(
-                    kind,
-                    RDMA_CM_EVENT_DISCONNECTED
-                        | RDMA_CM_EVENT_REJECTED
-                        | RDMA_CM_EVENT_UNREACHABLE
-                        | RDMA_CM_EVENT_CONNECT_ERROR
-                );
-                id.finished.store(over, Ordering::Relaxed);
-                require(status == 0, Errno(-status))
-            }),
-            _ => started,
-        }
     }
 }
 
@@ -241,7 +234,7 @@ extern "C" fn rdma_get_dst_port(id: Option<&Id>) -> u16 {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_devices(count: Out<'_, c_int>) -> *mut *mut ibv_context {
-    or_null(|| Ok(publish_list(Process::current()?.cm_context()?.head(), count)))
+    or_null(|| Ok(publish_list(shared_context()?.head(), count)))
 }
 
 #[unsafe(no_mangle)]

@@ -3,6 +3,7 @@
 mod address;
 mod channel;
 mod connect;
+mod delivery;
 mod endpoint;
 mod id;
 mod queues;

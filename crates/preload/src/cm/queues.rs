@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use pageferry_abi::*;
 
-use super::id::Id;
+use super::id::{Id, shared_context};
 use crate::boundary::{INVALID, Out, Result, give, or_errno, or_minus_one, require, supports};
 use crate::object::Owned;
 use crate::verbs::{Channel, Cq, PORT, Pd, Qp, Srq, extend_init_attr};
@@ -62,7 +62,7 @@ impl Id {
 
     /// `rdma_verbs.h` insists that such a queue's context is the id.
     fn new_cq(&self, entries: u32) -> Result<(*mut ibv_comp_channel, *mut ibv_cq)> {
-        let context = self.process.cm_context()?;
+        let context = shared_context()?;
         let channel = Channel::create(context)?;
         let cq = Cq::create(context, entries.max(1), self.as_c(), Some(&channel), 0)?;
         Ok((channel.publish(), cq.publish()))

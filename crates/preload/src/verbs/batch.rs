@@ -3,14 +3,12 @@
 use std::ffi::{c_int, c_void};
 
 use pageferry_abi::*;
-use pageferry_verbs::{Data, Operation, Request, RequestFlags};
-use parking_lot::lock_api::RawMutex as _;
-use parking_lot::{Mutex, RawMutex};
+use pageferry_verbs::Operation;
 use smallvec::SmallVec;
 
 use super::Qp;
-use super::post::{InlineBytes, Slices, remote, slices};
-use crate::boundary::{Errno, INVALID, Result, array, catch, or_errno, slot};
+use super::request::{Draft, Payload, Slices, remote, slices};
+use crate::boundary::{INVALID, Result, array, catch, or_errno, slot};
 
 pub(super) const OPERATIONS: u64 = IBV_QP_EX_WITH_RDMA_WRITE
     | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
@@ -19,48 +17,6 @@ pub(super) const OPERATIONS: u64 = IBV_QP_EX_WITH_RDMA_WRITE
     | IBV_QP_EX_WITH_RDMA_READ
     | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
     | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-
-pub(super) struct Batch {
-    /// Held from `ibv_wr_start` to `ibv_wr_complete` or `ibv_wr_abort`.
-    turn: RawMutex,
-    building: Mutex<Building>,
-}
-
-impl Default for Batch {
-    fn default() -> Self {
-        Self { turn: RawMutex::INIT, building: Mutex::default() }
-    }
-}
-
-#[derive(Default)]
-struct Building {
-    drafts: Vec<Draft>,
-    /// The builders return nothing, so the first mistake waits for `ibv_wr_complete`.
-    mistake: Option<Errno>,
-}
-
-struct Draft {
-    id: u64,
-    operation: Operation,
-    flags: RequestFlags,
-    payload: Payload,
-}
-
-#[allow(clippy::large_enum_variant, reason = "a box would cost an allocation for each request")]
-enum Payload {
-    Registered(Slices),
-    Inline(InlineBytes),
-}
-
-impl Draft {
-    fn request(&self) -> Request<'_> {
-        let data = match &self.payload {
-            Payload::Registered(slices) => Data::Registered(slices),
-            Payload::Inline(bytes) => Data::Inline(bytes),
-        };
-        Request { id: self.id, operation: self.operation, data, flags: self.flags }
-    }
-}
 
 pub(super) fn fill_slots(c: &mut ibv_qp_ex) {
     // SAFETY: each function has the arguments of its slot.
@@ -83,14 +39,14 @@ pub(super) fn fill_slots(c: &mut ibv_qp_ex) {
 }
 
 extern "C" fn start(qp: &Qp) {
-    qp.batch.turn.lock();
+    qp.batch.begin();
 }
 
 unsafe extern "C" fn complete(qp: &Qp) -> c_int {
     let errno = or_errno(|| {
-        let building = qp.batch.building.lock();
-        building.mistake.map_or(Ok(()), Err)?;
-        let requests: SmallVec<[_; 4]> = building.drafts.iter().map(Draft::request).collect();
+        let batch = qp.batch.value.lock();
+        batch.mistake.map_or(Ok(()), Err)?;
+        let requests: SmallVec<[_; 4]> = batch.drafts.iter().map(Draft::request).collect();
         Ok(qp.pair.post_all(&requests)?)
     });
     // SAFETY: both calls have the same C contract.
@@ -99,17 +55,17 @@ unsafe extern "C" fn complete(qp: &Qp) -> c_int {
 }
 
 unsafe extern "C" fn abort(qp: &Qp) {
-    let mut building = qp.batch.building.lock();
-    building.drafts.clear();
-    building.mistake = None;
+    let mut batch = qp.batch.value.lock();
+    batch.drafts.clear();
+    batch.mistake = None;
     // SAFETY: by the C contract this follows `start`.
-    unsafe { qp.batch.turn.unlock() };
+    unsafe { qp.batch.end() };
 }
 
 fn build(qp: &Qp, step: impl FnOnce(&mut Vec<Draft>) -> Result) {
-    let mut building = qp.batch.building.lock();
-    if let Err(errno) = catch(|| step(&mut building.drafts)) {
-        building.mistake.get_or_insert(errno);
+    let mut batch = qp.batch.value.lock();
+    if let Err(errno) = catch(|| step(&mut batch.drafts)) {
+        batch.mistake.get_or_insert(errno);
     }
 }
 

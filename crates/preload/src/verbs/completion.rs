@@ -11,10 +11,9 @@ use pageferry_verbs::{Completed, Completion, CompletionChannel, CompletionQueue,
 use parking_lot::Mutex;
 
 use super::context::{Context, ContextArgument};
-use super::cursor::Cursor;
 use crate::boundary::{INVALID, Out, Result, catch, fit, give, or_errno, or_null, require};
 use crate::events::Receipts;
-use crate::object::{Object, Owned};
+use crate::object::{Object, Owned, Turn};
 use crate::process::Process;
 use crate::wait;
 
@@ -51,7 +50,8 @@ pub(crate) type Cq = Object<ibv_cq_ex, CqState>;
 
 pub(crate) struct CqState {
     pub(super) queue: CompletionQueue,
-    pub(super) cursor: Cursor,
+    /// The completion that the program is looking at, from `ibv_start_poll` to `ibv_end_poll`.
+    pub(super) cursor: Turn<ibv_wc>,
     receipts: Arc<Receipts>,
     channel: Option<Arc<Channel>>,
     _context: Arc<Context>,
@@ -81,7 +81,7 @@ impl Cq {
         let mut c = ibv_cq_ex::default();
         (c.cq.context, c.cq.cq_context, c.cq.cqe) = (context.head(), cq_context, fit(entries)?);
         c.cq.channel = channel.map_or(ptr::null_mut(), Channel::as_c);
-        let (cursor, channel) = (Cursor::default(), channel.map(Channel::share));
+        let (cursor, channel) = (Turn::default(), channel.map(Channel::share));
         let cq =
             Self::new(c, CqState { queue, cursor, receipts, channel, _context: context.share() });
         cq.receipts.name(cq.as_c::<ibv_cq>());

@@ -3,25 +3,10 @@
 use std::ffi::c_int;
 
 use pageferry_abi::*;
-use parking_lot::lock_api::RawMutex as _;
-use parking_lot::{Mutex, RawMutex};
 
 use super::completion::{Channel, Cq, translate};
 use super::context::ContextArgument;
 use crate::boundary::{Errno, INVALID, Result, catch, fit, or_null, slot, supports};
-
-/// The completion that the program is looking at.
-pub(super) struct Cursor {
-    /// Held from a successful `ibv_start_poll` to `ibv_end_poll`.
-    turn: RawMutex,
-    current: Mutex<ibv_wc>,
-}
-
-impl Default for Cursor {
-    fn default() -> Self {
-        Self { turn: RawMutex::INIT, current: Mutex::default() }
-    }
-}
 
 pub(super) extern "C" fn create_cq_ex(
     context: ContextArgument,
@@ -64,7 +49,7 @@ pub(super) extern "C" fn create_cq_ex(
 fn advance(cq: &Cq) -> Result {
     let wc = translate(&cq.queue.poll()?.ok_or(Errno(libc::ENOENT))?);
     cq.set(|c| (c.wr_id, c.status) = (wc.wr_id, wc.status));
-    *cq.cursor.current.lock() = wc;
+    *cq.cursor.value.lock() = wc;
     Ok(())
 }
 
@@ -72,7 +57,7 @@ extern "C" fn start_poll(cq: &Cq, mask: Option<&u32>) -> c_int {
     if mask.is_some_and(|mask| *mask != 0) {
         return INVALID.0;
     }
-    cq.cursor.turn.lock();
+    cq.cursor.begin();
     let errno = next_poll(cq);
     if errno != 0 {
         // SAFETY: locked above.
@@ -87,13 +72,13 @@ extern "C" fn next_poll(cq: &Cq) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: &Cq) {
     // SAFETY: by the C contract this follows a successful `start_poll`.
-    unsafe { cq.cursor.turn.unlock() };
+    unsafe { cq.cursor.end() };
 }
 
 macro_rules! readers {
     ($($field:ident: $type:ty),*) => {$(
         extern "C" fn $field(cq: &Cq) -> $type {
-            cq.cursor.current.lock().$field.into()
+            cq.cursor.value.lock().$field.into()
         }
     )*};
 }

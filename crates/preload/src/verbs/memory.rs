@@ -8,7 +8,7 @@ use pageferry_verbs::memory::{HostAddr, HostRange, Intent, Memory};
 use pageferry_verbs::{Access, DeviceAddr, Domain, Error, Region};
 
 use super::context::{Context, ContextArgument};
-use super::post::slice;
+use super::request::slice;
 use crate::boundary::{INVALID, Result, array, or_errno, or_null, require, supports, unsupported};
 use crate::object::{Object, Owned};
 use crate::process::Process;

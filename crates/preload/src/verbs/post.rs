@@ -5,33 +5,11 @@ use std::ptr;
 use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
-use pageferry_verbs::{
-    Data, DeviceAddr, Error, LocalKey, LocalSlice, Operation, RemoteAddr, RemoteKey, Request,
-    RequestFlags,
-};
-use smallvec::SmallVec;
+use pageferry_verbs::{Data, Error, LocalSlice, Operation, Request, RequestFlags};
 
+use super::request::{InlineBytes, UNKNOWN_OPERATIONS, remote, slice, slices};
 use super::{Qp, Srq};
 use crate::boundary::{INVALID, Out, Result, array, give, or_errno, require, unsupported};
-
-pub(super) const UNKNOWN_OPERATIONS: &str =
-    "requests other than Send, Write, Read and the two atomics";
-
-pub(super) type Slices = SmallVec<[LocalSlice; 4]>;
-pub(super) type InlineBytes = SmallVec<[u8; 256]>;
-
-pub(super) fn slice(element: &ibv_sge) -> LocalSlice {
-    let (addr, key) = (DeviceAddr(element.addr), LocalKey(element.lkey));
-    LocalSlice { addr, len: element.length as usize, key }
-}
-
-pub(super) fn slices(elements: &[ibv_sge]) -> Slices {
-    elements.iter().map(slice).collect()
-}
-
-pub(super) fn remote(key: u32, addr: u64) -> RemoteAddr {
-    RemoteAddr { addr: DeviceAddr(addr), key: RemoteKey(key) }
-}
 
 impl Qp {
     pub(super) fn request_flags(&self, flags: c_uint) -> RequestFlags {
