@@ -1,6 +1,7 @@
 //! AES-GCM on whole records, in place, for one direction under one key.
 
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use pageferry_memory::PerProcess;
 use rustls::crypto::cipher::{
     AeadKey, InboundOpaqueMessage, InboundPlainMessage, Iv, MessageDecrypter, MessageEncrypter,
     OutboundOpaqueMessage, OutboundPlainMessage, Tls13AeadAlgorithm, UnsupportedOperationError,
@@ -10,12 +11,17 @@ use zeroize::Zeroizing;
 
 use super::record::{self, HEADER_LEN, MAX_CONTENT_LEN, Refusal, TAG_LEN};
 
+/// Its address tells a forked child from its parent.
+static PROCESS: PerProcess<u8> = PerProcess::new();
+
 /// AWS-LC wipes the key when it is dropped.
 pub(super) struct Cipher {
     key: LessSafeKey,
     iv: Zeroizing<[u8; NONCE_LEN]>,
     /// The number of the next record. Each is used once, which keeps nonces unique.
     sequence: u64,
+    /// Only this process may seal. A forked child would use the nonces that its parent uses next.
+    process: &'static u8,
 }
 
 impl Cipher {
@@ -26,7 +32,7 @@ impl Cipher {
         };
         let key = UnboundKey::new(&AES_128_GCM, key.as_ref()).map_err(|_| unusable())?;
         let iv = Zeroizing::new(iv.as_ref().try_into().map_err(|_| unusable())?);
-        Ok(Self { key: LessSafeKey::new(key), iv, sequence })
+        Ok(Self { key: LessSafeKey::new(key), iv, sequence, process: PROCESS.get() })
     }
 
     /// How many records it has sealed or opened.
@@ -41,6 +47,9 @@ impl Cipher {
         start: usize,
         content_type: u8,
     ) -> Result<(), Error> {
+        if !std::ptr::eq(self.process, PROCESS.get()) {
+            return Err(Error::General("it belongs to the process that forked this one".into()));
+        }
         let header = record::header(buffer.len() - start - HEADER_LEN);
         buffer.push(content_type);
         let (room, plain) = buffer[start..].split_at_mut(HEADER_LEN);

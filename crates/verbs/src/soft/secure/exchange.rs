@@ -87,6 +87,17 @@ fn combine(
 mod tests {
     use super::*;
 
+    /// 0, 1, the two of order 8, and p - 1, p and p + 1.
+    const LOW_ORDER_POINTS: [&str; 7] = [
+        "0000000000000000000000000000000000000000000000000000000000000000",
+        "0100000000000000000000000000000000000000000000000000000000000000",
+        "e0eb7a7c3b41b8ae1656e3faf19fc46ada098deb9c32b1fd866205165f49b800",
+        "5f9c95bca3508c24b1d0b1559c83ef5b04445cc4581c8e86d8224eddd09f1157",
+        "ecffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+        "edffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+        "eeffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+    ];
+
     #[test]
     fn no_two_exchanges_share_a_part_and_a_broken_share_is_refused() {
         let [one, other] = [(); 2].map(|()| X25519MlKem768.start().unwrap().pub_key().to_vec());
@@ -96,8 +107,10 @@ mod tests {
             assert!(one.chunks(X25519_LEN).zip(other.chunks(X25519_LEN)).all(|(a, b)| a != b));
         }
         let broken = |share: &[u8]| {
-            let zero_point = [&share[..share.len() - X25519_LEN], &[0; X25519_LEN]].concat();
-            [Vec::new(), share[1..].to_vec(), [&[0], share].concat(), zero_point]
+            let with_point =
+                |hex| [&share[..share.len() - X25519_LEN], &hex::decode(hex).unwrap()].concat();
+            let wrong_lengths = [Vec::new(), share[1..].to_vec(), [&[0], share].concat()];
+            [&wrong_lengths[..], &LOW_ORDER_POINTS.map(with_point)].concat()
         };
         for share in broken(&one).into_iter().chain([vec![0xff; one.len()]]) {
             assert_eq!(X25519MlKem768.start_and_complete(&share).err(), Some(INVALID_SHARE));

@@ -174,6 +174,23 @@ fn noise(len: usize) -> Vec<u8> {
 }
 
 #[test]
+#[allow(unsafe_code)]
+fn a_forked_child_seals_nothing_under_its_parents_nonces() {
+    let (mut ours, mut peer) = connect(true);
+    // SAFETY: glibc's allocator survives a fork, and the child leaves without unwinding.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::_exit(ours.send(&[b"child"[..].into()]).is_ok().into());
+        }
+        let mut status = -1;
+        assert_eq!((libc::waitpid(child, &raw mut status, 0), status), (child, 0));
+    }
+    ours.send(&[b"parent"[..].into()]).unwrap();
+    assert_eq!(peer.receive().unwrap(), b"parent");
+}
+
+#[test]
 fn any_length_goes_both_ways_through_a_full_socket_and_leaves_no_buffer() {
     let lens = [1, MAX_CONTENT_LEN - 1, MAX_CONTENT_LEN, MAX_CONTENT_LEN + 1, 3 << 20];
     for (mut ours, mut peer) in ROLES.map(connect) {
