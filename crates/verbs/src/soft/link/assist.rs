@@ -15,12 +15,8 @@ use crate::soft::quota::{Quota, Share};
 use crate::soft::reactor;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(1);
-/// How many messages in a row make a dialogue. A period of assistance that reaches neither
-/// [`WORTHWHILE`] nor [`WORTHWHILE_MESSAGES`] has not paid for its last, unattended millisecond,
-/// and doubles that number.
+/// How many messages in a row make a dialogue.
 const MESSAGES_IN_DIALOGUE: u32 = 32;
-const WORTHWHILE: Duration = Duration::from_millis(50);
-const WORTHWHILE_MESSAGES: u32 = 256;
 /// How long posting a Write may wait for the Write that answers it.
 const REPLY_TIMEOUT: Duration = Duration::from_micros(250);
 /// Two ends that both wait stay in step even if they need not. So after this many they are let go.
@@ -103,19 +99,18 @@ impl Assistance {
 
 /// The first stream's task keeps this.
 pub(super) struct Supervisor {
-    messages_wanted: u32,
-    /// While the program reads: since when, and when to check on it next.
-    period: Option<(Instant, Instant, Share)>,
+    /// While the program reads: when to check on it next.
+    period: Option<(Instant, Share)>,
 }
 
 impl Supervisor {
     pub(super) fn new() -> Self {
-        Self { messages_wanted: MESSAGES_IN_DIALOGUE, period: None }
+        Self { period: None }
     }
 
     /// When to review next, if the program is reading.
     pub(super) fn next_check(&self) -> Option<Instant> {
-        self.period.as_ref().map(|&(_, next_check, _)| next_check)
+        self.period.as_ref().map(|&(next_check, _)| next_check)
     }
 
     /// Returns whether a period has begun or ended. `invite` asks the completion queues to read.
@@ -128,28 +123,22 @@ impl Supervisor {
     ) -> bool {
         let messages = assistance.messages();
         match &mut self.period {
-            None if messages < self.messages_wanted => return false,
+            None if messages < MESSAGES_IN_DIALOGUE => return false,
             None => {
                 let Some(share) = ASSISTED.take().ok().filter(|_| invite()) else {
                     assistance.messages.store(0, Relaxed);
                     return false;
                 };
-                self.period = Some((now, now + CHECK_INTERVAL, share));
+                self.period = Some((now + CHECK_INTERVAL, share));
                 assistance.polled.store(false, Relaxed);
             }
-            Some((began, next_check, _)) => {
+            Some((next_check, _)) => {
                 let is_due = now >= *next_check;
                 let is_polled = !is_due || assistance.polled.swap(false, Relaxed);
                 if messages > 0 && assistance.is_welcome() && !is_closing && is_polled {
                     *next_check = if is_due { now + CHECK_INTERVAL } else { *next_check };
                     return false;
                 }
-                let read = messages.saturating_sub(self.messages_wanted);
-                self.messages_wanted =
-                    match now - *began >= WORTHWHILE || read >= WORTHWHILE_MESSAGES {
-                        true => MESSAGES_IN_DIALOGUE,
-                        false => self.messages_wanted.saturating_mul(2),
-                    };
                 self.period = None;
                 assistance.messages.store(0, Relaxed);
             }
