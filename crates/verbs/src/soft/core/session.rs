@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use pageferry_iwarp::credit::{Credits, Grants, Spend};
-use pageferry_iwarp::lane::Stripes;
+use pageferry_iwarp::lane::{STRIPE, Stripes};
 use pageferry_iwarp::{Atomic, Control, Message, Place, Violation};
 
 use super::work::{Event, FIRST_STREAM, Job, Local, Serial, Transfer, Work};
@@ -149,7 +149,13 @@ impl<B: Clone + Default> Session<B> {
                 return Ok(self.on_first_stream(serial, send, local, len, events));
             }
             Operation::Write { to, immediate } => {
-                let mut parts = self.write(serial, place(to), local, len, events);
+                // Immediate data goes on the first stream. A lone lane beside it would only add a
+                // system call and two wake-ups.
+                let mut parts = if immediate.is_some() && len <= STRIPE && !self.is_migration {
+                    self.on_first_stream(serial, Transfer::Write(place(to)), local, len, events)
+                } else {
+                    self.write(serial, place(to), local, len, events)
+                };
                 if let Some(value) = immediate {
                     let notice = Message::Immediate { value, len: wire_len, solicited };
                     parts += self.message(serial, notice, events);

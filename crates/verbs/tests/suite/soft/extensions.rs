@@ -74,7 +74,7 @@ fn a_waiting_send_holds_up_no_read_response() {
 #[test]
 fn immediate_values_arrive_behind_their_data() {
     let Pair { client, server, .. } = &pair(&config(), &config());
-    for len in [0, 10, 1 << 20] {
+    for len in [0, 10, 16 << 10, 256 << 10, (256 << 10) + 1, 1 << 20] {
         let bytes = noise(len as u64, len);
         let (near, far) = (client.region(&[&bytes[..], &[0]].concat()), server.blank(2 * len + 1));
         server.queue_pair.post_receive(1, &[]).unwrap();
