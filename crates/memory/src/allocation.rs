@@ -108,15 +108,39 @@ impl Mapped {
         let page = transparent_page_size()
             .filter(|_| TransparentMode::anonymous() != TransparentMode::Never)
             .ok_or(MemoryError::TransparentPagesOff)?;
-        let padded = len.saturating_add(page.bytes());
-        let mut mapped = Self::anonymous(padded, page, MapFlags::empty())
-            .map_err(|errno| refused(errno, len))?;
+        let mapped =
+            Self::aligned(len, page, MapFlags::empty()).map_err(|errno| refused(errno, len))?;
+        mapped.prefer_huge_pages(true).map_err(|_| MemoryError::TransparentPagesOff)?;
+        Ok(mapped)
+    }
+
+    /// Anonymous memory that starts and ends at a multiple of `page`.
+    fn aligned(len: usize, page: PageSize, flags: MapFlags) -> Result<Self, Errno> {
+        let mut mapped = Self::anonymous(len.saturating_add(page.bytes()), page, flags)?;
         let whole = mapped.0;
         mapped.0 = whole.align_inward(page).part(0, whole.len() - page.bytes());
         drop(Self(HostRange::between(whole.start(), mapped.0.start())));
         drop(Self(HostRange::between(mapped.0.end(), whole.end())));
-        mapped.prefer_huge_pages(true).map_err(|_| MemoryError::TransparentPagesOff)?;
         Ok(mapped)
+    }
+
+    /// A second mapping, at a multiple of `page`, of `range`, which is in one shared mapping.
+    pub(crate) fn alias(range: HostRange, page: PageSize) -> Result<Self, Errno> {
+        let place = Self::aligned(range.len(), page, MapFlags::NORESERVE)?;
+        let (from, to) = (range.start().as_ptr().cast(), place.0.start().as_ptr().cast());
+        // SAFETY: with an old length of 0 nothing is unmapped but `place`, which is ours.
+        match unsafe { mm::mremap_fixed(from, 0, range.len(), mm::MremapFlags::MAYMOVE, to) } {
+            Ok(_) => Ok(place),
+            Err(errno) => {
+                // The kernel may have unmapped it, and another thread may have the addresses by now.
+                std::mem::forget(place);
+                Err(errno)
+            }
+        }
+    }
+
+    pub(crate) fn range(&self) -> HostRange {
+        self.0
     }
 
     fn plain(len: usize) -> Result<Self, MemoryError> {

@@ -34,23 +34,28 @@ fn guard_file(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result
         return Ok(());
     }
     if mapping.hugetlb && range.pages(mapping.page_size) == 1 {
-        return guard_huge_page(mapping, range, intent);
+        let page = range.start().align_down(mapping.page_size);
+        return unless_recent((page, mapping.file(), intent), || populate(mapping, range, intent));
     }
     populate(mapping, range, intent)
 }
 
-/// Small copies come in dozens for each huge page, and a system call costs as much as one of them.
-/// Any guard can be overtaken by a hole punched after it; this one only holds a moment longer.
-fn guard_huge_page(mapping: &Mapping, range: HostRange, intent: Intent) -> io::Result<()> {
-    const VALID_FOR: Duration = Duration::from_micros(200);
-    type Page = (HostAddr, Option<(FileId, u64)>, Intent);
-    thread_local!(static LAST: Cell<Option<(Page, Instant)>> = const { Cell::new(None) });
+/// A stretch of pages that is guarded as one: an address and a place in a file that name it, and
+/// what it is guarded for.
+type Guarded = (HostAddr, Option<(FileId, u64)>, Intent);
 
-    let page = (range.start().align_down(mapping.page_size), mapping.file(), intent);
+/// Runs `check`, unless it has just passed for `pages` on this thread.
+///
+/// Small copies come in dozens for neighbouring bytes, and a system call costs as much as one of
+/// them. Any guard can be overtaken by a hole punched after it; this one only holds a moment longer.
+fn unless_recent<E>(pages: Guarded, check: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+    const VALID_FOR: Duration = Duration::from_micros(200);
+    thread_local!(static LAST: Cell<Option<(Guarded, Instant)>> = const { Cell::new(None) });
+
     let now = Instant::now();
-    if LAST.get().is_none_or(|(last, when)| last != page || now - when > VALID_FOR) {
-        populate(mapping, range, intent)?;
-        LAST.set(Some((page, now)));
+    if LAST.get().is_none_or(|(last, when)| last != pages || now - when > VALID_FOR) {
+        check()?;
+        LAST.set(Some((pages, now)));
     }
     Ok(())
 }
@@ -61,12 +66,27 @@ fn guard_huge_page(mapping: &Mapping, range: HostRange, intent: Intent) -> io::R
 fn is_resident_memfd(mapping: &Mapping, range: HostRange) -> bool {
     /// Up to here, populating costs no more than asking.
     const FEW_PAGES: usize = 4;
+    /// A shorter range, such as a TLS record's, is asked about with its neighbours: 64 pages.
+    const GROUP_ORDER: u32 = 6;
+    if range.pages(PageSize::base()) <= FEW_PAGES || !is_memfd(mapping) {
+        return false;
+    }
+    let size = PageSize::of_order(GROUP_ORDER);
+    let Some(groups) = range.align_outward(size).filter(|_| range.len() < size.bytes() / 4) else {
+        return windows(range).all(is_resident);
+    };
+    groups.intersection(mapping.range).split(size).all(|group| {
+        let pages = (group.end(), mapping.clip(group).file(), Intent::Write);
+        unless_recent(pages, || is_resident(group).then_some(()).ok_or(())).is_ok()
+    })
+}
+
+/// Whether `mapping` is of a memfd or of shared anonymous memory, and not on hugetlbfs.
+pub(crate) fn is_memfd(mapping: &Mapping) -> bool {
     static MEMFD_DEVICE: LazyLock<Option<u64>> = LazyLock::new(|| {
         Some(fstat(memfd_create("pageferry", MemfdFlags::CLOEXEC).ok()?).ok()?.st_dev)
     });
-    range.pages(PageSize::base()) > FEW_PAGES
-        && mapping.file().is_some_and(|(id, _)| Some(id.device) == *MEMFD_DEVICE)
-        && windows(range).all(is_resident)
+    mapping.file().is_some_and(|(id, _)| Some(id.device) == *MEMFD_DEVICE)
 }
 
 /// Faults in every page that holds a byte of `range`.

@@ -104,7 +104,7 @@ fn read_zero_len(file: &File, position: u64, len: usize, page: usize) -> usize {
 
 /// Before Linux 6.4, data looks like a hole while it is being gathered into a huge page. Having
 /// `PAGEMAP_SCAN` shows that the kernel is newer.
-fn collapsing_keeps_data_visible(usage: &MappingUsage) -> bool {
+pub(crate) fn collapsing_keeps_data_visible(usage: &MappingUsage) -> bool {
     let page = usage.mapping.range.part(0, PageSize::base().bytes());
     ProcFile::Pagemap.descriptor().and_then(|pagemap| pagemap::huge_ranges(pagemap, page)).is_ok()
 }

@@ -26,6 +26,7 @@ compile_error!("pageferry needs 64-bit Linux");
 mod absent;
 mod address;
 mod allocation;
+mod collapse;
 mod error;
 mod fault;
 mod fork;

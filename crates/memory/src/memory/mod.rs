@@ -11,6 +11,7 @@ use std::{fmt, io};
 
 use crate::absent::Absence;
 use crate::allocation::Mapped;
+use crate::collapse::Collapser;
 use crate::span::Span;
 use crate::{
     Allocation, FileAccess, FileId, HostAddr, HostRange, Intent, Layout, MemoryError, PageSize,
@@ -32,6 +33,8 @@ pub struct Memory {
     extents: Vec<Extent>,
     readable: bool,
     writable: bool,
+    /// Shared with the memory that this one is a slice of.
+    collapsers: Option<Arc<[Collapser]>>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -126,7 +129,8 @@ impl Memory {
         let is_scattered = memory.table.runs().len() > 1;
         let page_size = if is_scattered { memory.table.page_size() } else { layout.page_size() };
         let table = memory.table.slice(offset, len, page_size);
-        Ok(Self::assemble(table, layout, absences, Box::new(Arc::clone(memory))))
+        let slice = Self::assemble(table, layout, absences, Box::new(Arc::clone(memory)));
+        Ok(Self { collapsers: memory.collapsers.clone(), ..slice })
     }
 
     /// The same bytes, without what `memory` has learnt about its absent pages. That goes stale
@@ -140,6 +144,29 @@ impl Memory {
         });
         let (table, layout) = (memory.table.clone(), memory.layout.clone());
         Self::assemble(table, layout, absences, Box::new(Arc::clone(memory)))
+    }
+
+    /// Like [`renewed`](Self::renewed), for new memory that is about to be filled. Where it is a
+    /// memfd with `MADV_HUGEPAGE`, [`expect_write`](Self::expect_write) on it or on its slices
+    /// makes huge pages even if the host's `shmem_enabled` is `never`.
+    pub fn for_filling(memory: &Arc<Self>) -> Self {
+        let spans = memory.spans(0, memory.len()).into_iter().flatten();
+        let collapsers = spans.filter_map(|(_, span)| Collapser::for_span(span)).collect();
+        Self { collapsers: Some(collapsers), ..Self::renewed(memory) }
+    }
+
+    /// Says that all of this range is about to be written. It changes no byte.
+    #[inline]
+    pub fn expect_write(&self, offset: usize, len: usize) {
+        for collapser in self.collapsers.as_deref().unwrap_or_default() {
+            let spans = self.spans(offset, len).into_iter().flatten();
+            spans.for_each(|(_, span)| collapser.prepare(span.range()));
+        }
+    }
+
+    /// Ends what [`for_filling`](Self::for_filling) began, since a huge page can take long to find.
+    pub fn end_filling(&self) {
+        self.collapsers.as_deref().unwrap_or_default().iter().for_each(Collapser::stop);
     }
 
     /// Joins `parts` into one memory with a table of `page_size`, which begins `first_offset`
@@ -194,7 +221,7 @@ impl Memory {
             .collect();
         assert_eq!(end, table.len(), "the table and the layout describe the same bytes");
         let (readable, writable) = (layout.is_readable(), layout.is_writable());
-        Self { table, layout, extents, readable, writable, _owner: owner }
+        Self { table, layout, extents, readable, writable, collapsers: None, _owner: owner }
     }
 
     /// The number of bytes.

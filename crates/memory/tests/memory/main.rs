@@ -3,6 +3,7 @@
 
 mod access;
 mod allocation;
+mod collapse;
 mod host;
 mod kernel;
 mod layout;

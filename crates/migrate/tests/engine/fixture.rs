@@ -95,6 +95,17 @@ pub(crate) fn shared_memory() -> GuestMemory {
     GuestMemory::from_ranges_with_files(regions).unwrap()
 }
 
+/// Shared memory for which huge pages are asked, as Cloud Hypervisor and QEMU do.
+#[allow(unsafe_code)]
+pub(crate) fn advised_shared_memory() -> GuestMemory {
+    let memory = shared_memory();
+    for region in memory.iter() {
+        // SAFETY: the region is mapped, and this advice changes no byte.
+        unsafe { libc::madvise(region.as_ptr().cast(), REGION, libc::MADV_HUGEPAGE) };
+    }
+    memory
+}
+
 /// Runs of noise and of untouched pages.
 pub(crate) fn filled_memory(seed: u64) -> GuestMemory {
     let (memory, mut dice) = (empty_memory(), fastrand::Rng::with_seed(seed));

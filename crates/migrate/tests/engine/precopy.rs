@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use pageferry_migrate::verbs::memory::{Memory, PageSize, Pages};
+use pageferry_migrate::verbs::memory::{Memory, PageSize, Pages, TransparentMode};
 use pageferry_migrate::vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, MmapRegion,
 };
@@ -14,8 +14,8 @@ use pageferry_migrate::{
 };
 
 use crate::fixture::{
-    GuestMemory, HIGH, Hosts, MIB, Mount, Puppet, REGION, assert_same, empty_memory, filled_memory,
-    moved, need, shared_memory, site, userfault_tracker,
+    GuestMemory, HIGH, Hosts, MIB, Mount, Puppet, REGION, advised_shared_memory, assert_same,
+    empty_memory, filled_memory, moved, need, shared_memory, site, userfault_tracker,
 };
 
 /// Pages that are in memory or mapped, as the zero page is once it has been read.
@@ -305,4 +305,27 @@ fn memory_that_a_guest_has_left_no_longer_counts_as_zeroed() {
     let tracker = &mut BitmapTracker::new(&away);
     moved(hosts.migrate_into(tracker, (&away, &mut Puppet::new()), (&ram, &mut Puppet::new())));
     assert_same(&away, &home);
+}
+
+#[test]
+fn new_shared_memory_gets_huge_pages_where_it_is_filled_and_nowhere_else() {
+    let (from, to, hosts) = (shared_memory(), advised_shared_memory(), Hosts::new());
+    // Before Linux 6.7, which this tracker needs too, there are none.
+    let Some(mut tracker) = userfault_tracker(&from) else { return };
+    from.write_slice(&vec![1; MIB], GuestAddress(MIB as u64 / 2)).unwrap();
+    from.write_obj(1_u8, GuestAddress(HIGH)).unwrap();
+    let ram = Ram::new(&to).unwrap().assume_zeroed();
+    let mut guests = [Puppet::new(), Puppet::new()];
+    let [leaving, arriving] = &mut guests;
+    moved(hosts.migrate_into(&mut tracker, (&from, leaving), (&ram, arriving)));
+    if !site().0.attributes().pins() && TransparentMode::shared() == TransparentMode::Never {
+        assert_eq!(touched_bytes(&to), 2 * MIB + PageSize::base().bytes());
+    }
+    assert_same(&from, &to);
+
+    let (to, mut guest) = (advised_shared_memory(), Puppet::writing(&from, 64));
+    from.write_slice(&vec![2; REGION], GuestAddress(0)).unwrap();
+    let ram = Ram::new(&to).unwrap().assume_zeroed();
+    moved(hosts.migrate_into(&mut tracker, (&from, &mut guest), (&ram, arriving)));
+    assert_same(&from, &to);
 }

@@ -17,8 +17,8 @@ use seccompiler::{
 };
 
 use crate::fixture::{
-    GuestMemory, Hosts, MIB, Mount, Puppet, REGION, assert_same, empty_memory, filled_memory,
-    moved, shared_memory, stayed, userfault_tracker,
+    GuestMemory, Hosts, MIB, Mount, Puppet, REGION, advised_shared_memory, assert_same,
+    empty_memory, filled_memory, moved, shared_memory, stayed, userfault_tracker,
 };
 use crate::relay::Relay;
 
@@ -76,7 +76,8 @@ fn every_kind_of_migration_makes_only_the_listed_calls() {
     }
     let folder = tempfile::tempdir().unwrap();
     let key = KeyFile::generate(folder.path().join("key")).unwrap();
-    let mut pairs = vec![[filled_memory(1), empty_memory()], [shared_memory(), shared_memory()]];
+    let mut pairs =
+        vec![[filled_memory(1), empty_memory()], [shared_memory(), advised_shared_memory()]];
     let huge = Mount::huge(16);
     pairs.extend(huge.as_ref().map(|mount| [huge_memory(mount), huge_memory(mount)]));
     let mut guests: Vec<_> = pairs[..2].iter().map(|[from, _]| Puppet::writing(from, 8)).collect();

@@ -46,7 +46,8 @@ impl<'a> Target<'a> {
         channel.carry_migration(true);
         let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
         let (regions, notes) = Default::default();
-        let parts = parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect();
+        let renew = if zeroed { Memory::for_filling } else { Memory::renewed };
+        let parts = parts.iter().map(|part| Arc::new(renew(part))).collect();
         Ok(Self { channel, parts, terms, workers: ZeroWorkers::new(), regions, notes })
     }
 
@@ -92,7 +93,13 @@ impl<'a> Target<'a> {
                 self.terms.check(part, &(offset..offset.saturating_add(bytes.len())))?;
                 self.parts[part].write_at(offset, bytes)?;
             }
-            Record::Sync => self.channel.send(&Record::Synced.to_bytes())?,
+            Record::Sync => {
+                // The first round is over, and the next may be the one for which a guest is paused.
+                if !self.regions.is_empty() {
+                    self.parts.iter().for_each(|part| part.end_filling());
+                }
+                self.channel.send(&Record::Synced.to_bytes())?;
+            }
             Record::Note(bytes) => self.notes.push_back(bytes.to_vec()),
             _ => return Err(ChunkError::Protocol("a record that only a target may send")),
         }

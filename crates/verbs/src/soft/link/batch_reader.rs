@@ -118,6 +118,11 @@ impl BatchReader {
             };
             match link.queues.resolve(run.to, run.len, Access::REMOTE_WRITE) {
                 Ok(to) => {
+                    if !run.zero
+                        && let Ok(memory) = to.lease()
+                    {
+                        memory.expect_write(to.offset, to.len);
+                    }
                     let by_address = self.order.admit(&run, link.effective())?;
                     let needs =
                         if link.queues.keys.has_aliases() { run.ticket } else { by_address };
