@@ -1,6 +1,8 @@
 //! Drives two QEMUs through a migration over QMP, and says where the guest is afterwards.
 
+mod account;
 mod agent;
+mod changes;
 mod chardev;
 mod doubt;
 mod driver;
