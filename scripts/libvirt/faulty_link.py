@@ -1,39 +1,43 @@
-"""usage: faulty_link.py lost|reset|silent
+"""usage: faulty_link.py lost|reset|down|silent
 
 A link to the libvirt of the host b, for virsh's `ext` transport. It fails at the request that starts a guest there:
-that request is lost; or it arrives, and then the link is reset or falls silent.
+that request is lost; or its answer is, and the link is reset, is reset and stays down, or falls silent.
 """
 import os
 import subprocess
 import sys
 import threading
-import time
+from pathlib import Path
+from typing import IO, NoReturn
 
 FINISH = 306  # libvirt's number for the procedure virDomainMigrateFinish3Params
+DOWN = Path("/run/link-is-down")
+fault = sys.argv[1]
 
+if DOWN.exists():
+    sys.exit("the link is down")
 far = subprocess.Popen(["ssh", "b", "virt-ssh-helper", "qemu:///system"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-broken = threading.Event()
+assert far.stdin and far.stdout
 
 
-def pass_answers() -> None:
-    assert far.stdout
-    while (data := os.read(far.stdout.fileno(), 1 << 16)) and not broken.is_set():
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
+def reset() -> NoReturn:
+    far.kill()
+    os._exit(0)
 
 
-threading.Thread(target=pass_answers, daemon=True).start()
-assert far.stdin
-while length := sys.stdin.buffer.read(4):
-    message = length + sys.stdin.buffer.read(int.from_bytes(length, "big") - 4)
-    if int.from_bytes(message[12:16], "big") == FINISH:
-        broken.set()
-        if sys.argv[1] == "lost":
+def pass_on(source: IO[bytes], sink: IO[bytes], fails: bool) -> None:
+    while length := source.read(4):
+        message = length + source.read(int.from_bytes(length, "big") - 4)
+        if fails and int.from_bytes(message[12:16], "big") == FINISH:
+            if fault == "silent":
+                return
+            if fault == "down":
+                DOWN.touch()
             break
-    far.stdin.write(message)
-    far.stdin.flush()
-    if broken.is_set() and sys.argv[1] == "reset":
-        time.sleep(2)
-        break
-far.kill()
-os._exit(0)
+        sink.write(message)
+        sink.flush()
+    reset()
+
+
+threading.Thread(target=pass_on, args=(far.stdout, sys.stdout.buffer, fault != "lost"), daemon=True).start()
+pass_on(sys.stdin.buffer, far.stdin, fault == "lost")

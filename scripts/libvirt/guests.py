@@ -33,9 +33,9 @@ def small(name: str, devices: str = "", top: str = "", boot: str = "", mib: int 
       {devices}</devices></domain>"""
 
 
-def holding(name: str, path: str) -> str:
-    """A small guest that has the file at `path` in its memory, from 16 MiB on."""
-    arguments = f"<qemu:arg value='-device'/><qemu:arg value='loader,file={path},addr=0x1000000,force-raw=on'/>"
+def with_arguments(name: str, *words: str) -> str:
+    """A small guest whose QEMU also gets these."""
+    arguments = "".join(f"<qemu:arg value='{word}'/>" for word in words)
     return small(name, top=f"<qemu:commandline>{arguments}</qemu:commandline>")
 
 
@@ -45,12 +45,13 @@ def disk(path: str, target: str = "vda", more: str = "") -> str:
 
 def prepare_linux(share: Path, folders: list[str], disk_mib: int) -> None:
     """Writes a kernel, an initramfs, and a disk with copies of this machine's `folders`."""
-    shutil.copy(next(CACHE.glob("guest/boot/vmlinuz-*")), share / "kernel")
+    shutil.copy(next(CACHE.glob("linux-guest/boot/vmlinuz-*")), share / "kernel")
+    shutil.copy(CACHE / "linux-guest/bin/busybox", share)
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        shutil.copy("/bin/busybox", root)
+        shutil.copy(share / "busybox", root)
         for name in MODULES:
-            for module in CACHE.glob(f"guest/usr/lib/modules/**/{name}.ko.xz"):
+            for module in CACHE.glob(f"linux-guest/usr/lib/modules/**/{name}.ko.xz"):
                 (root / f"{name}.ko").write_bytes(lzma.decompress(module.read_bytes()))
         (root / "init").write_text(INIT)
         (root / "init").chmod(0o755)
@@ -75,7 +76,7 @@ def ask(host: Host, address: str, path: str) -> str:
     answers = [""]
 
     def has_answered() -> str:
-        answers[0] = host.shell(f"timeout 60 busybox wget -qO- 'http://{address}/{path}' || sleep 0.5").strip()
+        answers[0] = host.shell(f"timeout 60 /share/busybox wget -qO- 'http://{address}/{path}' || sleep 0.5").strip()
         return answers[0]
 
     wait_until(f"{address} answers", has_answered)

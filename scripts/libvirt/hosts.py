@@ -27,7 +27,7 @@ class Host:
         self.name, self.share = name, folder / "share"
         self.relay: subprocess.Popen[str] | None = None
         spaces = ["--mount", "--net", "--uts", "--pid", "--fork", "--kill-child"]
-        self.keeper = subprocess.Popen(["unshare", *spaces, HERE / "boot", name, folder / name, CACHE / "host"],
+        self.keeper = subprocess.Popen(["unshare", *spaces, HERE / "boot", name, folder / name, CACHE / "libvirt-host"],
                                        stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def halt(self) -> None:
@@ -57,6 +57,11 @@ class Host:
     def running(self) -> list[str]:
         return sorted(self.virsh("list", "--name", "--state-running").splitlines())
 
+    def blackout_ms(self, name: str) -> int:
+        """That of the migration by which the guest came here."""
+        figures = self.virsh("domjobinfo", "--completed", "--keep-completed", "--rawstats", name).split()
+        return int(figures[figures.index("downtime:") + 1])
+
     def add(self, xml: str, name: str, persistent: bool = True) -> None:
         (self.share / "guest.xml").write_text(xml)
         if persistent:
@@ -66,7 +71,7 @@ class Host:
     def clear(self) -> None:
         self.shell("for it in $(virsh list --uuid); do virsh destroy $it; done\n"
                    "for it in $(virsh list --uuid --all); do virsh undefine $it; done\n"
-                   "rm -f /var/lib/libvirt/images/* /run/refuse-memlock")
+                   "rm -f /var/lib/libvirt/images/* /var/log/libvirt/qemu/* /run/refuse-memlock /run/link-is-down")
         self.limit_link(None)
 
     def limit_link(self, rate: str | None) -> None:

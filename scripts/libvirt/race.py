@@ -58,8 +58,7 @@ def main() -> None:
             before, start = sent_bytes(here), time.monotonic()
             label = way(here, there)
             seconds, mib = time.monotonic() - start, (sent_bytes(here) - before) >> 20
-            jobs = [there.virsh("domjobinfo", "--completed", "--rawstats", name) for name in GUESTS]
-            pauses = [line.split()[1] for job in jobs for line in job.splitlines() if line.startswith("downtime:")]
+            pauses = [str(there.blackout_ms(name)) for name in GUESTS]
             print(f"{label}: {seconds:.1f} s, {mib} MiB on the link, blackouts of {', '.join(pauses)} ms", flush=True)
             for address in GUESTS.values():
                 ask(there, address, "count")

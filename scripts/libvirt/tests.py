@@ -2,12 +2,13 @@
 import hashlib
 import json
 import os
+import subprocess
 import unittest
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from guests import QEMU, ask, disk, holding, linux, prepare_linux, small
+from guests import QEMU, ask, disk, linux, prepare_linux, small, with_arguments
 from hosts import Host, two_hosts, wait_until
 
 WRAPPER = f"<emulator>/usr/local/lib/pageferry/wrap{QEMU}<"
@@ -17,11 +18,34 @@ IMAGES = "/var/lib/libvirt/images"
 AWKWARD = "-it's \"$(reboot)\"; & <é> #1"
 SECRET = os.urandom(16 << 20)
 
+slow = unittest.skipIf(os.environ["QUICK"], "slow; scripts/test-libvirt runs it")
+
 
 def add_with_secret(name: str) -> None:
     a.run("cp", "/share/secret", "/tmp/secret")
     b.run("truncate", f"--size={len(SECRET)}", "/tmp/secret")
-    a.add(holding(name, "/tmp/secret"), name)
+    loader = "loader,file=/tmp/secret,addr=0x1000000,force-raw=on"
+    a.add(with_arguments(name, "-device", loader, "-trace", "runstate_set"), name)
+
+
+def begin_evacuation(*words: str, prefix: str = "") -> subprocess.Popen[str]:
+    """Returns in the middle of a copy from a to b, which lasts until a's link is no longer limited."""
+    a.limit_link("4mbit")
+    script = f'echo $$ >/run/evacuate.pid; exec {prefix} pageferry evacuate --json --progress json "$@"'
+    to = [] if "--to" in words else ["--to", "b"]
+    process = a.start("setsid", "--wait", "sh", "-c", script, "sh", *to, *words)
+    assert process.stderr
+    while not json.loads(process.stderr.readline())["transferred_bytes"]:
+        pass
+    return process
+
+
+def signal_evacuation(name: str) -> None:
+    a.run("bash", "-c", f"kill -{name} -- -$(cat /run/evacuate.pid)")
+
+
+def outcomes_of(process: subprocess.Popen[str]) -> tuple[list[str], int]:
+    return [guest["outcome"] for guest in json.loads(process.communicate()[0])["guests"]], process.returncode
 
 
 class Case(unittest.TestCase):
@@ -103,6 +127,7 @@ class Adoption(Case):
             self.assertEqual(b.evacuate("--insecure")["web"]["way"], "tcp")
         self.assert_defined(a, "web", wrapped=False, limited=False)
 
+    @slow
     def test_a_host_that_switches_only_some_guests_adopts_none(self) -> None:
         b.add(small("chosen"), "chosen")
         self.set_up_anew(b, "libvirt", "--guest", "chosen", *KEY)
@@ -110,6 +135,7 @@ class Adoption(Case):
         self.assertEqual(a.evacuate()["web"]["notes"], [])
         self.assert_defined(b, "web", wrapped=False, limited=False)
 
+    @slow
     def test_the_limit_is_left_out_where_libvirt_cannot_apply_it(self) -> None:
         a.add(small("web"), "web")
         b.run("touch", "/run/refuse-memlock")
@@ -128,6 +154,7 @@ class Adoption(Case):
         self.assertIn("direct way failed", web["notes"][0])
         self.assertIn(f"<hard_limit unit='KiB'>{3 << 20}<", b.virsh("dumpxml", "web"))
 
+    @slow
     def test_virtio_mem_stays_unwrapped(self) -> None:
         top = ("<maxMemory slots='1' unit='MiB'>1024</maxMemory>"
                "<cpu><numa><cell id='0' cpus='0' memory='64' unit='MiB'/></numa></cpu>")
@@ -137,6 +164,7 @@ class Adoption(Case):
         a.evacuate()
         self.assert_defined(b, "elastic", wrapped=False, limited=False)
 
+    @slow
     def test_an_upgrade_names_the_guests_with_the_old_library(self) -> None:
         # The wrapper of an earlier build has preloaded a library of another name.
         a.shell("cp /usr/local/lib/pageferry/libpageferry-soft-*.so /tmp/libpageferry-soft-0.so\n"
@@ -180,19 +208,32 @@ class Evacuation(Case):
     def test_ctrl_c_leaves_the_guests_running_and_a_second_run_finishes(self) -> None:
         for name in ("one", "two"):
             add_with_secret(name)
-        a.limit_link("8mbit")
-        words = "pageferry evacuate --to b --json --progress json --at-once 1 --max-downtime 50ms"
-        process = a.start("setsid", "--wait", "sh", "-c", f"echo $$ >/run/evacuate.pid; exec {words}")
-        assert process.stderr
-        self.assertEqual(json.loads(process.stderr.readline())["guest"], "one")
-        a.run("bash", "-c", "kill -INT -- -$(cat /run/evacuate.pid)")
-        guests = json.loads(process.communicate()[0])["guests"]
-        self.assertEqual((process.returncode, [it["outcome"] for it in guests]), (130, ["stayed"] * 2))
+        process = begin_evacuation("--at-once", "1", "--max-downtime", "50ms")
+        signal_evacuation("INT")
+        self.assertEqual(outcomes_of(process), (["stayed"] * 2, 130))
         self.assertEqual((a.running(), b.virsh("list", "--all")), (["one", "two"], ""))
         self.assertEqual(a.virsh("migrate-getmaxdowntime", "one"), "300")
         a.limit_link(None)
         a.evacuate()
         self.assert_has_secret(b, "one")
+
+    def test_under_nohup_one_login_empties_the_host_of_a_late_guest_too(self) -> None:
+        add_with_secret("early")
+        b.run("truncate", "--size=0", "/var/log/sshd.log")
+        process = begin_evacuation(prefix="nohup")
+        signal_evacuation("HUP")
+        a.add(small("late"), "late")
+        a.limit_link(None)
+        self.assertEqual(outcomes_of(process), (["moved"] * 2, 0))
+        self.assertEqual(b.run("grep", "-c", "Accepted publickey", "/var/log/sshd.log"), "1\n")
+
+    def test_a_guest_stays_when_the_login_is_lost_in_its_copy(self) -> None:
+        add_with_secret("web")
+        process = begin_evacuation()
+        a.shell("ssh -S /tmp/pageferry-*/login -O exit b")
+        self.assertEqual(outcomes_of(process), (["stayed"], 1))
+        wait_until("b has cleaned up", lambda: not b.virsh("list", "--all"))
+        self.assertEqual(a.running(), ["web"])
 
     def test_local_disks_are_copied_encrypted_but_not_over_another_guests(self) -> None:
         a.run("cp", "/share/secret", f"{IMAGES}/data")
@@ -216,13 +257,16 @@ class Evacuation(Case):
         self.addCleanup(a.set_up, "libvirt")
         a.run("nft", "flush", "ruleset")
         self.assertIn("no relay runs", a.evacuate("--insecure", status=1)["web"]["reason"])
-        from_afar = b.evacuate("--connect", "a", "--to", "qemu:///system", status=1)
+        b.shell("ssh -f -L /run/a.sock:/run/libvirt/libvirt-sock a sleep 60 >/dev/null 2>&1")
+        from_afar = b.evacuate("--connect", "qemu:///system?socket=/run/a.sock", "--to", "qemu:///system",
+                               status=1)
         self.assertIn("cannot be checked from here", from_afar["web"]["reason"])
+        b.run("pageferry", "evacuate", "--connect", "a", "--to", "qemu:///system", "--insecure", status=2)
 
     def test_only_the_relays_ports_are_used_and_a_taken_one_is_passed_over(self) -> None:
         for host in (a, b):
             self.set_up_anew(host, "relay", "--ports", "20000-20001", *KEY)
-        b.shell("busybox httpd -p 20000 -h /run/sshd")
+        b.run("/usr/sbin/sshd", "-f", "/dev/null", "-h", "/root/.ssh/id_ed25519", "-p", "20000")
         for name in ("one", "two"):
             add_with_secret(name)
         with self.link_shows_secret(False):
@@ -230,16 +274,12 @@ class Evacuation(Case):
 
     def test_a_guest_stays_when_a_relay_dies_in_its_copy(self) -> None:
         add_with_secret("web")
-        a.limit_link("8mbit")
-        process = a.start("pageferry", "evacuate", "--to", "b", "--progress", "json")
-        assert process.stderr
-        while not json.loads(process.stderr.readline())["transferred_bytes"]:
-            pass
+        process = begin_evacuation()
         b.stop_relay()
         self.addCleanup(b.set_up, "libvirt")
-        self.assertRegex(process.communicate()[0], "web .* stayed")
-        self.assertEqual((process.returncode, a.running(), b.running()), (1, ["web"], []))
+        self.assertEqual((outcomes_of(process), a.running(), b.running()), ((["stayed"], 1), ["web"], []))
 
+    @slow
     def test_a_firewall_before_the_direct_way_is_met_only_once(self) -> None:
         for name in ("one", "two"):
             b.add(small(name), name)
@@ -254,27 +294,51 @@ class Evacuation(Case):
 class Handover(Case):
     """The link to the destination's libvirt fails at the request that starts the guest there."""
 
-    def move(self, fault: str, status: int) -> None:
+    def setUp(self) -> None:
+        add_with_secret("web")
+
+    def link(self, fault: str) -> list[str]:
         link = a.share / "link"
         link.write_text(f"#!/bin/sh\nexec python3 /share/faulty_link.py {fault}\n")
         link.chmod(0o755)
-        a.add(small("web"), "web")
-        a.evacuate("--to", "qemu+ext:///system?command=/share/link", status=status)
+        return ["--to", "qemu+ext:///system?command=/share/link"]
+
+    def assert_only_b_has_resumed_it(self) -> None:
+        starts = a.run("grep", "-c", "runstate_set.* new_state [0-9]* (running)", "/var/log/libvirt/qemu/web.log")
+        self.assertEqual((starts, a.running(), b.running()), ("1\n", [], ["web"]))
 
     def test_a_lost_request_leaves_the_guest_on_the_source(self) -> None:
-        self.move("lost", status=1)
-        self.assertEqual((a.running(), b.running()), (["web"], []))
+        a.evacuate(*self.link("lost"), status=1)
+        self.assertEqual((a.running(), b.virsh("list", "--all")), (["web"], ""))
 
-    def test_after_a_reset_the_source_is_paused_again(self) -> None:
-        self.move("reset", status=3)
-        self.assertEqual((a.running(), b.running()), ([], ["web"]))
+    def test_after_a_reset_the_move_is_finished(self) -> None:
+        a.evacuate(*self.link("reset"))
+        self.assert_only_b_has_resumed_it()
+        self.assertEqual(a.virsh("list", "--all"), "")
+        self.assert_has_secret(b, "web")
 
-    def test_in_silence_the_source_is_never_resumed(self) -> None:
-        self.move("silent", status=3)
+    def test_that_holds_when_the_command_has_been_killed(self) -> None:
+        process = begin_evacuation(*self.link("reset"))
+        signal_evacuation("KILL")
+        process.communicate()
+        a.limit_link(None)
+        wait_until("a is empty", lambda: not a.virsh("list", "--all"))
+        self.assert_only_b_has_resumed_it()
+        self.assertEqual(a.evacuate("web")["web"]["outcome"], "moved")
+
+    def test_while_the_link_is_down_the_source_stays_paused(self) -> None:
+        a.evacuate(*self.link("down"), status=3)
         a.evacuate(status=3)
-        self.assertEqual((a.virsh("domstate", "--reason", "web"), b.running()), ("paused (migrating)", ["web"]))
+        self.assert_only_b_has_resumed_it()
+        self.assertEqual(a.virsh("domstate", "--reason", "web"), "paused (migrating)")
+
+    @slow
+    def test_after_silence_the_move_is_finished(self) -> None:
+        a.evacuate(*self.link("silent"))
+        self.assert_only_b_has_resumed_it()
 
 
+@slow
 class Linux(Case):
     def test_a_guest_keeps_its_disk_and_its_network_there_and_back(self) -> None:
         address = "10.9.0.10"

@@ -54,6 +54,9 @@ enum Command {
     /// Serve an ssh:// monitor for `pageferry migrate`
     #[command(hide = true)]
     Agent,
+    /// Guard a handover for `pageferry evacuate`
+    #[command(hide = true)]
+    Guard { destination: String, uuid: String },
     /// Measure pageferry on this host
     #[command(subcommand)]
     Bench(crate::bench::Benchmark),
@@ -89,6 +92,7 @@ impl Command {
             Self::Setup(target) => crate::setup::run(target),
             Self::Emulator(args) => crate::setup::emulator::run(args),
             Self::Agent => crate::migrate::agent(),
+            Self::Guard { destination, uuid } => crate::evacuate::guard(&destination, &uuid),
             Self::Bench(benchmark) => crate::bench::run(benchmark),
             Self::Completions { shell } => crate::manual::completions(Cli::command(), shell),
             Self::ManPages { folder } => crate::manual::man_pages(Cli::command(), &folder),

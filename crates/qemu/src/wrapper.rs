@@ -18,13 +18,14 @@ pub fn invitation(wrapper: &str) -> String {
     format!("{wrapper}.adopts")
 }
 
-/// What the QEMU of the guest `uuid` was started with, if it runs on this host and we may look.
-pub fn settings_of(uuid: &str) -> Option<Settings> {
+/// What the QEMU of the guest `uuid` was started with, if it runs on this host. Any user's process can
+/// look like that QEMU, so there may be several.
+pub fn settings_of(uuid: &str) -> impl Iterator<Item = Settings> + use<> {
     let option = format!("\0-uuid\0{uuid}\0");
-    let mut processes = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
-    let process = processes.find(|process| {
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
+    let qemus = processes.filter(move |process| {
         fs::read(process.join("cmdline"))
             .is_ok_and(|words| String::from_utf8_lossy(&words).contains(&option))
-    })?;
-    Settings::of(&process).ok()
+    });
+    qemus.map(|process| Settings::of(&process).unwrap_or_default())
 }

@@ -21,7 +21,7 @@ pub(crate) struct Args {
     /// The destination's libvirt, such as qemu+ssh://HOST/system; or just [USER@]HOST
     #[arg(long, value_name = "URI", value_parser = uri)]
     to: String,
-    /// The source's libvirt
+    /// The source's libvirt, on a Unix socket
     #[arg(long, short, value_name = "URI", value_parser = uri, default_value = Virsh::LOCAL)]
     connect: String,
     /// Where the source reaches the destination [default: the host in --to]

@@ -2,8 +2,10 @@
 
 mod args;
 
+use std::io;
+
 use indicatif::MultiProgress;
-use pageferry_qemu::evacuate::{GuestReport, Observer, evacuate, printable};
+use pageferry_qemu::evacuate::{GuestReport, Observer, evacuate, printable, serve_as_guard};
 use pageferry_qemu::interrupt::Interrupt;
 use pageferry_qemu::migrate::Watcher;
 
@@ -29,6 +31,11 @@ impl Observer for Board {
             self.bars.suspend(|| note(line));
         }
     }
+}
+
+/// `pageferry guard`, which `evacuate` starts with a listener as its input and libvirt as its output.
+pub(crate) fn guard(destination: &str, uuid: &str) -> anyhow::Result<Exit> {
+    serve_as_guard(io::stdin(), io::stdout(), destination, uuid).map(|()| Exit::Done)
 }
 
 /// Moves the guests and prints the report.

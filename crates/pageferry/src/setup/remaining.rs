@@ -113,11 +113,11 @@ pub(super) fn for_old_library(
     guests: &[Guest],
     is_current: impl Fn(&Path) -> bool,
 ) -> Option<String> {
-    let library = |guest: &Guest| wrapper::settings_of(&guest.uuid)?.library;
+    let libraries = |guest: &Guest| wrapper::settings_of(&guest.uuid).filter_map(|it| it.library);
     let wrapped = guests.iter().filter(|guest| runs_wrapped(guest, layout));
     move_advice(
         "These still hold the old library. They get the new one when they move to an upgraded host",
-        wrapped.filter(|guest| library(guest).is_some_and(|path| !is_current(&path))),
+        wrapped.filter(|guest| libraries(guest).any(|path| !is_current(&path))),
     )
 }
 

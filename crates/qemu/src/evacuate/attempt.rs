@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use pageferry_units::input::Address;
 
+use super::guard::Guard;
 use super::hosts::Hosts;
 use super::options::Options;
 use super::plan::Step;
@@ -17,13 +18,11 @@ use crate::xml::Definition;
 
 /// How soon Ctrl-C is noticed.
 const TICK: Duration = Duration::from_millis(50);
-/// Each look starts a `virsh`.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// How long a copy may stand still.
+/// How long a migration may stand still.
 const STALL: Duration = Duration::from_secs(60);
-/// How long the destination may take to say that it has started the guest. After 30 s `virsh`
-/// would take its silence for a no and resume the source, though the guest may run there.
-const HANDOVER: Duration = Duration::from_secs(10);
+/// How long a `virsh` that we have cancelled may go on while the source shows no migration.
+const GRACE: Duration = Duration::from_secs(2);
 /// QEMU slows a guest down no further than this, in percent.
 const FULL_THROTTLE: u64 = 99;
 /// Passes over memory that a guest is given at full throttle.
@@ -49,6 +48,7 @@ pub(super) struct Subject {
     pub uuid: String,
     pub live: Definition,
     pub stored: Option<Definition>,
+    pub autostarts: bool,
     /// The targets of the disks to copy.
     pub disks: Vec<String>,
     /// Its QEMU's own downtime limit.
@@ -114,13 +114,14 @@ pub(super) fn run(
     if context.interrupt.happened() {
         bail!("interrupted");
     }
+    let guard = Guard::start(&guest.uuid, context.options)?;
     tracing::debug!("virsh {words:?}");
     let limit = context.options.max_downtime.unwrap_or(guest.max_downtime);
     let early = if step.is_direct { limit } else { limit / EARLY_SHARE };
     if early != guest.max_downtime {
         hosts.source.virsh.set_max_downtime(&guest.uuid, early)?;
     }
-    let call = hosts.source.virsh.start(&Vec::from_iter(words.iter().map(String::as_str)))?;
+    let call = Call::start(&guard.uri, &Vec::from_iter(words.iter().map(String::as_str)))?;
     let mut ending = watch(&call, &guest.uuid, (early != limit).then_some(limit), context);
     ending.error =
         call.finish(Duration::ZERO).map_or_else(|it| Some(it.to_string()), |it| it.error);
@@ -145,7 +146,7 @@ fn watch(
 ) -> Ending {
     let (source, start) = (&context.hosts.source.virsh, Instant::now());
     let (mut ending, mut course) = (Ending::default(), Course::default());
-    let mut next_look = LOOK_EVERY / 2;
+    let (mut next_look, mut last_seen) = (LOOK_EVERY / 2, Duration::ZERO);
     while !call.ends_within(TICK) {
         if context.interrupt.happened() && ending.cancelled.is_none() {
             (ending.cancelled, next_look) = (Some("interrupted".into()), Duration::ZERO);
@@ -153,10 +154,18 @@ fn watch(
         if start.elapsed() < next_look {
             continue;
         }
-        let seen = source.look(uuid).ok().filter(|(_, job)| job.is_migration());
+        let seen = source.look(uuid);
         let now = start.elapsed();
         next_look = now + if ending.cancelled.is_some() { 4 * TICK } else { LOOK_EVERY };
-        let Some((state, job)) = seen else { continue };
+        let Ok((state, job)) = seen else { continue };
+        if !job.is_migration() {
+            // virsh waits for ever for a destination that takes its call and then says nothing.
+            if now - last_seen >= if ending.cancelled.is_some() { GRACE } else { STALL } {
+                break;
+            }
+            continue;
+        }
+        last_seen = now;
         let order = course.advance(now, state, &job);
         ending.has_begun |= job.get("data_processed") > 0;
         ending.throttle_percent = ending.throttle_percent.max(course.sample.throttle_percent);
@@ -193,7 +202,6 @@ enum Order {
 struct Course {
     sample: Sample,
     last_progress: Duration,
-    handed_over: Option<Duration>,
     first_pass_at_full_throttle: Option<u64>,
 }
 
@@ -216,11 +224,10 @@ impl Course {
             ..Sample::default()
         };
         let pass = self.sample.pass;
+        let has_stalled = now - self.last_progress >= STALL;
         if state == State::Migrating && job.is_copied() {
-            let since = *self.handed_over.get_or_insert(now);
-            return if now - since >= HANDOVER { Order::Abandon } else { Order::GoOn };
-        }
-        if now - self.last_progress >= STALL {
+            if has_stalled { Order::Abandon } else { Order::GoOn }
+        } else if has_stalled {
             Order::Cancel("nothing was sent for a minute")
         } else if self.sample.throttle_percent >= FULL_THROTTLE
             && pass >= *self.first_pass_at_full_throttle.get_or_insert(pass) + PASSES_OF_GRACE
@@ -262,6 +269,6 @@ mod tests {
                 + &format!("memory_iteration: {second}\nauto_converge_throttle: {throttle}")
         };
         assert_eq!(end(State::Running, throttled).unwrap().0, 129);
-        assert_eq!(end(State::Migrating, |_| "memory_total: 9".into()), Some((11, Order::Abandon)));
+        assert_eq!(end(State::Migrating, |_| "memory_total: 9".into()), Some((60, Order::Abandon)));
     }
 }

@@ -24,46 +24,47 @@ const PORT_RETRIES: usize = 5;
 
 /// What is to be done with a guest.
 enum Finding {
-    /// It can be moved from this state.
-    Movable(Box<Subject>, State),
+    Movable(Box<Subject>),
     /// Nothing: it has moved already, or only the operator can go on.
     Settled(verdict::Verdict),
 }
 
+/// It asks the hosts anew, as a guest's turn may come long after the survey.
 fn examine(entry: &Entry, hosts: &Hosts, options: &Options) -> anyhow::Result<Finding> {
-    let uuid = &entry.uuid;
-    let [is_here, is_there] = [&hosts.source, &hosts.destination]
-        .map(|host| host.guests.iter().any(|guest| guest.uuid == *uuid && guest.is_active));
-    if !is_here && is_there {
-        return Ok(Finding::Settled((Outcome::Moved, Some("it was there already".into()))));
-    }
-    ensure!(is_here, "it is shut off, and only running guests are moved");
-    // With --migratable, a stored definition would get this host's processor model.
-    let [state, job, limit, live, stored] = hosts.source.virsh.run_all([
-        &format!("domstate --reason {uuid}"),
-        &format!("domjobinfo --rawstats {uuid}"),
-        &format!("migrate-getmaxdowntime {uuid}"),
-        &format!("dumpxml --security-info --migratable {uuid}"),
-        &format!("dumpxml --security-info --inactive {uuid}"),
-    ])?;
+    let (uuid, source) = (&entry.uuid, &hosts.source.virsh);
+    let (here, job) = source.look(uuid)?;
     ensure!(
-        !Job::parse(&job).exists(),
+        !job.exists(),
         "libvirt is busy with it (see `virsh domjobinfo {uuid}`); run this again afterwards"
     );
-    let state = State::parse(&state);
-    if is_there || state == State::Migrating {
-        let there = hosts.destination.virsh.look(uuid).ok().map(|(state, _)| state);
-        if there != Some(State::Absent) || state == State::Migrating {
-            return Ok(Finding::Settled(verdict::doubt(Some(state), there, uuid)));
+    let there = match hosts.destination.virsh.look(uuid) {
+        Err(_) if here == State::Migrating => None,
+        seen => Some(seen.context("cannot reach the destination's libvirt")?.0),
+    };
+    match (here, there) {
+        (State::Absent, Some(State::Absent)) => {
+            bail!("it is shut off, and only running guests are moved")
         }
+        (State::Absent, _) => {
+            return Ok(Finding::Settled((Outcome::Moved, Some("it was there already".into()))));
+        }
+        (State::Running | State::Paused, Some(State::Absent)) => {}
+        _ => return Ok(Finding::Settled(verdict::doubt(Some(here), there, uuid))),
     }
-    let live = Definition::parse(&live).context("cannot read its definition")?;
-    let stored = entry.is_persistent.then(|| Definition::parse(&stored)).transpose()?;
+    let definition = |flag| {
+        let xml = source.run(&["dumpxml", "--security-info", flag, uuid])?;
+        Definition::parse(&xml).context("cannot read its definition")
+    };
+    let live = definition("--migratable")?;
+    // With --migratable, a stored definition would get this host's processor model.
+    let stored = source.lists(uuid, &["--persistent"])?.then(|| definition("--inactive"));
+    let (stored, autostarts) = (stored.transpose()?, source.lists(uuid, &["--autostart"])?);
+    let limit = source.run(&["migrate-getmaxdowntime", uuid])?;
     let disks = disks::to_copy(&live, hosts, options)?;
     let max_downtime =
         Duration::from_millis(limit.trim().parse().context("it has no downtime limit")?);
-    let guest = Subject { uuid: uuid.clone(), live, stored, disks, max_downtime };
-    Ok(Finding::Movable(Box::new(guest), state))
+    let guest = Subject { uuid: uuid.clone(), live, stored, autostarts, disks, max_downtime };
+    Ok(Finding::Movable(Box::new(guest)))
 }
 
 /// What [`evacuate`] would try first, and how long that would take.
@@ -75,7 +76,7 @@ pub(super) fn foresee(
 ) -> GuestReport {
     GuestReport::of(entry, |report| {
         let guest = match examine(entry, hosts, options)? {
-            Finding::Movable(guest, _) => guest,
+            Finding::Movable(guest) => guest,
             Finding::Settled(verdict) => return Ok(Some(verdict)),
         };
         let route = route.map_err(|error| anyhow::anyhow!("{error:#}"))?;
@@ -98,14 +99,14 @@ pub(super) fn evacuate(entry: &Entry, context: &Context<'_>) -> GuestReport {
     let (Context { hosts, options, .. }, start) = (context, Instant::now());
     GuestReport::of(entry, |report| {
         ensure!(!context.interrupt.happened(), "interrupted");
-        let (guest, state) = match examine(entry, hosts, options)? {
-            Finding::Movable(guest, state) => (guest, state),
+        let guest = match examine(entry, hosts, options)? {
+            Finding::Movable(guest) => guest,
             Finding::Settled(verdict) => return Ok(Some(verdict)),
         };
-        let result = try_steps(&guest, state, context, report);
+        let result = try_steps(&guest, context, report);
         if matches!(result, Ok((Outcome::Moved, _))) {
             report.total_ms = Some(milliseconds(start.elapsed()));
-            welcome(entry, hosts, report);
+            welcome(&guest, hosts, report);
         }
         result.map(Some)
     })
@@ -114,7 +115,6 @@ pub(super) fn evacuate(entry: &Entry, context: &Context<'_>) -> GuestReport {
 /// An error means that the guest has stayed.
 fn try_steps(
     guest: &Subject,
-    mut state: State,
     context: &Context<'_>,
     report: &mut GuestReport,
 ) -> anyhow::Result<verdict::Verdict> {
@@ -127,11 +127,12 @@ fn try_steps(
     loop {
         report.take(step, &route, &guest.disks);
         let ending = match lend_limit(UNREACHABLE_LIMIT_KIB, guest, step, hosts) {
-            Ok(()) => attempt::run(guest, step, &route, context)?,
+            Ok(()) => attempt::run(guest, step, &route, context)
+                .inspect_err(|_| _ = lend_limit(-1, guest, step, hosts))?,
             Err(error) => Ending { error: Some(format!("{error:#}")), ..Ending::default() },
         };
         report.throttle_percent = ending.throttle_percent;
-        let verdict = verdict::after(&ending, state, &guest.uuid, hosts);
+        let verdict = verdict::after(&ending, &guest.uuid, hosts);
         let error = ending.error.as_deref().unwrap_or("libvirt did not end it on the source");
         if verdict != (Outcome::Stayed, None) {
             let why = ending.cancelled.unwrap_or_else(|| error.into());
@@ -155,7 +156,7 @@ fn try_steps(
             setbacks.push(format!("{}: {error}", setback(step, next)));
             step = next;
         }
-        (route, state) = (check()?, hosts.source.virsh.look(&guest.uuid)?.0);
+        route = check()?;
     }
 }
 
@@ -188,14 +189,14 @@ fn with_cure(error: &str) -> String {
 }
 
 /// Reads the figures of the move, and carries over what libvirt does not.
-fn welcome(entry: &Entry, hosts: &Hosts, report: &mut GuestReport) {
+fn welcome(guest: &Subject, hosts: &Hosts, report: &mut GuestReport) {
     let destination = &hosts.destination.virsh;
-    if entry.autostarts
-        && let Err(error) = destination.run(&["autostart", &entry.uuid])
+    if guest.autostarts
+        && let Err(error) = destination.run(&["autostart", &guest.uuid])
     {
         report.notes.push(format!("it no longer starts with its host: {error:#}"));
     }
-    if let Some(job) = destination.last_job(&entry.uuid).ok().filter(Job::exists) {
+    if let Some(job) = destination.last_job(&guest.uuid).ok().filter(Job::exists) {
         report.downtime_ms = job.downtime().map(milliseconds);
         report.transferred_bytes = Some(job.get("data_processed"));
     }

@@ -1,8 +1,7 @@
 //! The two hosts and their guests, as they are when the evacuation begins.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::thread;
 
@@ -10,16 +9,14 @@ use anyhow::{Context, ensure};
 use pageferry_units::input::{Address, UsageError};
 
 use super::options::Options;
-use crate::virsh::{Virsh, parse_list, parse_qemu_version};
+use crate::virsh::{Virsh, parse_list, parse_qemu_version, uri};
 
 /// A guest in a host's list.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub uuid: String,
     pub name: String,
     pub is_active: bool,
-    pub is_persistent: bool,
-    pub autostarts: bool,
 }
 
 pub(super) struct Host {
@@ -38,35 +35,28 @@ pub(super) struct Hosts {
     pub is_on_source: bool,
     /// Set once QEMU could not connect by `rdma://`. Each such try stops a guest for up to 400 ms.
     pub direct_way_is_shut: AtomicBool,
-    /// What the destination has said of emulators, since each question costs a login.
-    emulators: Mutex<BTreeMap<String, bool>>,
+}
+
+/// A host's guests as they are now, by name.
+pub(super) fn guests_of(virsh: &Virsh) -> anyhow::Result<Vec<Entry>> {
+    let all = virsh.run(&["list", "--all", "--uuid", "--name"])?;
+    let active = virsh.run(&["list", "--uuid"])?;
+    let entry =
+        |(uuid, name): (String, String)| Entry { is_active: active.contains(&uuid), uuid, name };
+    let mut guests = Vec::from_iter(parse_list(&all).into_iter().map(entry));
+    ensure!(guests.is_empty() == all.trim().is_empty(), "cannot read virsh's list of guests");
+    guests.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(guests)
 }
 
 impl Host {
     fn survey(uri: &str) -> anyhow::Result<Self> {
-        let virsh = Virsh::new(uri);
-        let cure = if uri.contains("+ssh:") { " (ssh must log in without asking)" } else { "" };
-        let [name, version, all, active, persistent, autostarting] = virsh
-            .run_all([
-                "hostname",
-                "version",
-                "list --all --uuid --name",
-                "list --uuid",
-                "list --all --uuid --persistent",
-                "list --all --uuid --autostart",
-            ])
-            .with_context(|| format!("cannot reach libvirt at {uri}{cure}"))?;
-        let entry = |(uuid, name): (String, String)| Entry {
-            is_active: active.contains(&uuid),
-            is_persistent: persistent.contains(&uuid),
-            autostarts: autostarting.contains(&uuid),
-            uuid,
-            name,
-        };
-        let mut guests = Vec::from_iter(parse_list(&all).into_iter().map(entry));
-        ensure!(guests.is_empty() == all.trim().is_empty(), "cannot read virsh's list of guests");
-        guests.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self { virsh, name: name.trim().into(), qemu: parse_qemu_version(&version), guests })
+        let virsh = Virsh::kept(uri);
+        let cure = if uri::uses_ssh(uri) { " (ssh must log in without asking)" } else { "" };
+        let name = virsh.run(&["hostname"]);
+        let name = name.with_context(|| format!("cannot reach libvirt at {uri}{cure}"))?;
+        let (qemu, guests) = (parse_qemu_version(&virsh.run(&["version"])?), guests_of(&virsh)?);
+        Ok(Self { virsh, name: name.trim().into(), qemu, guests })
     }
 
     fn find(&self, word: &str) -> Option<&Entry> {
@@ -77,6 +67,13 @@ impl Host {
 
 impl Hosts {
     pub(super) fn survey(options: &Options) -> anyhow::Result<Self> {
+        ensure!(
+            !uri::sockets(&options.connect).is_empty(),
+            UsageError(format!(
+                "{} is no Unix socket of this host; run this command on the host that the guests leave",
+                options.connect
+            ))
+        );
         let (source, destination) = thread::scope(|scope| {
             let destination = scope.spawn(|| Host::survey(&options.to));
             (Host::survey(&options.connect), destination.join().expect("the survey has panicked"))
@@ -95,20 +92,12 @@ impl Hosts {
         let is_on_source = options.connect == Virsh::LOCAL
             || source.name == here
             || source.name.starts_with(&format!("{here}."));
-        let (direct_way_is_shut, emulators) = Default::default();
-        Ok(Self { source, destination, address, is_on_source, direct_way_is_shut, emulators })
-    }
-
-    /// Whether the destination's libvirt can run `emulator`, for a guest of `arch`.
-    pub(super) fn destination_has(&self, emulator: &str, arch: Option<&str>) -> bool {
-        let mut known = self.emulators.lock().expect("no holder of the lock can panic");
-        let ask = || self.destination.virsh.can_run(emulator, arch);
-        *known.entry(emulator.into()).or_insert_with(ask)
+        Ok(Self { source, destination, address, is_on_source, direct_way_is_shut: false.into() })
     }
 
     /// The guests that `words` name, once each, or else all that run. One that an earlier run has
     /// moved counts as no longer active.
-    pub(super) fn choose(&self, words: &[String]) -> anyhow::Result<Vec<&Entry>> {
+    pub(super) fn choose(&self, words: &[String]) -> anyhow::Result<Vec<Entry>> {
         let mut chosen = Vec::new();
         for word in words {
             let moved = || self.destination.find(word).filter(|guest| guest.is_active);
@@ -121,14 +110,8 @@ impl Hosts {
         }
         let mut seen = BTreeSet::new();
         chosen.retain(|guest| seen.insert(&guest.uuid));
-        Ok(chosen)
+        Ok(chosen.into_iter().cloned().collect())
     }
-}
-
-/// The host in a URI of libvirt's, such as `qemu+ssh://root@[fd00::2]:22/system`.
-pub fn host_in_uri(uri: &str) -> Option<Address> {
-    let authority = uri.split_once("://")?.1.split(['/', '?']).next()?;
-    authority.rsplit('@').next()?.parse().ok()
 }
 
 fn address(options: &Options, own_name: &str) -> anyhow::Result<IpAddr> {
@@ -140,24 +123,8 @@ fn address(options: &Options, own_name: &str) -> anyhow::Result<IpAddr> {
         return resolve(given.clone()).with_context(|| format!("cannot find the host {given}"));
     }
     // The URI may name a tunnel, or a host that only ssh knows.
-    let candidates = host_in_uri(&options.to).into_iter().chain(own_name.parse().ok());
+    let candidates = uri::host(&options.to).into_iter().chain(own_name.parse().ok());
     candidates.filter_map(resolve).find(|address| !address.is_loopback()).with_context(|| {
         UsageError(format!("cannot find the address of {own_name}; give it with --address"))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_host_is_found_in_any_uri() {
-        for (uri, host) in [
-            ("qemu+ssh://b/system", Some("b")),
-            ("qemu+ssh://root@[fd00::2]:22/system?keyfile=/a@b", Some("fd00::2")),
-            ("qemu+tls://b.example:16514/system", Some("b.example")),
-            ("qemu+unix:///system?socket=/run/a", None),
-            ("alias", None),
-        ] {
-            assert_eq!(super::host_in_uri(uri).map(|it| it.host).as_deref(), host, "{uri}");
-        }
-    }
 }

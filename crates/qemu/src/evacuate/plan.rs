@@ -55,7 +55,7 @@ pub(super) fn steps(uuid: &str, guest: &Definition, hosts: &Hosts, route: &Route
     let wanted = if is_wrapped { wrapper } else { wrapper::invitation(&wrapper) };
     let mut steps = Vec::new();
     let mut add = |is_direct, arrival| steps.push(Step { is_direct, arrival });
-    if guest.suits_rdma() && hosts.destination_has(&wanted, guest.arch.as_deref()) {
+    if guest.suits_rdma() && hosts.destination.virsh.can_run(&wanted, guest.arch.as_deref()) {
         if is_wrapped && can_go_direct(uuid, guest, hosts, route) {
             add(true, Arrival::Ready);
         }
@@ -73,7 +73,7 @@ fn can_go_direct(uuid: &str, guest: &Definition, hosts: &Hosts, route: &Route) -
         return false;
     };
     // A QEMU that was started before the key was set may have a NIC, which the relay does not cover.
-    let has_key = || wrapper::settings_of(uuid).is_some_and(|run| run.key_file.is_some());
+    let has_key = || wrapper::settings_of(uuid).map(|it| it.key_file.is_some()).min() == Some(true);
     source.min(destination) >= FIRST_WITH_RETURN_PATH
         && !hosts.direct_way_is_shut.load(Ordering::Relaxed)
         && !CANNOT_LISTEN.contains(&destination)

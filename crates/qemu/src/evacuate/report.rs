@@ -149,6 +149,12 @@ impl Report {
         }
     }
 
+    /// Whether a guest that is found running has yet to be dealt with. It is then no longer shut off.
+    pub(super) fn admit(&mut self, entry: &Entry) -> bool {
+        self.shut_off.retain(|name| *name != entry.name);
+        self.guests.iter().all(|guest| guest.uuid != entry.uuid)
+    }
+
     /// The worst outcome: in doubt, then stayed, then moved.
     pub fn outcome(&self) -> Outcome {
         let occurs = |outcome: &Outcome| self.guests.iter().any(|it| it.outcome == Some(*outcome));

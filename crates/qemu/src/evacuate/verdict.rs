@@ -1,8 +1,4 @@
 //! Where a guest is after `virsh migrate`, from what the hosts show and not only from what it says.
-//!
-//! When the destination's last answer is lost, libvirt resumes the source, though the guest may
-//! have started there too. So a source that was resumed in that way is paused again until the
-//! destination has been seen without the guest.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -20,7 +16,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(200);
 pub(super) type Verdict = (Outcome, Option<String>);
 
 /// The guest's state once no migration is under way; `None` if that cannot be seen.
-fn settled(host: &Virsh, uuid: &str, is_destination: bool) -> Option<State> {
+pub(super) fn settled(host: &Virsh, uuid: &str, is_destination: bool) -> Option<State> {
     let deadline = Instant::now() + SETTLING;
     loop {
         match host.look(uuid) {
@@ -35,8 +31,8 @@ fn settled(host: &Virsh, uuid: &str, is_destination: bool) -> Option<State> {
     }
 }
 
-/// `before` is the state that the guest had on the source before the attempt.
-pub(super) fn after(ending: &Ending, before: State, uuid: &str, hosts: &Hosts) -> Verdict {
+/// Where the guest `uuid` is after an attempt.
+pub(super) fn after(ending: &Ending, uuid: &str, hosts: &Hosts) -> Verdict {
     let (source, destination) = (&hosts.source.virsh, &hosts.destination.virsh);
     let here = settled(source, uuid, false);
     let Some(error) = &ending.error else {
@@ -49,20 +45,10 @@ pub(super) fn after(ending: &Ending, before: State, uuid: &str, hosts: &Hosts) -
         return (Outcome::Stayed, None);
     }
     let there = || settled(destination, uuid, true);
-    // A copy that failed leaves a record. Without one, the destination was asked to start the guest.
-    let was_handed_over = || !source.last_job(uuid).is_ok_and(|job| job.exists());
-    // The reason of a state outlasts its migration, so it may be that of an earlier one.
-    let is_stale =
-        || before == State::Restarted && !ending.has_begun && there() == Some(State::Absent);
     match here {
-        Some(State::Restarted) if was_handed_over() && !is_stale() => {
-            match source.run(&["suspend", uuid]) {
-                Ok(_) => resume_if_alone(source, there(), uuid),
-                Err(_) => doubt(here, there(), uuid),
-            }
-        }
         Some(State::Migrating) => resume_if_alone(source, there(), uuid),
-        Some(State::Running | State::Restarted) => (Outcome::Stayed, None),
+        // The guard lets libvirt resume it only if the destination lacks it.
+        Some(State::Running) => (Outcome::Stayed, None),
         Some(State::Paused) => match there() {
             Some(State::Absent) => (Outcome::Stayed, None),
             there => doubt(here, there, uuid),
@@ -88,7 +74,7 @@ pub(super) fn doubt(here: Option<State>, there: Option<State>, uuid: &str) -> Ve
     let describe = |state| match state {
         None => "cannot be seen",
         Some(State::Absent) => "is not",
-        Some(State::Running | State::Restarted) => "runs",
+        Some(State::Running) => "runs",
         Some(State::Migrating | State::Paused) => "is paused",
     };
     let advice = format!(

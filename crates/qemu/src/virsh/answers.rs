@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// The number that libvirt gives an outgoing migration.
+/// The numbers that libvirt gives an incoming and an outgoing migration.
+const MIGRATION_IN: u64 = 4;
 const MIGRATION_OUT: u64 = 5;
 const UUID_LEN: usize = 36;
 
@@ -14,8 +15,6 @@ pub enum State {
     Absent,
     /// It runs.
     Running,
-    /// It runs again, after a migration that had paused it failed.
-    Restarted,
     /// It is paused by a migration, in which it leaves or arrives.
     Migrating,
     /// It is paused or suspended for another reason.
@@ -26,7 +25,6 @@ impl State {
     /// A state that a later libvirt adds counts as paused.
     pub fn parse(line: &str) -> Self {
         match line.trim() {
-            "running (migration canceled)" => Self::Restarted,
             "paused (migrating)" | "paused (starting up)" => Self::Migrating,
             line if line.contains("(post-copy") => Self::Migrating,
             line if line.starts_with("shut off") => Self::Absent,
@@ -63,6 +61,11 @@ impl Job {
     /// Whether the job sends the guest to another host.
     pub fn is_migration(&self) -> bool {
         self.get("operation") == MIGRATION_OUT
+    }
+
+    /// Whether the job brought the guest here.
+    pub fn is_arrival(&self) -> bool {
+        self.get("operation") == MIGRATION_IN
     }
 
     /// Whether all memory has been sent.

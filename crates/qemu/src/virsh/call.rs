@@ -12,6 +12,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 
+pub(super) const NOT_INSTALLED: &str =
+    "cannot run virsh: install libvirt (libvirt-daemon-system on Debian)";
+pub(super) const NO_ANSWER: &str = "libvirt does not answer";
+
 /// A `virsh` that may still be running.
 pub(crate) struct Call {
     child: Child,
@@ -23,26 +27,36 @@ pub(crate) struct Call {
 /// What a `virsh` has printed.
 pub(crate) struct Answer {
     pub text: String,
-    /// Its errors on one line; `None` if all of its commands succeeded.
+    /// Its errors on one line; `None` if it succeeded.
     pub error: Option<String>,
 }
 
+/// A `virsh` for the daemon at `uri`, whose output we can read.
+pub(super) fn virsh(uri: &str) -> Command {
+    let mut command = Command::new("virsh");
+    command.args(["--quiet", "--connect", uri]);
+    command.env("LC_ALL", "C.UTF-8").env_remove("LANGUAGE").env_remove("VIRSH_DEBUG");
+    // The terminal's Ctrl-C must not reach its ssh, which may be carrying a handover.
+    command.process_group(0);
+    command
+}
+
+/// `virsh`'s standard error on one line.
+pub(super) fn one_line(complaint: &str) -> String {
+    let error = complaint.replace("error: ", "").replace('\r', "");
+    Vec::from_iter(error.lines().filter(|line| !line.trim().is_empty())).join(": ")
+}
+
 impl Call {
-    pub(super) fn start(uri: &str, arguments: &[&str]) -> anyhow::Result<Self> {
+    pub(crate) fn start(uri: &str, arguments: &[&str]) -> anyhow::Result<Self> {
         let output = [tempfile::tempfile()?, tempfile::tempfile()?];
-        let child = Command::new("virsh")
-            .args(["--quiet", "--connect", uri])
+        let child = virsh(uri)
             .args(arguments)
-            .env("LC_ALL", "C.UTF-8")
-            .env_remove("LANGUAGE")
-            .env_remove("VIRSH_DEBUG")
             .stdin(Stdio::null())
             .stdout(output[0].try_clone()?)
             .stderr(output[1].try_clone()?)
-            // The terminal's Ctrl-C must not reach its ssh, which may be carrying a handover.
-            .process_group(0)
             .spawn()
-            .context("cannot run virsh: install libvirt (libvirt-daemon-system on Debian)")?;
+            .context(NOT_INSTALLED)?;
         let handle = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
         Ok(Self { child, handle, output })
     }
@@ -65,18 +79,13 @@ impl Call {
             kill_process_group(Pid::from_child(&self.child), Signal::KILL)?;
         }
         let status = self.child.wait()?;
-        ensure!(has_ended, "libvirt does not answer");
+        ensure!(has_ended, NO_ANSWER);
         let [text, complaint] = self.output.map(|mut file| {
             let mut bytes = Vec::new();
             file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)
         });
-        let complaint = String::from_utf8_lossy(&complaint?).into_owned();
-        // Of several commands, only the last gives the exit status.
-        let has_failed =
-            !status.success() || complaint.lines().any(|line| line.starts_with("error: "));
-        let error = complaint.replace("error: ", "").replace('\r', "");
-        let lines: Vec<_> = error.lines().filter(|line| !line.trim().is_empty()).collect();
-        let error = if lines.is_empty() { status.to_string() } else { lines.join(": ") };
-        Ok(Answer { text: String::from_utf8(text?)?, error: has_failed.then_some(error) })
+        let error = one_line(&String::from_utf8_lossy(&complaint?));
+        let error = if error.is_empty() { status.to_string() } else { error };
+        Ok(Answer { text: String::from_utf8(text?)?, error: (!status.success()).then_some(error) })
     }
 }

@@ -4,15 +4,23 @@
 
 mod answers;
 mod call;
+mod login;
+pub mod rpc;
+mod shell;
+pub mod uri;
 
 use std::io::Write;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use tempfile::NamedTempFile;
+use anyhow::{Context, anyhow};
+use tempfile::{NamedTempFile, TempDir};
 
 pub use self::answers::{Job, State, parse_list, parse_qemu_version, parse_stats};
+use self::call::Answer;
 pub(crate) use self::call::Call;
+pub(crate) use self::login::private_folder;
+use self::shell::Shell;
 use crate::xml::{Confinement, Definition};
 
 /// Just over the 30 s for which libvirt waits for a busy guest, so that its own error comes first.
@@ -31,9 +39,12 @@ pub struct Guest {
 }
 
 /// A libvirt daemon, on this host or another.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Virsh {
     uri: String,
+    /// Those that are idle, if connections are kept. A command that waits holds up no other.
+    shells: Option<Mutex<Vec<Shell>>>,
+    _login: Option<TempDir>,
 }
 
 /// Whether `virsh` is on the path.
@@ -52,15 +63,21 @@ impl Virsh {
     /// The URI of this host's daemon.
     pub const LOCAL: &str = "qemu:///system";
 
-    /// The daemon at `uri`.
+    /// The daemon at `uri`. Each command connects anew.
     pub fn new(uri: &str) -> Self {
-        let uri = uri.trim();
+        let mut uri = uri.trim().to_owned();
         // Our virsh runs in the background, where an ssh that asks for a password would stop.
-        if uri.contains("+ssh://") && !uri.contains("no_tty=") {
-            let joint = if uri.contains('?') { '&' } else { '?' };
-            return Self { uri: format!("{uri}{joint}no_tty=1") };
+        if uri::uses_ssh(&uri) && uri::parameter(&uri, "no_tty").is_none() {
+            uri = uri::with_parameter(&uri, "no_tty", "1");
         }
-        Self { uri: uri.into() }
+        Self { uri, shells: None, _login: None }
+    }
+
+    /// The same, but connections are kept, and all that use [`Self::uri`] share one ssh login.
+    pub(crate) fn kept(uri: &str) -> Self {
+        let plain = Self::new(uri).uri;
+        let (shared, _login) = login::shared(&plain).unzip();
+        Self { uri: shared.unwrap_or(plain), shells: Some(Mutex::default()), _login }
     }
 
     /// This host's.
@@ -72,45 +89,45 @@ impl Virsh {
         &self.uri
     }
 
-    pub(crate) fn start(&self, arguments: &[&str]) -> anyhow::Result<Call> {
-        Call::start(&self.uri, arguments)
+    fn answer(&self, arguments: &[&str]) -> anyhow::Result<Answer> {
+        let Some((shells, line)) = self.shells.as_ref().zip(shell::line_of(arguments)) else {
+            return Call::start(&self.uri, arguments)?.finish(PATIENCE);
+        };
+        let idle = || shells.lock().expect("no holder of the lock can panic");
+        let kept = std::iter::from_fn(|| idle().pop()).find(Shell::is_connected);
+        let mut shell = kept.map_or_else(|| Shell::start(&self.uri), Ok)?;
+        let answer = shell.run(&line, PATIENCE)?;
+        idle().push(shell);
+        Ok(answer)
     }
 
     /// Runs one command. Its arguments may be any text.
     pub(crate) fn run(&self, arguments: &[&str]) -> anyhow::Result<String> {
-        let answer = self.start(arguments)?.finish(PATIENCE)?;
-        match answer.error {
-            Some(error) => bail!("`virsh {}` failed: {error}", arguments[0]),
-            None => Ok(answer.text),
-        }
+        let Answer { text, error } = self.answer(arguments)?;
+        tracing::trace!("{} has answered {arguments:?}", self.uri);
+        error.map_or(Ok(text), |it| Err(anyhow!("`virsh {}` failed: {it}", arguments[0])))
     }
 
-    /// Runs several commands over one connection. `virsh` parses them, so they hold no user's text.
-    pub(crate) fn run_all<const N: usize>(&self, lines: [&str; N]) -> anyhow::Result<[String; N]> {
-        let mark = format!("{:032x}", fastrand::u128(..));
-        let answer = self.start(&[&lines.join(&format!("; echo {mark}; "))])?.finish(PATIENCE)?;
-        if let Some(error) = answer.error {
-            // Each command reports a lost connection anew.
-            let again = ": failed to connect to the hypervisor";
-            bail!("{}", error.split(again).next().unwrap_or_default());
-        }
-        let parts = answer.text.split(&mark).map(|part| part.trim_start_matches('\n').to_owned());
-        Vec::from_iter(parts).try_into().map_err(|_| anyhow!("virsh's answer is cut short"))
+    /// Whether the guest `uuid` is among those that `virsh list` selects with `flags`.
+    pub(crate) fn lists(&self, uuid: &str, flags: &[&str]) -> anyhow::Result<bool> {
+        Ok(self.run(&[&["list", "--uuid"], flags].concat())?.contains(uuid))
     }
 
     /// A guest's state, and its job.
     pub(crate) fn look(&self, uuid: &str) -> anyhow::Result<(State, Job)> {
-        let questions =
-            [format!("domstate --reason {uuid}"), format!("domjobinfo --rawstats {uuid}")];
-        match self.run_all([&questions[0], &questions[1]]) {
-            Ok([state, job]) => Ok((State::parse(&state), Job::parse(&job))),
+        let ask = || {
+            // The job first: once that has ended, the state stays as it is.
+            let job = Job::parse(&self.run(&["domjobinfo", "--rawstats", uuid])?);
+            Ok((State::parse(&self.run(&["domstate", "--reason", uuid])?), job))
+        };
+        match ask() {
             // virsh has the same words for a guest that is not there and for a lost connection.
-            Err(error) if self.run(&["list", "--uuid"])?.contains(uuid) => Err(error),
-            Err(_) => Ok((State::Absent, Job::default())),
+            Err(_) if !self.lists(uuid, &[])? => Ok((State::Absent, Job::default())),
+            seen => seen,
         }
     }
 
-    /// The last job that has ended. libvirt forgets it when it cancels a migration after the copy.
+    /// The last job that has ended.
     pub(crate) fn last_job(&self, uuid: &str) -> anyhow::Result<Job> {
         let words = ["domjobinfo", "--rawstats", "--completed", "--keep-completed", uuid];
         Ok(Job::parse(&self.run(&words)?))

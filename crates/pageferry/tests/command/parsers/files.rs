@@ -2,7 +2,6 @@
 
 use pageferry::setup::config;
 use pageferry::setup::relay::libvirt_ports;
-use pageferry_qemu::evacuate::host_in_uri;
 use pageferry_qemu::virsh;
 use pageferry_qemu::xml::{Confinement, Definition};
 use pageferry_verbs::Keyring;
@@ -17,6 +16,8 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: configuration, seeds: || texts(&[config::TEMPLATE, CONFIGURATION]) },
     Parser { check: definition, seeds: || texts(&[DOMAIN, &DOMAIN.replace("hard", "soft")]) },
     Parser { check: virsh_answers, seeds: || texts(&[VIRSH_ANSWERS]) },
+    Parser { check: local_uri, seeds: || texts(&["qemu+unix:///system?a=b&socket=/run/a%20b"]) },
+    Parser { check: virsh_message, seeds: || vec![CANCEL.map(u32::to_be_bytes).concat()] },
     Parser { check: confinement, seeds: || texts(&[CAPABILITIES]) },
     Parser {
         check: qemu_conf,
@@ -39,6 +40,7 @@ const DOMAIN: &str = "<domain type='kvm'><name>a&amp;b</name><memory unit='KiB'>
     <disk type='file'><source file='/a'/><target dev='vda'/></disk></devices></domain>";
 const VIRSH_ANSWERS: &str = "0b5f2d1c-3a4e-4c6b-9d7f-123456789abc a b\nJob type: 2\n\n\
     downtime: 31\nRunning hypervisor: QEMU 10.0.2\nqemu+ssh://u@b/system\nDomain: 'a b'\n  block.0.path=/a=b\n";
+const CANCEL: [u32; 9] = [36, 0x2000_8086, 1, 307, 0, 9, 0, 1, 1];
 const CAPABILITIES: &str = "<capabilities><host><secmodel><model>dac</model>\
     <baselabel>+64055:+64055</baselabel></secmodel></host></capabilities>";
 
@@ -119,11 +121,26 @@ fn virsh_answers(bytes: &[u8]) -> Option<()> {
     for [_, name, value] in virsh::parse_stats(text) {
         assert!(text.contains(&format!("{name}={value}")));
     }
-    assert!(host_in_uri(text).is_none_or(|address| text.contains(&address.host)));
+    assert!(virsh::uri::host(text).is_none_or(|address| text.contains(&address.host)));
     assert!(virsh::parse_qemu_version(text).is_none() || text.contains("QEMU"));
     assert!(!virsh::Job::parse(text).exists() || text.contains("Job type"));
     assert!(virsh::State::parse(text) != virsh::State::Absent || text.contains("shut off"));
     guests.first().map(drop)
+}
+
+fn local_uri(bytes: &[u8]) -> Option<()> {
+    virsh::uri::sockets(text(bytes)?).first()?;
+    assert!(virsh::uri::host(text(bytes)?).is_none());
+    Some(())
+}
+
+fn virsh_message(bytes: &[u8]) -> Option<()> {
+    let mut message = virsh::rpc::Message::read(bytes).ok()?;
+    assert!(bytes.starts_with(message.bytes()));
+    let unchanged = message.bytes().len() - if message.cancels() { 4 } else { 0 };
+    message.confirm();
+    assert!(!message.cancels() && bytes.starts_with(&message.bytes()[..unchanged]));
+    Some(())
 }
 
 fn confinement(bytes: &[u8]) -> Option<()> {
