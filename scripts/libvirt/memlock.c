@@ -1,6 +1,5 @@
-/* Preloaded into the test hosts' libvirtd, which may lack the right to raise a memlock limit. It
- * stands in for the kernel's answer: yes, unless the file below exists. No limit changes, and the
- * soft device needs none. */
+/* Preloaded into the test hosts' libvirtd, which may lack the right to raise a memlock limit. The
+ * call then seems to succeed, as the soft device needs no limit. It fails if the file below exists. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <sys/resource.h>
@@ -12,7 +11,7 @@ int prlimit64(pid_t pid, enum __rlimit_resource resource, const struct rlimit64 
     if (resource != RLIMIT_MEMLOCK || !wanted)
         return syscall(SYS_prlimit64, pid, resource, wanted, old);
     if (access("/run/refuse-memlock", F_OK) != 0)
-        return 0;
+        return syscall(SYS_prlimit64, pid, resource, wanted, old) == 0 || errno == EPERM ? 0 : -1;
     errno = EPERM;
     return -1;
 }

@@ -204,6 +204,7 @@ class Evacuation(Case):
         self.assertEqual(a.evacuate("--", AWKWARD)[AWKWARD]["outcome"], "moved")
         a.run("pageferry", "evacuate", "--to", "b", "nobody", status=2)
         a.run("pageferry", "evacuate", "--to", "a", status=2)
+        self.assertRegex(a.shell("pageferry evacuate --to b:1 2>&1 || true"), "Connection refused(: Conn.*peer)?\n$")
 
     def test_ctrl_c_leaves_the_guests_running_and_a_second_run_finishes(self) -> None:
         for name in ("one", "two"):

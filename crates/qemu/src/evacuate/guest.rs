@@ -182,6 +182,9 @@ fn with_cure(error: &str) -> String {
         "; give --copy-storage"
     } else if error.contains("no storage pool with matching target path") {
         "; make that folder a pool on the destination: `virsh pool-create-as NAME dir --target FOLDER`"
+    } else if error.contains("storage:///system") {
+        "; the destination cannot create the disk: install libvirt's storage driver there \
+         (libvirt-daemon-driver-storage), or make a file of the same size and format"
     } else {
         ""
     };

@@ -43,8 +43,8 @@ pub(super) fn virsh(uri: &str) -> Command {
 
 /// `virsh`'s standard error on one line.
 pub(super) fn one_line(complaint: &str) -> String {
-    let error = complaint.replace("error: ", "").replace('\r', "");
-    Vec::from_iter(error.lines().filter(|line| !line.trim().is_empty())).join(": ")
+    let lines = complaint.lines().map(|line| line.trim_start_matches("error: ").trim());
+    Vec::from_iter(lines.filter(|line| !line.is_empty())).join(": ")
 }
 
 impl Call {

@@ -69,13 +69,16 @@ impl Shell {
         self.complaints.read_exact_at(&mut complaint, self.complaints_read)?;
         self.complaints_read += unread;
         let complaint = String::from_utf8_lossy(&complaint);
+        // As it ends, it cannot save its history.
+        let complaint =
+            complaint.split("error: Failed to create '/dev/null").next().unwrap_or_default();
         self.has_lost_its_daemon = output.is_none()
             || ["Disconnected from", "connect to the hypervisor", "Reconnected"]
                 .iter()
                 .any(|sign| complaint.contains(sign));
         let text = output.as_deref().and_then(|it| it.split(&format!("{mark}-")).nth(1));
         let has_failed = text.is_none() || complaint.lines().any(|it| it.starts_with("error: "));
-        let error = Some(one_line(&complaint)).filter(|error| !error.is_empty());
+        let error = Some(one_line(complaint)).filter(|error| !error.is_empty());
         Ok(Answer {
             text: text.unwrap_or_default().into(),
             error: has_failed.then(|| error.unwrap_or("virsh has ended".into())),
