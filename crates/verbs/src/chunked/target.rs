@@ -48,7 +48,7 @@ impl<'a> Target<'a> {
         let (regions, notes) = Default::default();
         let renew = if zeroed { Memory::for_filling } else { Memory::renewed };
         let parts = parts.iter().map(|part| Arc::new(renew(part))).collect();
-        Ok(Self { channel, parts, terms, workers: ZeroWorkers::new(), regions, notes })
+        Ok(Self { channel, parts, terms, workers: ZeroWorkers::all(), regions, notes })
     }
 
     /// What the two ends agreed on.

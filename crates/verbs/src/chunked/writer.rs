@@ -89,7 +89,7 @@ impl<'a> Writer<'a> {
             parts: parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect(),
             ledger: Ledger::new(terms.slots, terms.chunk_len),
             zero_from: parts.iter().map(|part| if terms.zeroed { 0 } else { part.len() }).collect(),
-            workers: ZeroWorkers::new(),
+            workers: ZeroWorkers::half(),
             regions: HashMap::new(),
             staging: None,
             registered_bytes: 0,

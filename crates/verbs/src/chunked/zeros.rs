@@ -16,9 +16,14 @@ pub(super) struct ZeroWorkers(usize);
 impl ZeroWorkers {
     pub(super) const ALONE: Self = Self(1);
 
+    /// All processors, for when nothing else moves.
+    pub(super) fn all() -> Self {
+        Self(thread::available_parallelism().map_or(1, usize::from))
+    }
+
     /// Half of the processors: the others carry the transfer.
-    pub(super) fn new() -> Self {
-        Self(thread::available_parallelism().map_or(1, |count| count.get().div_ceil(2)))
+    pub(super) fn half() -> Self {
+        Self(Self::all().0.div_ceil(2))
     }
 
     /// The maximal runs of zero pages in `range`, in order.
