@@ -35,6 +35,11 @@ pub const SYSTEM_CALLS: &[c_long] = &[
     libc::SYS_setsockopt,
     libc::SYS_shutdown,
     libc::SYS_socket,
+    // Lending pages to a socket, in clear text. If `pipe2` fails, they are copied.
+    libc::SYS_pipe2,
+    libc::SYS_splice,
+    libc::SYS_vmsplice,
+    libc::SYS_writev,
     // Descriptors; and reading the key file, `/proc`, `/sys` and the files behind guest memory.
     libc::SYS_close,
     libc::SYS_fcntl,

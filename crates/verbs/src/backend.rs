@@ -100,6 +100,8 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     /// From here on, the connection's Writes go to a guest's memory, which nothing else reads or
     /// changes meanwhile. With `is_target` that is the writable memory of this queue pair's domain.
     fn carry_migration(&self, _is_target: bool) {}
+    /// Whether a migration's Writes may be read as late as when they arrive, after they have completed.
+    fn lend_pages(&self, _may: bool) {}
     fn fail(&self) -> Result<()>;
     fn reset(&self) -> Result<()>;
 }

@@ -169,6 +169,11 @@ impl Channel {
         self.queues.queue_pair.backend.carry_migration(is_target);
     }
 
+    /// Tells the device whether it may read a Write's memory until the Write has arrived.
+    pub(super) fn lend_pages(&self, may: bool) {
+        self.queues.queue_pair.backend.lend_pages(may);
+    }
+
     pub(super) fn domain(&self) -> &Domain {
         &self.queues.domain
     }

@@ -84,6 +84,7 @@ impl<'a> Writer<'a> {
     pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
         let terms = Terms::negotiate(channel, parts, pinning, false)?;
         channel.carry_migration(false);
+        channel.lend_pages(true);
         Ok(Self {
             channel,
             parts: parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect(),
@@ -182,7 +183,9 @@ impl<'a> Writer<'a> {
     /// A NIC keeps reading a pinned page after the program has discarded it and written to its
     /// successor. So call this before sending anything again from memory that may be discarded.
     pub fn stage_writes(&mut self) -> Result<()> {
-        self.wait_until(|writer| writer.queued.is_empty() && writer.in_flight.is_empty())?;
+        self.sync()?;
+        // The ring is filled again as soon as a Write has completed.
+        self.channel.lend_pages(false);
         let Terms { slots, chunk_len, .. } = self.terms;
         let len = slots.saturating_mul(chunk_len).min(STAGING_LEN);
         // The ring takes the place of chunks, so that the pin budget holds.

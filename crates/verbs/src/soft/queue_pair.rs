@@ -81,6 +81,12 @@ impl backend::QueuePair for QueuePair {
         }
     }
 
+    fn lend_pages(&self, may: bool) {
+        if let Some(link) = self.binding.link() {
+            link.context.lanes_lend.store(may, SeqCst);
+        }
+    }
+
     fn fail(&self) -> Result<()> {
         self.end();
         Ok(())

@@ -75,8 +75,8 @@ impl Writer {
         if self.output.is_empty() {
             return self.idle(stream);
         }
-        let lends =
-            link.dispatcher.lends_pages.load(Acquire) && self.output.has_long_borrowed_part();
+        let may_lend = link.dispatcher.lends_pages.load(Acquire) || link.lends_on(self.index);
+        let lends = may_lend && self.output.has_long_borrowed_part();
         let send = |sources: &[Source<'_>]| {
             if lends { stream.lend(sources) } else { stream.send(sources) }
         };
