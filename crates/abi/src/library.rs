@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
-use std::fmt;
 use std::mem::{MaybeUninit, offset_of, transmute};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
@@ -15,16 +14,9 @@ use crate::device::*;
 use crate::objects::*;
 
 /// Why a library or one of its functions could not be found.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}; install rdma-core 28 or later")]
 pub struct LoadError(String);
-
-impl fmt::Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}; install rdma-core 28 or later", self.0)
-    }
-}
-
-impl std::error::Error for LoadError {}
 
 /// The current version of the function `name`: from the next library in the process that has it,
 /// which skips the caller's own and honours `LD_PRELOAD`, or else from `soname`.

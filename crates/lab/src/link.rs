@@ -5,9 +5,11 @@
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 const PACKET_LEN: usize = 16 << 10;
 /// Packets on their way in one direction of one connection: 500 Mbit/s for 250 ms.
@@ -62,7 +64,7 @@ impl Link {
                     let state = state.clone();
                     thread::spawn(move || state.carry(direction, &from, &to));
                 }
-                state.connections().push(ends);
+                state.connections.lock().push(ends);
             }
         });
         Ok(link)
@@ -75,7 +77,7 @@ impl Link {
 
     /// Ends one of the latest `among` connections, and leaves the others.
     pub fn cut_one(&self, choice: usize, among: usize) {
-        if let Some(ends) = self.state.connections().iter().rev().cycle().nth(choice % among) {
+        if let Some(ends) = self.state.connections.lock().iter().rev().cycle().nth(choice % among) {
             shut(ends);
         }
     }
@@ -92,10 +94,6 @@ impl Link {
 }
 
 impl State {
-    fn connections(&self) -> std::sync::MutexGuard<'_, Vec<[Arc<TcpStream>; 2]>> {
-        self.connections.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn carry(&self, direction: usize, mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
         to.set_nodelay(true)?;
         // TCP's own handshake.
@@ -129,7 +127,7 @@ impl State {
     fn take_turn(&self, direction: usize, len: usize) -> Instant {
         let now = Instant::now();
         let Some(rate) = self.shape.bytes_per_second else { return now };
-        let mut busy_until = self.busy_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut busy_until = self.busy_until.lock();
         let start = busy_until[direction].map_or(now, |until| until.max(now - BURST));
         let sent = start + Duration::from_secs_f64(len as f64 / rate as f64);
         busy_until[direction] = Some(sent);
@@ -150,6 +148,6 @@ impl Drop for Link {
         self.state.closed.store(true, Ordering::SeqCst);
         // Wakes the thread that accepts.
         let _ = TcpStream::connect(self.address);
-        self.state.connections().iter().for_each(shut);
+        self.state.connections.lock().iter().for_each(shut);
     }
 }

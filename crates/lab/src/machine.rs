@@ -1,8 +1,8 @@
 //! What a pair of test machines looks like, and the QEMU arguments for it.
 
-use std::fs;
 use std::path::PathBuf;
 
+use pageferry_verbs::memory::{HugePool, PageSize};
 use serde::Serialize;
 
 use super::guest::{Guest, Pattern, WORKING_SET_START};
@@ -40,13 +40,8 @@ impl Backing {
     /// Whether the host can back `bytes` in this way now.
     pub fn has_room_for(self, bytes: u64) -> bool {
         self.huge_page_size().is_none_or(|page| {
-            let count = |name| -> Option<u64> {
-                let path =
-                    format!("/sys/kernel/mm/hugepages/hugepages-{}kB/{name}_hugepages", page >> 10);
-                fs::read_to_string(path).ok()?.trim().parse().ok()
-            };
-            count("free").unwrap_or(0).saturating_sub(count("resv").unwrap_or(0))
-                >= bytes.div_ceil(page)
+            let pool = page.try_into().ok().and_then(PageSize::new).and_then(HugePool::of);
+            pool.map_or(0, |pool| pool.available()) as u64 >= bytes.div_ceil(page)
         })
     }
 

@@ -27,11 +27,6 @@ impl HostAddr {
         self.offset_in(page) == 0
     }
 
-    /// The address `bytes` further on, if there is one.
-    pub fn checked_add(self, bytes: usize) -> Option<Self> {
-        self.0.checked_add(bytes).map(Self)
-    }
-
     pub(crate) fn as_ptr(self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.0)
     }
@@ -90,11 +85,6 @@ impl HostRange {
     /// Whether the two have a byte in common.
     pub fn overlaps(self, other: Self) -> bool {
         !self.intersection(other).is_empty()
-    }
-
-    /// Whether `other` lies wholly inside.
-    pub fn contains(self, other: Self) -> bool {
-        self.start <= other.start && other.end <= self.end
     }
 
     /// The bytes that are in both, which may be none.

@@ -3,7 +3,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::str::FromStr;
-use std::{env, fmt, io, ptr, slice};
+use std::{env, io, ptr, slice};
 
 use rustix::fs::{FileType, fstat, fstatfs};
 use rustix::io::Errno;
@@ -15,17 +15,21 @@ use crate::{
 };
 
 /// Which pages to allocate. Every kind but `Best` is an error if it cannot be had.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Pages {
     /// The first of the others that is available and wastes at most an eighth of the length.
     /// The environment variable `PAGEFERRY_PAGES` (`1G`, `2M`, `thp`, `plain`) forces one kind.
     #[default]
     Best,
     /// 1 GiB pages from the hugetlb pool.
+    #[strum(to_string = "1G")]
     Huge1G,
     /// 2 MiB pages from the hugetlb pool.
+    #[strum(to_string = "2M")]
     Huge2M,
     /// Memory aligned and marked for transparent huge pages, which the kernel gives as it can.
+    #[strum(to_string = "thp")]
     Transparent,
     /// Base pages.
     Plain,
@@ -45,18 +49,6 @@ impl FromStr for Pages {
             "4k" | "4kb" | "4kib" if PageSize::base().bytes() == 4096 => Ok(Self::Plain),
             _ => Err(MemoryError::UnknownPages { text: text.to_owned() }),
         }
-    }
-}
-
-impl fmt::Display for Pages {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Best => "best",
-            Self::Huge1G => "1G",
-            Self::Huge2M => "2M",
-            Self::Transparent => "thp",
-            Self::Plain => "plain",
-        })
     }
 }
 

@@ -10,6 +10,7 @@ use std::{fs, io};
 use rustix::process::{Resource, getrlimit, getuid};
 
 use crate::PageSize;
+use crate::system::{field, number};
 
 /// Threads left to the program. QEMU starts two for a migration, and others for its disks.
 const RESERVED_THREADS: u64 = 4;
@@ -45,10 +46,6 @@ pub fn spare_threads() -> io::Result<usize> {
     }
 }
 
-fn first_number(path: impl AsRef<Path>) -> Option<u64> {
-    fs::read_to_string(path).ok()?.split_whitespace().next()?.parse().ok()
-}
-
 /// The least that `pids.max` leaves in this process's cgroup and those above it.
 fn free_in_cgroups() -> Option<u64> {
     let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
@@ -59,7 +56,7 @@ fn free_in_cgroups() -> Option<u64> {
         None => ("/sys/fs/cgroup", group(":/")?),
     };
     let free = |group: &Path| {
-        let read = |name| first_number(Path::new(mount).join(group).join(name));
+        let read = |name| number::<u64>(Path::new(mount).join(group).join(name));
         Some(read("pids.max")?.saturating_sub(read("pids.current")?))
     };
     Path::new(group).ancestors().filter_map(free).min()
@@ -79,10 +76,7 @@ fn free_for_user() -> Option<u64> {
         process.file_name().to_str()?.parse::<u32>().ok()?;
         let status = fs::read(process.path().join("status")).ok()?;
         let status = String::from_utf8_lossy(&status);
-        let field = |key| {
-            let value = status.lines().find_map(|line| line.strip_prefix(key))?;
-            value.split_whitespace().next()?.parse::<u64>().ok()
-        };
+        let field = |key| field(&status, key)?.parse::<u64>().ok();
         field("Threads:").filter(|_| field("Uid:") == Some(user.into()))
     };
     Some(limit.saturating_sub(fs::read_dir("/proc").ok()?.flatten().filter_map(threads_of).sum()))
@@ -91,6 +85,6 @@ fn free_for_user() -> Option<u64> {
 /// What `RLIMIT_AS` leaves.
 fn free_address_space_mib() -> Option<u64> {
     let limit = getrlimit(Resource::As).current?;
-    let used = first_number("/proc/self/statm")? * PageSize::base().bytes() as u64;
+    let used = number::<u64>("/proc/self/statm")? * PageSize::base().bytes() as u64;
     Some(limit.saturating_sub(used) >> 20)
 }

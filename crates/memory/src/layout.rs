@@ -25,7 +25,7 @@ impl Layout {
 
     /// Covers `range` with what `next` gives: the first mapping that ends beyond an address.
     /// The outer error means that this way of asking failed, the inner one that there is a hole.
-    pub(crate) fn gather(
+    fn gather(
         range: HostRange,
         mut next: impl FnMut(HostAddr) -> io::Result<Option<Mapping>>,
     ) -> io::Result<Result<Self, MemoryError>> {

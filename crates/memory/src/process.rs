@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use linux_raw_sys::general::CAP_IPC_LOCK;
 
+use crate::system::field;
 use crate::{
-    HostAddr, HostRange, Layout, Mapping, MappingUsage, MemoryError, PageSize, maps, pagemap,
+    HostRange, Layout, Mapping, MappingUsage, MemoryError, PageSize, maps, pagemap,
     transparent_page_size,
 };
 
@@ -46,16 +47,14 @@ pub struct Memlock {
 impl Memlock {
     /// Parses the text of `/proc/PID/limits` and `/proc/PID/status`.
     pub fn parse(limits: &str, status: &str) -> Option<Self> {
-        fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-            text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim)
-        }
-        let limit_bytes = match field(limits, "Max locked memory")?.split_whitespace().next()? {
+        let limit_bytes = match field(limits, "Max locked memory")? {
             "unlimited" => None,
             bytes => Some(bytes.parse().ok()?),
         };
+        let pinned_kib = field(status, "VmPin:").and_then(|kib| kib.parse::<u64>().ok());
         Some(Self {
             limit_bytes,
-            pinned_bytes: field(status, "VmPin:").and_then(maps::kibibytes).unwrap_or(0) as u64,
+            pinned_bytes: pinned_kib.and_then(|kib| kib.checked_mul(1024)).unwrap_or(0),
             exempt: u64::from_str_radix(field(status, "CapEff:")?, 16).ok()? & (1 << CAP_IPC_LOCK)
                 != 0,
         })
@@ -87,15 +86,6 @@ impl Process {
     /// Every mapping, in order of address.
     pub fn mappings(self) -> Result<Vec<MappingUsage>, MemoryError> {
         self.read("smaps", |path| Ok(maps::parse_smaps(&fs::read(path)?)))
-    }
-
-    /// Like [`Layout::of`], in this process.
-    pub fn layout(self, range: HostRange) -> Result<Layout, MemoryError> {
-        self.read("smaps", |path| {
-            let usage = maps::Reader::open(path)?.usage_of(range)?;
-            let mut mappings = usage.into_iter().map(|usage| usage.mapping);
-            Layout::gather(range, |at: HostAddr| Ok(mappings.find(|m| m.range.end() > at)))
-        })?
     }
 
     /// Which parts of `range` are transparent huge pages right now.

@@ -5,13 +5,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::ptr;
-use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use linux_raw_sys::general::{PROCFS_IOCTL_MAGIC, procmap_query, procmap_query_flags};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Backing, HostAddr, HostRange, Mapping, PageSize};
+use crate::{Backing, HostAddr, HostRange, Mapping, PageSize, PerProcess};
 
 /// A file about this process that stays open.
 #[derive(Clone, Copy)]
@@ -23,32 +23,20 @@ pub(crate) enum ProcFile {
 /// For each [`ProcFile`] file its descriptor plus one, or 0.
 type Slots = [AtomicI32; 2];
 
-/// The slots are in a page that a fork wipes: an inherited descriptor describes the parent.
+/// An inherited descriptor describes the parent, and would give wrong proofs of zeros. So the slots
+/// are in a page that the kernel wipes in any child, even one made by a bare `clone`.
 fn slots() -> io::Result<&'static Slots> {
-    static PAGE: AtomicPtr<Slots> = AtomicPtr::new(ptr::null_mut());
-    if PAGE.load(Ordering::Acquire).is_null() {
-        let (len, rights) = (size_of::<Slots>(), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the kernel picks the address, and the page is unmapped only if never published.
-        unsafe {
-            let page = mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE)?;
-            let advised = mm::madvise(page, len, Advice::LinuxWipeOnFork);
-            let published = advised.is_ok()
-                && PAGE
-                    .compare_exchange(
-                        ptr::null_mut(),
-                        page.cast(),
-                        Ordering::AcqRel,
-                        Ordering::Acquire,
-                    )
-                    .is_ok();
-            if !published {
-                mm::munmap(page, len)?;
-            }
-            advised?;
-        }
-    }
-    // SAFETY: a published page stays mapped for ever, and zeros are valid atomics.
-    Ok(unsafe { &*PAGE.load(Ordering::Acquire) })
+    static PAGE: PerProcess<&Slots> = PerProcess::new();
+    let (len, rights) = (size_of::<Slots>(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the kernel picks the address, the page is never unmapped once it is in use, and zeros
+    // are valid atomics.
+    let map = || unsafe {
+        let page = mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE)?;
+        mm::madvise(page, len, Advice::LinuxWipeOnFork)
+            .inspect_err(|_| _ = mm::munmap(page, len))?;
+        Ok(&*page.cast())
+    };
+    PAGE.get_or_try_init(map).copied()
 }
 
 impl ProcFile {

@@ -1,7 +1,8 @@
 //! The host's huge-page pools and settings.
 
+use std::fs;
 use std::path::Path;
-use std::{fmt, fs};
+use std::str::FromStr;
 
 use crate::PageSize;
 
@@ -36,15 +37,21 @@ impl HugePool {
         let size = directory.file_name()?.to_str()?.strip_prefix("hugepages-")?;
         Some(Self {
             page_size: PageSize::new(crate::maps::kibibytes(size)?)?,
-            total: number(&directory.join("nr_hugepages"))?,
-            free: number(&directory.join("free_hugepages"))?,
-            reserved: number(&directory.join("resv_hugepages"))?,
+            total: number(directory.join("nr_hugepages"))?,
+            free: number(directory.join("free_hugepages"))?,
+            reserved: number(directory.join("resv_hugepages"))?,
         })
     }
 }
 
-fn number(path: &Path) -> Option<usize> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
+/// The first number in one of the kernel's files.
+pub(crate) fn number<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+    fs::read_to_string(path).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+/// The first word after `key` in a table such as `/proc/PID/status`.
+pub(crate) fn field<'a>(table: &'a str, key: &str) -> Option<&'a str> {
+    table.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()
 }
 
 /// Every pool, empty ones too, smallest pages first.
@@ -57,11 +64,12 @@ pub fn huge_pools() -> Vec<HugePool> {
 
 /// The size of a transparent huge page, if the kernel has them.
 pub fn transparent_page_size() -> Option<PageSize> {
-    PageSize::new(number(&Path::new(TRANSPARENT).join("hpage_pmd_size"))?)
+    PageSize::new(number(Path::new(TRANSPARENT).join("hpage_pmd_size"))?)
 }
 
 /// When the kernel uses transparent huge pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum TransparentMode {
     /// Wherever they fit.
     Always,
@@ -89,15 +97,5 @@ impl TransparentMode {
             Some("[madvise]" | "[advise]") => Self::Madvise,
             _ => Self::Never,
         }
-    }
-}
-
-impl fmt::Display for TransparentMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Always => "always",
-            Self::Madvise => "madvise",
-            Self::Never => "never",
-        })
     }
 }

@@ -1,6 +1,6 @@
 //! Translation tables: from an offset in a region to host addresses.
 
-use crate::{HostAddr, HostRange, Layout, PageSize, ScatterError};
+use crate::{HostAddr, HostRange, PageSize, ScatterError};
 
 /// Consecutive entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,15 +19,6 @@ pub struct TranslationTable {
 }
 
 impl TranslationTable {
-    /// The table of `layout`, with the largest pages that all of it allows.
-    pub fn of(layout: &Layout) -> Self {
-        let mut table = Self::contiguous(HostRange::default(), layout.page_size());
-        for mapping in layout.mappings() {
-            table.push(mapping.range);
-        }
-        table
-    }
-
     /// The table of `range` at a chosen page size.
     pub fn contiguous(range: HostRange, page_size: PageSize) -> Self {
         Self { page_size, runs: vec![Run { offset: 0, range }], len: range.len() }

@@ -1,7 +1,5 @@
 //! What a device is, and what it can do.
 
-use std::fmt;
-
 use pageferry_abi as abi;
 
 use crate::Access;
@@ -54,27 +52,19 @@ impl DeviceAttributes {
 }
 
 /// What a device speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Transport {
     /// iWARP, by pageferry's own soft device.
+    #[strum(to_string = "soft iWARP")]
     Soft,
     /// iWARP, by a NIC or the kernel's siw.
+    #[strum(to_string = "iWARP")]
     Iwarp,
     /// RoCE, by a NIC or the kernel's rxe. Private data arrives padded with zeros.
+    #[strum(to_string = "RoCE")]
     Roce,
     /// InfiniBand. Private data arrives padded with zeros.
     InfiniBand,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Soft => "soft iWARP",
-            Self::Iwarp => "iWARP",
-            Self::Roce => "RoCE",
-            Self::InfiniBand => "InfiniBand",
-        })
-    }
 }
 
 bitflags::bitflags! {

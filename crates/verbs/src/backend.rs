@@ -12,9 +12,9 @@ use std::sync::Arc;
 use pageferry_memory::{Intent, Memory};
 
 use crate::{
-    Access, Completion, ConnectParams, ConnectionError, ConnectionEvent, DeviceAddr,
-    DeviceAttributes, Error, Gid, Greeting, LocalKey, LocalSlice, QueuePairNumber, QueuePairState,
-    RemoteKey, Request, Result, Scope, Traffic, Wake,
+    Access, Completion, ConnectionError, ConnectionEvent, DeviceAddr, DeviceAttributes, Error, Gid,
+    Greeting, LocalKey, LocalSlice, QueuePairNumber, QueuePairState, RemoteKey, Request, Result,
+    Scope, Traffic, Wake,
 };
 
 /// Called on a device's own thread, so it must not block or call back into the device.
@@ -119,7 +119,7 @@ pub(crate) trait Endpoint: Send + Sync {
         self: Box<Self>,
         queue_pair: Arc<dyn QueuePair>,
         peer: SocketAddr,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn Connection>>;
 }
@@ -140,7 +140,7 @@ pub(crate) trait Caller: Send + Sync {
     fn accept(
         self: Box<Self>,
         queue_pair: Arc<dyn QueuePair>,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn Connection>>;
     fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()>;

@@ -1,5 +1,7 @@
 //! What comes of a request.
 
+use pageferry_abi as abi;
+
 use crate::{Error, QueuePairNumber, Result, Status};
 
 /// The outcome of a request. If it failed, only `id`, `status` and `queue_pair` count.
@@ -29,19 +31,20 @@ impl Completion {
     }
 }
 
-/// The kind of request that completed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The kind of request that completed. The numbers are those of libibverbs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
 #[allow(missing_docs, reason = "named after the operations")]
 pub enum Completed {
-    Send,
-    Write,
-    Read,
-    FetchAdd,
-    CompareSwap,
+    Send = abi::IBV_WC_SEND,
+    Write = abi::IBV_WC_RDMA_WRITE,
+    Read = abi::IBV_WC_RDMA_READ,
+    FetchAdd = abi::IBV_WC_FETCH_ADD,
+    CompareSwap = abi::IBV_WC_COMP_SWAP,
     /// A receive that a Send filled.
-    Receive,
+    Receive = abi::IBV_WC_RECV,
     /// A receive that a Write with an immediate value used up.
-    ReceiveWrite,
+    ReceiveWrite = abi::IBV_WC_RECV_RDMA_WITH_IMM,
 }
 
 /// Which completion makes an armed queue announce itself.

@@ -19,15 +19,19 @@ impl<'a> ConnectParams<'a> {
         Self { private_data, responder_resources: u8::MAX, initiator_depth: u8::MAX }
     }
 
-    pub(crate) fn fit(&self, limits: &DeviceAttributes) -> Result<Self> {
-        let len = self.private_data.len() as u64;
-        Error::check_limit("the private data's length", len, limits.max_private_data.into())?;
-        Ok(Self {
-            private_data: self.private_data,
+    /// The same within `limits`, in the form that a device keeps.
+    pub(crate) fn fit(&self, limits: &DeviceAttributes) -> Result<Greeting> {
+        check_private_data(self.private_data, limits.max_private_data)?;
+        Ok(Greeting {
+            private_data: self.private_data.to_vec(),
             responder_resources: self.responder_resources.min(limits.max_reads),
             initiator_depth: self.initiator_depth.min(limits.max_reads),
         })
     }
+}
+
+pub(crate) fn check_private_data(data: &[u8], limit: u8) -> Result<()> {
+    Error::check_limit("the private data's length", data.len() as u64, limit.into())
 }
 
 /// What the peer said when it connected or accepted, turned around as librdmacm reports it.

@@ -84,7 +84,7 @@ impl Endpoint {
     ) -> Result<Connection> {
         let params = params.fit(queue_pair.device.attributes())?;
         Connection::observe(peer, handler, |handler| {
-            self.0.connect(queue_pair.backend.clone(), peer, &params, handler)
+            self.0.connect(queue_pair.backend.clone(), peer, params, handler)
         })
     }
 }
@@ -135,7 +135,7 @@ impl ConnectRequest {
     ) -> Result<Connection> {
         let params = params.fit(queue_pair.device.attributes())?;
         Connection::observe(self.peer_addr, handler, |handler| {
-            self.caller.accept(queue_pair.backend.clone(), &params, handler)
+            self.caller.accept(queue_pair.backend.clone(), params, handler)
         })
     }
 

@@ -31,18 +31,12 @@ impl Memory {
         }
     }
 
-    /// How many bytes from `offset` on are absent pages that are known to be zero. It touches none,
-    /// and never takes long. The run may go on after that many bytes.
+    /// Runs in `range` of absent pages that are known to be zero; short ones between data may be
+    /// missed. It touches none. Each probe gives a run, empty where it met data, so the next never
+    /// takes long.
     ///
     /// The first proof takes a look at the whole process. This call waits up to 2 s for that, so
     /// hold no lock. The other calls wait 20 ms at most, and read absent pages in the meantime.
-    pub fn absent_len(&self, offset: usize) -> usize {
-        let rest = self.len().checked_sub(offset).and_then(|len| self.spans(offset, len));
-        rest.and_then(|mut spans| spans.next()).map_or(0, |(_, span)| absent_len(span, LONG_WAIT))
-    }
-
-    /// Runs in `range` that [`absent_len`](Self::absent_len) finds; short ones between data may be
-    /// missed. Each probe gives a run, empty where it met data, so the next never takes long.
     pub fn absent_runs(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         /// A probe is a system call, which costs about as much as sending a page.
         const PROBE_STEP_BYTES: usize = 1 << 20;

@@ -51,7 +51,7 @@ impl Arena {
 
     pub(crate) fn part(&self, offset: usize, len: usize) -> HostRange {
         let part = HostRange::new(HostAddr(self.range.start().0 + offset), len).unwrap();
-        assert!(self.range.contains(part));
+        assert!(part.end() <= self.range.end());
         part
     }
 

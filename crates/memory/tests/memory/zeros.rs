@@ -78,6 +78,11 @@ fn shared_anonymous() -> Memory {
     arena.memory()
 }
 
+/// The length of the run of absent pages at `offset`.
+fn absent_len(memory: &Memory, offset: usize) -> usize {
+    memory.absent_runs(offset..memory.len()).next().map_or(0, |run| run.len())
+}
+
 #[test]
 fn filled_memory_of_every_kind_is_scanned_and_cleared() {
     let Some(_pages) = HugePages::get() else { return };
@@ -202,7 +207,7 @@ fn pages_missing_under_userfaultfd_are_not_zero() {
 #[test]
 fn renewed_memory_notices_a_userfaultfd_that_came_after_the_first_proof() {
     let memory = Arc::new(Arena::new(SIZE).memory());
-    assert_eq!(memory.absent_len(0), SIZE);
+    assert_eq!(absent_len(&memory, 0), SIZE);
     let Some(()) = need("userfaultfd", serve_marks(memory.range().unwrap())) else { return };
     assert_finds_marks(&Memory::renewed(&memory));
 }
@@ -210,7 +215,7 @@ fn renewed_memory_notices_a_userfaultfd_that_came_after_the_first_proof() {
 #[test]
 fn a_forked_child_asks_about_its_own_pages() {
     let memory = Memory::allocate(SIZE, Pages::Plain).unwrap();
-    assert_eq!(memory.absent_len(0), SIZE);
+    assert_eq!(absent_len(&memory, 0), SIZE);
     assert!(in_fork(|| {
         mark(&memory);
         assert_finds_marks(&memory);
@@ -227,7 +232,7 @@ fn absent_pages_that_are_known_to_be_zero_stay_absent() {
             advise(shared.range().unwrap(), Advice::LinuxNoHugepage);
             for memory in [Memory::allocate(SIZE, Pages::Plain).unwrap(), shared].map(Arc::new) {
                 mark(&memory);
-                assert_eq!(memory.absent_len(0), page());
+                assert_eq!(absent_len(&memory, 0), page());
                 assert_finds_marks(&memory);
                 assert!(Memory::slice(&memory, 3 * MIB + 1, MIB).unwrap().is_zero(0, MIB).unwrap());
                 memory.clear(7, SIZE - 9).unwrap();
@@ -256,7 +261,7 @@ fn clearing_does_not_write_to_pages_that_are_zero() {
 fn looking_for_holes_keeps_the_programs_locks() {
     let file = memfd(SIZE);
     fcntl_lock(&file, FlockOperation::LockExclusive).unwrap();
-    assert_eq!(map(&file, FileAccess::Shared).absent_len(0), SIZE);
+    assert_eq!(absent_len(&map(&file, FileAccess::Shared), 0), SIZE);
     assert!(in_fork(|| fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive).is_err()));
 }
 
@@ -308,7 +313,7 @@ fn a_gap_is_measured_up_to_the_next_data() {
             for memory in [Memory::allocate(SIZE, Pages::Plain).unwrap(), shared] {
                 memory.write_at(7 * MIB + 5, &[1]).unwrap();
                 let after = 7 * MIB + page();
-                let lens = [0, 1, 7 * MIB, after, SIZE, SIZE + 1].map(|at| memory.absent_len(at));
+                let lens = [0, 1, 7 * MIB, after, SIZE, SIZE + 1].map(|at| absent_len(&memory, at));
                 assert_eq!(lens, [7 * MIB, 0, 0, SIZE - after, 0, 0]);
                 assert_eq!(resident_pages(memory.range().unwrap()), 1);
             }

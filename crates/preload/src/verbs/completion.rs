@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{iter, ptr};
 
 use pageferry_abi::*;
-use pageferry_verbs::{Completed, Completion, CompletionChannel, CompletionQueue, Status, Wake};
+use pageferry_verbs::{Completion, CompletionChannel, CompletionQueue, Status, Wake};
 use parking_lot::Mutex;
 
 use super::context::{Context, ContextArgument};
@@ -216,15 +216,7 @@ pub(super) fn translate(completion: &Completion) -> ibv_wc {
             Status::RetriesExceeded => IBV_WC_RETRY_EXC_ERR,
             Status::Other(status) => status,
         },
-        opcode: match completion.kind {
-            Completed::Send => IBV_WC_SEND,
-            Completed::Write => IBV_WC_RDMA_WRITE,
-            Completed::Read => IBV_WC_RDMA_READ,
-            Completed::FetchAdd => IBV_WC_FETCH_ADD,
-            Completed::CompareSwap => IBV_WC_COMP_SWAP,
-            Completed::Receive => IBV_WC_RECV,
-            Completed::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
-        },
+        opcode: completion.kind as u32,
         byte_len: completion.len,
         imm_data: completion.immediate.unwrap_or(0).to_be(),
         wc_flags: if completion.immediate.is_some() { IBV_WC_WITH_IMM } else { 0 },

@@ -35,7 +35,7 @@ type Receiver = Arc<dyn Fn(Event) + Send + Sync>;
 /// An event channel. Each endpoint has its own, and shares it with its callers.
 pub(super) struct Channel {
     lib: &'static LibCm,
-    raw: Raw<rdma_event_channel>,
+    raw: Raw<*mut rdma_event_channel>,
     /// By the token in each id's context. Never held while a receiver runs or is dropped.
     receivers: Mutex<HashMap<usize, Receiver>>,
     tokens: AtomicUsize,
@@ -111,7 +111,7 @@ impl Drop for Channel {
 
 /// A connection id, which never has a queue pair of its own.
 pub(super) struct Id {
-    raw: Raw<rdma_cm_id>,
+    raw: Raw<*mut rdma_cm_id>,
     token: usize,
     channel: Arc<Channel>,
 }

@@ -14,7 +14,7 @@ use super::work;
 use crate::{Completion, ConnectionError, Error, Result, Status, Wake, backend};
 
 pub(super) struct Channel {
-    raw: Raw<ibv_comp_channel>,
+    raw: Raw<*mut ibv_comp_channel>,
     pub(super) context: Arc<Context>,
 }
 
@@ -60,7 +60,7 @@ impl Drop for Channel {
 }
 
 pub(super) struct Queue {
-    pub(super) raw: Raw<ibv_cq>,
+    pub(super) raw: Raw<*mut ibv_cq>,
     pub(super) channel: Arc<Channel>,
 }
 

@@ -19,9 +19,7 @@ use super::events::{self, Watch};
 use super::ffi::{RETRIES, RNR_PAUSE};
 use super::queue_pair::{self, CONNECT_TIMEOUT, QueuePair};
 use crate::backend::{self, Handler, own};
-use crate::{
-    ConnectParams, ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport,
-};
+use crate::{ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport};
 
 /// InfiniBand's reason for a rejection when nobody listens.
 const INVALID_SERVICE_ID: i32 = 8;
@@ -78,7 +76,7 @@ impl Link {
         context: &Arc<Context>,
         queue_pair: Arc<dyn backend::QueuePair>,
         local_addr: SocketAddr,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Arc<Self>> {
         let queue_pair: Arc<QueuePair> = own(queue_pair)?;
@@ -95,7 +93,7 @@ impl Link {
                 dialled: false,
             }),
             handler,
-            private_data: params.private_data.to_vec(),
+            private_data: params.private_data,
             depths: (params.responder_resources, params.initiator_depth),
             context: context.clone(),
         });

@@ -18,7 +18,7 @@ use crate::{Abilities, ConnectionError, DeviceAttributes, Error, Gid, Result};
 
 pub(super) struct Context {
     pub(super) lib: &'static LibVerbs,
-    pub(super) raw: Raw<ibv_context>,
+    pub(super) raw: Raw<*mut ibv_context>,
     pub(super) attributes: Arc<DeviceAttributes>,
     pub(super) description: Description,
     /// Who hears of a fault, by the number of its queue pair.

@@ -63,7 +63,7 @@ impl backend::Domain for Domain {
 }
 
 struct Region {
-    raw: Raw<ibv_mr>,
+    raw: Raw<*mut ibv_mr>,
     memory: Option<Arc<Memory>>,
     pd: Arc<Pd>,
 }

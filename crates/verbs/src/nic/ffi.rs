@@ -1,7 +1,6 @@
 //! The conventions of C calls, in Rust's terms.
 #![allow(unsafe_code)]
 
-use std::cmp::Ordering;
 use std::ffi::{c_char, c_int};
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -14,50 +13,23 @@ pub(super) const RNR_PAUSE: u8 = 12;
 pub(super) const RETRIES: u8 = 7;
 
 /// A pointer to an object of rdma-core, which any thread may use. Compared by address.
-pub(super) struct Raw<T>(pub(super) *mut T);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Raw<Pointer>(pub(super) Pointer);
 
 // SAFETY: rdma-core's objects are thread-safe, and following the pointer is unsafe anyway.
-unsafe impl<T> Send for Raw<T> {}
+unsafe impl<T> Send for Raw<*mut T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Raw<T> {}
+unsafe impl<T> Sync for Raw<*mut T> {}
 
-impl<T> Raw<T> {
+impl<T> Raw<*mut T> {
     /// The pointer, for closures, which would capture only the field if they named it.
     pub(super) fn get(self) -> *mut T {
         self.0
     }
 }
 
-impl<T> Clone for Raw<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Raw<T> {}
-
-impl<T> PartialEq for Raw<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl<T> Eq for Raw<T> {}
-
-impl<T> PartialOrd for Raw<T> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl<T> Ord for Raw<T> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.cmp(&other.0)
-    }
-}
-
 /// For a call that fails with null and `errno`.
-pub(super) fn created<T>(object: *mut T) -> io::Result<Raw<T>> {
+pub(super) fn created<T>(object: *mut T) -> io::Result<Raw<*mut T>> {
     if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(Raw(object)) }
 }
 

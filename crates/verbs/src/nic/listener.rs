@@ -9,7 +9,8 @@ use super::cm::Id;
 use super::connection::Link;
 use super::context::Context;
 use crate::backend::{self, Handler};
-use crate::{ConnectParams, ConnectRequest, ConnectionEvent, Error, Greeting, Result};
+use crate::greeting::check_private_data;
+use crate::{ConnectRequest, ConnectionEvent, Error, Greeting, Result};
 
 pub(super) struct Endpoint {
     id: Id,
@@ -70,7 +71,7 @@ impl backend::Endpoint for Endpoint {
         self: Box<Self>,
         queue_pair: Arc<dyn backend::QueuePair>,
         peer: SocketAddr,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
         let link = Link::new(&self.context, queue_pair, self.addr, params, handler)?;
@@ -102,21 +103,20 @@ impl backend::Caller for Caller {
     fn accept(
         mut self: Box<Self>,
         queue_pair: Arc<dyn backend::QueuePair>,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
         let initiator_depth = params.initiator_depth.min(self.greeting.initiator_depth);
-        let params = ConnectParams { initiator_depth, ..*params };
+        let params = Greeting { initiator_depth, ..params };
         let local = self.id.as_ref().and_then(|id| id.addresses()[0]);
         let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;
-        let link = Link::new(&self.context, queue_pair, local, &params, handler)?;
+        let link = Link::new(&self.context, queue_pair, local, params, handler)?;
         self.id.take().into_iter().for_each(|id| link.answer(id));
         Ok(Box::new(link))
     }
 
     fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
-        let limit = self.context.attributes.max_private_data;
-        Error::check_limit("the private data's length", private_data.len() as u64, limit.into())?;
+        check_private_data(private_data, self.context.attributes.max_private_data)?;
         Ok(self.id.take().map_or(Ok(()), |id| id.reject(private_data))?)
     }
 }

@@ -12,7 +12,7 @@ use crate::backend::{self, Handler};
 use crate::{LocalSlice, Result};
 
 pub(super) struct Pd {
-    pub(super) raw: Raw<ibv_pd>,
+    pub(super) raw: Raw<*mut ibv_pd>,
     pub(super) context: Arc<Context>,
 }
 
@@ -24,7 +24,7 @@ impl Drop for Pd {
 }
 
 pub(super) struct SharedReceiveQueue {
-    pub(super) raw: Raw<ibv_srq>,
+    pub(super) raw: Raw<*mut ibv_srq>,
     pub(super) pd: Arc<Pd>,
 }
 

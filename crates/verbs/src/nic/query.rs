@@ -88,7 +88,7 @@ pub(super) unsafe fn describe(
 /// `context` must be open.
 pub(super) unsafe fn gids(
     lib: &LibVerbs,
-    context: Raw<ibv_context>,
+    context: Raw<*mut ibv_context>,
     device: &Description,
 ) -> Vec<(u8, Gid)> {
     let indices = (0..=u8::MAX).filter(|&index| c_int::from(index) < device.port_attr.gid_tbl_len);
@@ -102,7 +102,7 @@ pub(super) unsafe fn gids(
 }
 
 /// The state in which the device has `qp`, which must exist.
-pub(super) unsafe fn state(lib: &LibVerbs, qp: Raw<ibv_qp>) -> Option<c_uint> {
+pub(super) unsafe fn state(lib: &LibVerbs, qp: Raw<*mut ibv_qp>) -> Option<c_uint> {
     let (mut attr, mut init) = Default::default();
     // SAFETY: the queue pair exists.
     let result = unsafe { (lib.ibv_query_qp)(qp.0, &mut attr, IBV_QP_STATE, &mut init) };

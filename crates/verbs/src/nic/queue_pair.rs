@@ -49,7 +49,7 @@ struct Life {
 }
 
 pub(super) struct QueuePair {
-    raw: Raw<ibv_qp>,
+    raw: Raw<*mut ibv_qp>,
     pub(super) number: u32,
     /// Whether the phase is `Connected`, so that posting takes no lock.
     connected: AtomicBool,

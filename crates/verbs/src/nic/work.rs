@@ -41,7 +41,7 @@ fn registered(context: &Context, slices: &[LocalSlice]) -> Result<(Elements, c_i
 
 unsafe fn submit<Queue, Work>(
     post: Post<Queue, Work>,
-    queue: Raw<Queue>,
+    queue: Raw<*mut Queue>,
     mut work: Work,
 ) -> Result<()> {
     let post = post.ok_or(Error::Unsupported("this kind of queue"))?;
@@ -57,7 +57,7 @@ unsafe fn submit<Queue, Work>(
 pub(super) unsafe fn post_receive<Queue>(
     context: &Context,
     post: Post<Queue, ibv_recv_wr>,
-    queue: Raw<Queue>,
+    queue: Raw<*mut Queue>,
     wr_id: u64,
     buffers: &[LocalSlice],
 ) -> Result<()> {
@@ -70,7 +70,7 @@ pub(super) unsafe fn post_receive<Queue>(
 /// `queue` must exist on `context`.
 pub(super) unsafe fn post_send(
     context: &Context,
-    queue: Raw<ibv_qp>,
+    queue: Raw<*mut ibv_qp>,
     request: &Request<'_>,
 ) -> Result<()> {
     let mut work = ibv_send_wr::default();
@@ -129,15 +129,7 @@ pub(super) fn completion(entry: &ibv_wc) -> Completion {
             IBV_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
             other => Status::Other(other),
         },
-        kind: match entry.opcode {
-            IBV_WC_RDMA_WRITE => Completed::Write,
-            IBV_WC_RDMA_READ => Completed::Read,
-            IBV_WC_COMP_SWAP => Completed::CompareSwap,
-            IBV_WC_FETCH_ADD => Completed::FetchAdd,
-            IBV_WC_RECV => Completed::Receive,
-            IBV_WC_RECV_RDMA_WITH_IMM => Completed::ReceiveWrite,
-            _ => Completed::Send,
-        },
+        kind: Completed::from_repr(entry.opcode).unwrap_or(Completed::Send),
         len: entry.byte_len,
         immediate: (entry.wc_flags & IBV_WC_WITH_IMM != 0).then(|| u32::from_be(entry.imm_data)),
         queue_pair: QueuePairNumber(entry.qp_num),

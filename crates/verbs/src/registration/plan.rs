@@ -1,12 +1,12 @@
 //! Which ways of registering to try, in which order.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::{Access, DeviceAttributes, Error, Strategy};
 
 /// What to prefer when a device can register memory in several ways.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Policy {
     /// Pin, and page on demand where pinning is refused.
     #[default]
@@ -38,16 +38,6 @@ impl FromStr for Policy {
             "ondemand" => Ok(Self::OnDemand),
             _ => Err(Error::Invalid("the registration policy is auto, pinned or on-demand")),
         }
-    }
-}
-
-impl fmt::Display for Policy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Pinned => "pinned",
-            Self::OnDemand => "on-demand",
-        })
     }
 }
 

@@ -5,12 +5,12 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::counters::Counters;
+use super::device::Shared;
 use super::fault::Fault;
 use super::link::{self, Link, Parts};
 use super::qemu;
 use super::queues::{Generation, Queues};
 use super::reactor::Task;
-use super::shared::Shared;
 use crate::backend::{self, Handler, own};
 use crate::{ConnectionEvent, Error, Greeting, Result, Traffic};
 
@@ -60,7 +60,7 @@ impl Binding {
         handler: Handler<ConnectionEvent>,
     ) -> Result<Attempt> {
         let Queues { device, keys, shared_receives, .. } = &*self.queues;
-        let (task, counters) = (Task::new()?, Counters::new(Some(&device.counters)));
+        let (task, counters) = (Task::new()?, Counters::within(&device.counters));
         let qemu = qemu.filter(|_| shared_receives.is_none());
         let policy =
             qemu.map(|peer| qemu::Policy::new(peer, device, keys, &counters)).transpose()?;
@@ -68,13 +68,6 @@ impl Binding {
         let generation = self.queues.begin(policy)?;
         *carrier = (generation, Carrier::Handshake(task.clone()));
         Ok(Attempt { binding: self.clone(), task, handler, generation, counters })
-    }
-
-    /// Gets what has been posted going. The caller holds no lock.
-    pub(super) fn kick(&self) {
-        if let Some(link) = self.link() {
-            link.kick();
-        }
     }
 
     pub(super) fn link(&self) -> Option<Arc<Link>> {

@@ -59,18 +59,16 @@ pub(super) enum Counter {
 #[repr(align(64))]
 struct Value(AtomicU64);
 
+#[derive(Default)]
 pub(super) struct Counters {
     values: [Value; Counter::COUNT],
     device: Option<Arc<Counters>>,
 }
 
 impl Counters {
-    /// A connection's, if they feed those of a `device`.
-    pub(super) fn new(device: Option<&Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self {
-            values: std::array::from_fn(|_| Value::default()),
-            device: device.cloned(),
-        })
+    /// A connection's, which feed those of its `device`.
+    pub(super) fn within(device: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { device: Some(device.clone()), ..Self::default() })
     }
 
     pub(super) fn count(&self, counter: Counter) {

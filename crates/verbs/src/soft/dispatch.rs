@@ -20,6 +20,7 @@ use super::fault::{Fault, Outcome};
 use super::keys::Slices;
 use super::outbox::{Outbox, SHORT_JOB_BYTES};
 use super::reactor::Task;
+use super::stream::UNSENT_BYTES;
 
 /// How many requests the posting thread sends by itself after the peer has been heard.
 const MAX_DIRECT_SENDS: u32 = 3;
@@ -28,6 +29,7 @@ const WRITES_IN_FLOOD: u32 = 32;
 /// How long a flood's jobs may wait for more.
 pub(super) const MAX_HOLD: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 pub(super) struct Dispatcher {
     /// Each stream's outbox and task, the first stream's first.
     pub streams: Vec<(Mutex<Outbox>, Arc<Task>)>,
@@ -35,8 +37,6 @@ pub(super) struct Dispatcher {
     pub controls: Mutex<Vec<Control>>,
     pub shutdown: Mutex<Shutdown>,
     pub counters: Arc<Counters>,
-    /// How much each socket may hold unsent. An outbox may hold copies of twice as much.
-    pub unsent_bytes: usize,
     /// Whether sockets may go on reading the program's memory after a job has left it. Only QEMU's
     /// policy sets it, for pages that are sent again if they change.
     pub lends_pages: AtomicBool,
@@ -58,21 +58,8 @@ fn count_up(counter: &AtomicU32, limit: u32) -> bool {
 
 impl Dispatcher {
     pub(super) fn new(tasks: Vec<Arc<Task>>, counters: Arc<Counters>) -> Self {
-        // What the sockets hold has completed and not left, so at a switchover it is downtime.
-        let unsent_bytes = (1 << 20) / (tasks.len() - 1).clamp(4, 8);
-        Self {
-            streams: tasks.into_iter().map(|task| (Mutex::default(), task)).collect(),
-            controls: Mutex::default(),
-            shutdown: Mutex::default(),
-            counters,
-            unsent_bytes,
-            lends_pages: AtomicBool::new(false),
-            unwoken: AtomicU32::new(0),
-            direct_sends: AtomicU32::new(0),
-            short_writes: AtomicU32::new(0),
-            holding: AtomicBool::new(false),
-            alert: AtomicBool::new(false),
-        }
+        let streams = tasks.into_iter().map(|task| (Mutex::default(), task)).collect();
+        Self { streams, counters, ..Self::default() }
     }
 
     pub(super) fn outbox(&self, stream: usize) -> &Mutex<Outbox> {
@@ -100,12 +87,10 @@ impl Dispatcher {
         };
         let is_short = job.len <= SHORT_JOB_BYTES;
         let mut outbox = self.outbox(stream).lock();
-        let is_done = outbox.push(job, may_copy, 2 * self.unsent_bytes)?;
+        let is_done = outbox.push(job, may_copy, 2 * UNSENT_BYTES)?;
         self.counters.count(if is_done { Counter::JobsCopied } else { Counter::JobsBorrowed });
         let may_wait = stream != FIRST_STREAM && (is_done || is_short && !may_copy);
-        if may_wait
-            && !count_up(&self.short_writes, WRITES_IN_FLOOD)
-            && outbox.bytes < self.unsent_bytes
+        if may_wait && !count_up(&self.short_writes, WRITES_IN_FLOOD) && outbox.bytes < UNSENT_BYTES
         {
             drop(outbox);
             self.counters.count(Counter::JobsHeld);

@@ -22,6 +22,7 @@ mod completion;
 mod config;
 mod core;
 mod counters;
+mod device;
 mod dispatch;
 mod fault;
 mod keys;
@@ -55,8 +56,9 @@ pub use qemu_host::{QemuGauges, QemuHost};
 pub use secure::{KeyFile, Keyring};
 
 use self::binding::Binding;
+use self::device::Shared;
 use self::queues::Queues;
-use self::shared::{MAX_PRIVATE_DATA, MAX_QUEUE_PAIRS, MAX_READS, MAX_REGIONS, Shared};
+use self::shared::{MAX_PRIVATE_DATA, MAX_QUEUE_PAIRS, MAX_READS, MAX_REGIONS};
 use crate::backend::{self, own};
 use crate::{
     Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, Result, Scope,

@@ -19,12 +19,6 @@ pub(super) struct QueuePair {
 }
 
 impl QueuePair {
-    fn kick_if(&self, has_work: bool) {
-        if has_work {
-            self.binding.kick();
-        }
-    }
-
     fn end(&self) {
         self.binding.end(self.binding.queues.generation(), None);
     }
@@ -58,7 +52,12 @@ impl backend::QueuePair for QueuePair {
     }
 
     fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {
-        self.binding.queues.post_receive(id, buffers).map(|has_work| self.kick_if(has_work))
+        if self.binding.queues.post_receive(id, buffers)?
+            && let Some(link) = self.binding.link()
+        {
+            link.kick();
+        }
+        Ok(())
     }
 
     fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {

@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use super::completion::{self, Entry, Places};
 use super::core::{Core, Event, FIRST_STREAM, Local, Terms, Work};
 use super::counters::Counter;
+use super::device::Shared;
 use super::dispatch::Dispatcher;
 use super::fault::{Fault, Outcome};
 use super::keys::{Keys, Slice, Slices, cut};
 use super::qemu::{self, LinkReading};
-use super::shared::Shared;
 use super::shared_receives::{self, SharedReceives};
 use crate::backend::{Handler, QueuePairParts, own};
 use crate::{

@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
 
+use pageferry_iwarp::lane::STRIPE;
 use pageferry_memory::{Source, Splicer, Target};
 use parking_lot::Mutex;
 use rustix::net::{RecvFlags, recv};
@@ -14,6 +15,10 @@ use socket2::Socket;
 use super::fault::{Fault, Outcome, unless_blocked};
 use super::secure::Tls;
 use super::tcp_info::TcpInfo;
+
+/// A bound on memory: what a socket may hold unsent, and half of what its outbox may hold in copies.
+/// Both have completed and not left, and a stripe is the least that keeps a lane's pieces whole.
+pub(super) const UNSENT_BYTES: usize = STRIPE;
 
 /// How a step of a stream's reader or writer went.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,11 +43,11 @@ impl Stream {
         Ok(Self { socket, tls: None, splicer: OnceLock::new() })
     }
 
-    /// Readies it for traffic, of which it holds no more than `unsent` back.
-    pub(super) fn tune(&self, unsent: usize) -> Outcome {
+    /// Readies it for traffic.
+    pub(super) fn tune(&self) -> Outcome {
         self.avoid_pacing_nearby();
         self.socket
-            .set_tcp_notsent_lowat(unsent.try_into().unwrap_or(u32::MAX))
+            .set_tcp_notsent_lowat(UNSENT_BYTES.try_into().unwrap_or(u32::MAX))
             .map_err(Fault::socket)
     }
 

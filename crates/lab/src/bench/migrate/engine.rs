@@ -5,7 +5,6 @@
 
 use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -15,6 +14,7 @@ use pageferry_migrate::vm_memory::bitmap::AtomicBitmap;
 use pageferry_migrate::{Cancel, DirtyPages, DirtyTracker, HookResult, Migration, Ram, Vm};
 use pageferry_verbs::memory::Memory;
 use pageferry_verbs::{Device, SoftConfig};
+use parking_lot::Mutex;
 
 use super::course::{self, Course};
 use super::heat::{Lap, Track};
@@ -70,10 +70,6 @@ impl<'a> Guest<'a> {
         Ok(Self { memory, written, page, speed: Mutex::new(Some(100)) })
     }
 
-    fn speed(&self) -> MutexGuard<'_, Option<u32>> {
-        self.speed.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Writes until `ended` hangs up, and cancels a migration that is interrupted or late.
     fn run(
         &self,
@@ -92,7 +88,7 @@ impl<'a> Guest<'a> {
             if course.interrupt.happened() || began.elapsed() > course.timeout {
                 cancel.cancel();
             }
-            let speed = self.speed();
+            let speed = self.speed.lock();
             for _ in 0..program.writes_per_tick().saturating_mul(speed.unwrap_or(0)) / 100 {
                 number = number.wrapping_add(1);
                 let offset = program.address_of_write(number).try_into()?;
@@ -122,7 +118,7 @@ impl DirtyTracker for &Guest<'_> {
 
 impl Vm for &Guest<'_> {
     fn pause(&mut self) -> HookResult {
-        *self.speed() = None;
+        *self.speed.lock() = None;
         Ok(())
     }
 
@@ -135,11 +131,11 @@ impl Vm for &Guest<'_> {
     }
 
     fn resume(&mut self) -> HookResult {
-        *self.speed() = Some(100);
+        *self.speed.lock() = Some(100);
         Ok(())
     }
 
     fn throttle(&mut self, percent: u8) {
-        self.speed().iter_mut().for_each(|speed| *speed = 100 - u32::from(percent));
+        self.speed.lock().iter_mut().for_each(|speed| *speed = 100 - u32::from(percent));
     }
 }

@@ -32,7 +32,7 @@ pub fn fork_init(lib: &LibVerbs) -> io::Result<()> {
 ///
 /// # Safety
 /// `mr` is registered and pinned, nothing can reach it, and only `ibv_dereg_mr` will see it again.
-pub(super) unsafe fn remove(lib: &LibVerbs, mr: Raw<ibv_mr>) {
+pub(super) unsafe fn remove(lib: &LibVerbs, mr: Raw<*mut ibv_mr>) {
     // SAFETY: the region is ours alone. `ibv_dereg_mr` uses its length only to take the marks off.
     unsafe { lib.ibv_dofork_range((*mr.0).addr, std::mem::take(&mut (*mr.0).length)) }
 }

@@ -16,9 +16,9 @@ static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    domains: BTreeMap<Raw<ibv_pd>, DomainEntry>,
-    regions: BTreeMap<Raw<ibv_mr>, RegionEntry>,
-    queue_pairs: BTreeMap<Raw<ibv_qp>, QueuePairEntry>,
+    domains: BTreeMap<Raw<*mut ibv_pd>, DomainEntry>,
+    regions: BTreeMap<Raw<*mut ibv_mr>, RegionEntry>,
+    queue_pairs: BTreeMap<Raw<*mut ibv_qp>, QueuePairEntry>,
     /// The process has queue pairs that are not listed here.
     pub(super) has_unlisted_queue_pairs: bool,
 }
@@ -33,11 +33,11 @@ pub(super) struct DomainEntry {
     /// A packet that lands just after a release does QEMU no harm: it reuses no memory before it
     /// has destroyed the queue pair, and it runs no guest whose pages were still arriving.
     serves_qemu: bool,
-    context: Raw<ibv_context>,
+    context: Raw<*mut ibv_context>,
     /// Those that are listed: small ones are not.
     regions: usize,
     /// Those that have not been seen in the error state since they were last changed.
-    alive: BTreeSet<Raw<ibv_qp>>,
+    alive: BTreeSet<Raw<*mut ibv_qp>>,
     /// Calls under way that create, modify or destroy one.
     changes: usize,
 }
@@ -53,9 +53,9 @@ pub(super) enum Paging {
 
 #[derive(Clone, Copy)]
 pub(super) struct RegionEntry {
-    pub(super) domain: Raw<ibv_pd>,
+    pub(super) domain: Raw<*mut ibv_pd>,
     /// A wider region that has to outlive this one.
-    pub(super) cover: Option<Raw<ibv_mr>>,
+    pub(super) cover: Option<Raw<*mut ibv_mr>>,
     /// Whether libibverbs may have marked its pages to be kept from forked children.
     pub(super) is_marked: bool,
     /// Whether memory windows may be bound to it, in which case the device refuses to release it.
@@ -64,12 +64,12 @@ pub(super) struct RegionEntry {
 
 pub(super) struct QueuePairEntry {
     pub(super) number: u32,
-    pub(super) domains: [Raw<ibv_pd>; 2],
+    pub(super) domains: [Raw<*mut ibv_pd>; 2],
 }
 
 /// While it lives, no release in its domains is deferred. Dropping it takes the ledger's lock.
 pub(super) struct Change {
-    domains: [Raw<ibv_pd>; 2],
+    domains: [Raw<*mut ibv_pd>; 2],
     pub(super) last_release: Ticket,
 }
 
@@ -92,13 +92,13 @@ impl Ledger {
         LEDGER.get().lock()
     }
 
-    fn each(&mut self, domains: [Raw<ibv_pd>; 2], mut update: impl FnMut(&mut DomainEntry)) {
+    fn each(&mut self, domains: [Raw<*mut ibv_pd>; 2], mut update: impl FnMut(&mut DomainEntry)) {
         for pd in domains {
             self.domains.get_mut(&pd).map(&mut update);
         }
     }
 
-    pub(super) fn domain(&mut self, pd: Raw<ibv_pd>) -> Option<&mut DomainEntry> {
+    pub(super) fn domain(&mut self, pd: Raw<*mut ibv_pd>) -> Option<&mut DomainEntry> {
         self.domains.get_mut(&pd)
     }
 
@@ -106,31 +106,31 @@ impl Ledger {
         self.domains.values().any(|entry| !entry.device.on_demand.is_empty())
     }
 
-    pub(super) fn add_domain(&mut self, pd: Raw<ibv_pd>, entry: DomainEntry) {
+    pub(super) fn add_domain(&mut self, pd: Raw<*mut ibv_pd>, entry: DomainEntry) {
         self.domains.insert(pd, entry);
     }
 
     /// `None` if the domain is unknown, or so plainly in use that the kernel will say `EBUSY`.
-    pub(super) fn remove_unused_domain(&mut self, pd: Raw<ibv_pd>) -> Option<DomainEntry> {
+    pub(super) fn remove_unused_domain(&mut self, pd: Raw<*mut ibv_pd>) -> Option<DomainEntry> {
         let busy = self.domains.get(&pd)?.regions > 0
             || self.queue_pairs.values().any(|entry| entry.domains.contains(&pd));
         if busy { None } else { self.domains.remove(&pd) }
     }
 
     /// Closing a device destroys whatever was left on it.
-    pub(super) fn forget_device(&mut self, context: Raw<ibv_context>) {
+    pub(super) fn forget_device(&mut self, context: Raw<*mut ibv_context>) {
         let Self { domains, regions, queue_pairs, .. } = self;
         domains.retain(|_, entry| entry.context != context);
         regions.retain(|_, entry| domains.contains_key(&entry.domain));
         queue_pairs.retain(|_, entry| domains.contains_key(&entry.domains[0]));
     }
 
-    pub(super) fn add_region(&mut self, mr: Raw<ibv_mr>, entry: RegionEntry) {
+    pub(super) fn add_region(&mut self, mr: Raw<*mut ibv_mr>, entry: RegionEntry) {
         self.domain(entry.domain).into_iter().for_each(|domain| domain.regions += 1);
         self.regions.insert(mr, entry);
     }
 
-    pub(super) fn remove_region(&mut self, mr: Raw<ibv_mr>) -> Option<RegionEntry> {
+    pub(super) fn remove_region(&mut self, mr: Raw<*mut ibv_mr>) -> Option<RegionEntry> {
         let entry = self.regions.remove(&mr)?;
         if let Some(domain) = self.domain(entry.domain) {
             domain.regions = domain.regions.saturating_sub(1);
@@ -139,7 +139,7 @@ impl Ledger {
     }
 
     /// Lists `qp` as alive, whatever was known of it.
-    pub(super) fn add_queue_pair(&mut self, qp: Raw<ibv_qp>, entry: QueuePairEntry) {
+    pub(super) fn add_queue_pair(&mut self, qp: Raw<*mut ibv_qp>, entry: QueuePairEntry) {
         self.each(entry.domains, |domain| {
             domain.alive.insert(qp);
             domain.has_had_queue_pairs = true;
@@ -149,7 +149,7 @@ impl Ledger {
 
     pub(super) fn remove_queue_pair(
         &mut self,
-        qp: Raw<ibv_qp>,
+        qp: Raw<*mut ibv_qp>,
         entry: &QueuePairEntry,
     ) -> Option<Change> {
         self.queue_pairs.remove(&qp);
@@ -166,13 +166,13 @@ impl Ledger {
     }
 
     /// Whether every queue pair that can reach the domain is known to survive a page fault.
-    pub(super) fn may_page(&self, pd: Raw<ibv_pd>) -> bool {
+    pub(super) fn may_page(&self, pd: Raw<*mut ibv_pd>) -> bool {
         !self.has_unlisted_queue_pairs
             && self.domains.get(&pd).is_some_and(|entry| entry.paging != Paging::Barred)
     }
 
     /// Records a region that was paged unasked, if that [may](Self::may_page) still be.
-    pub(super) fn start_paging(&mut self, pd: Raw<ibv_pd>) -> bool {
+    pub(super) fn start_paging(&mut self, pd: Raw<*mut ibv_pd>) -> bool {
         let may = self.may_page(pd);
         if let Some(entry) = self.domain(pd).filter(|_| may) {
             entry.paging = Paging::InUse;
@@ -181,7 +181,7 @@ impl Ledger {
     }
 
     /// `None` if a domain is unknown: a parent domain, or an imported one, aliases another.
-    pub(super) fn begin_change(&mut self, domains: [Raw<ibv_pd>; 2]) -> Option<Change> {
+    pub(super) fn begin_change(&mut self, domains: [Raw<*mut ibv_pd>; 2]) -> Option<Change> {
         let [own, shared] = domains.map(|pd| self.domains.get(&pd).map(|entry| entry.last_release));
         let last_release = own?.max(shared?);
         self.each(domains, |entry| entry.changes += 1);
@@ -191,8 +191,8 @@ impl Ledger {
     /// The domain, if no queue pair can reach its regions. `is_dead` asks the device.
     pub(super) fn unreachable_domain(
         &mut self,
-        pd: Raw<ibv_pd>,
-        is_dead: impl Fn(Raw<ibv_qp>, &DeviceAttributes) -> bool,
+        pd: Raw<*mut ibv_pd>,
+        is_dead: impl Fn(Raw<*mut ibv_qp>, &DeviceAttributes) -> bool,
     ) -> Option<&mut DomainEntry> {
         let entry = self
             .domains
@@ -210,7 +210,7 @@ impl Ledger {
 }
 
 impl DomainEntry {
-    pub(super) fn new(context: Raw<ibv_context>, device: Arc<DeviceAttributes>) -> Self {
+    pub(super) fn new(context: Raw<*mut ibv_context>, device: Arc<DeviceAttributes>) -> Self {
         let (last_release, alive) = (Ticket::default(), BTreeSet::new());
         Self {
             device,

@@ -166,7 +166,7 @@ pub fn before_connecting(number: u32, private_data: &[u8]) -> io::Result<()> {
 /// Waits until a queue pair of this `kind` may come to life, or refuses where that is unsafe.
 fn admit(
     change: Option<&ledger::Change>,
-    domains: [Raw<ibv_pd>; 2],
+    domains: [Raw<*mut ibv_pd>; 2],
     kind: c_uint,
 ) -> io::Result<()> {
     if kind != IBV_QPT_RC {
@@ -185,7 +185,7 @@ fn admit(
 }
 
 /// The domains whose regions a queue pair can reach: its own, and that of its shared receives.
-unsafe fn domains(pd: *mut ibv_pd, srq: *mut ibv_srq) -> [Raw<ibv_pd>; 2] {
+unsafe fn domains(pd: *mut ibv_pd, srq: *mut ibv_srq) -> [Raw<*mut ibv_pd>; 2] {
     // SAFETY: the callers pass null, or a queue that exists.
     [Raw(pd), Raw(if srq.is_null() { pd } else { unsafe { (*srq).pd } })]
 }

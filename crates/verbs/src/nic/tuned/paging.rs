@@ -30,7 +30,7 @@ pub fn attributes_for_paging(attr: ibv_qp_attr, policy: Policy) -> ibv_qp_attr {
 }
 
 /// Keeps paged regions and queue pairs of other kinds than RC apart: those drop what faults.
-pub(super) fn bar(domains: [Raw<ibv_pd>; 2]) -> io::Result<()> {
+pub(super) fn bar(domains: [Raw<*mut ibv_pd>; 2]) -> io::Result<()> {
     let mut ledger = Ledger::lock();
     for pd in domains {
         let Some(domain) = ledger.domain(pd) else { continue };

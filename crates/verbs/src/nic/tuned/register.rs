@@ -66,7 +66,7 @@ struct ProgramRange {
 /// A region that the program has not been given yet.
 struct Candidate {
     lib: &'static LibVerbs,
-    mr: Raw<ibv_mr>,
+    mr: Raw<*mut ibv_mr>,
 }
 
 impl Drop for Candidate {
@@ -102,11 +102,11 @@ impl Registrar for ProgramRange {
 #[inline]
 pub(in crate::nic) unsafe fn register_once(
     lib: &LibVerbs,
-    pd: Raw<ibv_pd>,
+    pd: Raw<*mut ibv_pd>,
     range: HostRange,
     addr: DeviceAddr,
     access: Access,
-) -> io::Result<Raw<ibv_mr>> {
+) -> io::Result<Raw<*mut ibv_mr>> {
     let is_marked = fork_marks::are_on() && !access.contains(Access::ON_DEMAND);
     let takes_windows = access.bits() & IBV_ACCESS_MW_BIND != 0;
     let cover = is_marked.then(|| fork_marks::cover_range(range)).flatten().map(|wide| {
@@ -128,11 +128,11 @@ pub(in crate::nic) unsafe fn register_once(
 #[inline(always)]
 unsafe fn ask_device(
     lib: &LibVerbs,
-    pd: Raw<ibv_pd>,
+    pd: Raw<*mut ibv_pd>,
     range: HostRange,
     addr: DeviceAddr,
     access: Access,
-) -> io::Result<Raw<ibv_mr>> {
+) -> io::Result<Raw<*mut ibv_mr>> {
     let (start, len) = (range.start().0 as *mut c_void, range.len());
     // SAFETY: the callers' promise.
     let call =
@@ -154,7 +154,7 @@ unsafe fn ask_device(
 /// Maps a piece of an on-demand region, and waits for that. `pd` must be allocated.
 pub(in crate::nic) unsafe fn prefetch(
     lib: &LibVerbs,
-    pd: Raw<ibv_pd>,
+    pd: Raw<*mut ibv_pd>,
     piece: LocalSlice,
     intent: Intent,
 ) -> io::Result<()> {

@@ -30,7 +30,7 @@ pub unsafe fn dereg_mr(lib: &'static LibVerbs, mr: *mut ibv_mr) -> io::Result<()
 /// and never if a peer might still reach it.
 pub(in crate::nic) unsafe fn release(
     lib: &'static LibVerbs,
-    mr: Raw<ibv_mr>,
+    mr: Raw<*mut ibv_mr>,
     mut memory: Option<Arc<Memory>>,
 ) -> io::Result<()> {
     // SAFETY: the region is registered.
@@ -47,7 +47,8 @@ pub(in crate::nic) unsafe fn release(
     let small = len < MIN_DEFERRED_BYTES;
     // A queue pair's own field shows what the program did to it, without asking the device.
     // SAFETY: a queue pair leaves the ledger before it is destroyed.
-    let ended = |qp: Raw<ibv_qp>| matches!(unsafe { (*qp.0).state }, IBV_QPS_ERR | IBV_QPS_SQD);
+    let ended =
+        |qp: Raw<*mut ibv_qp>| matches!(unsafe { (*qp.0).state }, IBV_QPS_ERR | IBV_QPS_SQD);
     // SAFETY: as above.
     let dead = |qp, device: &_| (!small || ended(qp)) && unsafe { is_dead(lib, qp, device) };
     // A region of the device's own memory has no address, and its owner is freed right after it.
@@ -93,7 +94,7 @@ pub(in crate::nic) unsafe fn release(
 }
 
 /// Whether the device has `qp` in the error state, where it stays until it is modified.
-unsafe fn is_dead(lib: &LibVerbs, qp: Raw<ibv_qp>, device: &DeviceAttributes) -> bool {
+unsafe fn is_dead(lib: &LibVerbs, qp: Raw<*mut ibv_qp>, device: &DeviceAttributes) -> bool {
     // SAFETY: the queue pair exists.
     let state = || unsafe { query::state(lib, qp) };
     match state() {

@@ -29,7 +29,8 @@ pub(super) use self::work::{
 };
 use super::fault::{Fault, Outcome};
 use crate::{
-    Completion, ConnectionError, Error, Operation, QueuePairNumber, QueuePairState, Result, Status,
+    Completed, Completion, ConnectionError, Error, Operation, QueuePairNumber, QueuePairState,
+    Result, Status,
 };
 
 pub(super) struct Core<B> {
@@ -63,8 +64,10 @@ impl<B: Clone + Default> Core<B> {
         Self { number, phase: Phase::Idle, send, receives, is_reader_waiting: false, events }
     }
 
-    pub(super) fn number(&self) -> QueuePairNumber {
-        self.number
+    /// A success of this queue pair's.
+    pub(super) fn completion(&self, id: u64, kind: Completed, len: usize) -> Completion {
+        let (len, status) = (len.try_into().unwrap_or(u32::MAX), Status::Success);
+        Completion { id, status, kind, len, immediate: None, queue_pair: self.number }
     }
 
     pub(super) fn state(&self) -> QueuePairState {
@@ -132,10 +135,9 @@ impl<B: Clone + Default> Core<B> {
     }
 
     fn complete_receive(&mut self, status: Status, delivery: Delivery) -> Option<Event<B>> {
-        let (id, queue_pair) = (self.receives.pop_front()?.id, self.number);
-        let Delivery { kind, len, immediate, solicited } = delivery;
-        let len = u32::try_from(len).unwrap_or(u32::MAX);
-        let completion = Completion { id, status, kind, len, immediate, queue_pair };
+        let (id, Delivery { kind, len, immediate, solicited }) =
+            (self.receives.pop_front()?.id, delivery);
+        let completion = Completion { status, immediate, ..self.completion(id, kind, len) };
         Some(Event::ReceiveCompleted { completion, solicited })
     }
 }

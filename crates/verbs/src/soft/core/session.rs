@@ -19,7 +19,7 @@ const SINK: Place = Place { key: 0x100, addr: 0 };
 const UNASKED: Violation = Violation::Malformed("an answer fits no Read or atomic in flight");
 
 /// What the two ends have agreed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(in crate::soft) struct Terms {
     /// The version of pageferry's extensions, or 0 with a plain iWARP peer.
     pub version: u8,
@@ -53,6 +53,7 @@ impl<B> Awaited<B> {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Session<B> {
     terms: Terms,
     /// The next ticket to give out.
@@ -74,17 +75,7 @@ type Events<B> = VecDeque<Event<B>>;
 impl<B: Clone + Default> Session<B> {
     /// `receives` are granted to the peer at once; [`Credits::UNLIMITED`] lets it send at will.
     pub(super) fn new(terms: Terms, receives: u32, events: &mut Events<B>) -> Self {
-        let mut session = Self {
-            terms,
-            tickets: 0,
-            barrier: 0,
-            credits: Credits::default(),
-            grants: None,
-            awaited: VecDeque::new(),
-            reads_awaited: 0,
-            last_atomic_id: 0,
-            is_migration: false,
-        };
+        let mut session = Self { terms, ..Self::default() };
         if terms.version == 0 {
             session.credits.add(Credits::UNLIMITED);
         } else if receives == Credits::UNLIMITED {

@@ -66,7 +66,7 @@ pub(super) fn assemble(
     let Parts { terms, peer_timeout, is_initiator, secret, streams, .. } = parts;
     let dispatcher =
         Dispatcher::new(Task::spread(streams.len()).map_err(Fault::socket)?, counters.clone());
-    streams.iter().try_for_each(|stream| stream.tune(dispatcher.unsent_bytes))?;
+    streams.iter().try_for_each(Stream::tune)?;
     let first = (Encoder::Frames(parts.outbound), Decoder::Frames(FrameReader::new(parts.inbound)));
     let lanes = (1..).map(|index| {
         let (encoder, decoder) = stages::for_lane(terms, is_initiator, &secret, counters);

@@ -33,9 +33,9 @@ use self::summary::Summary;
 use super::config::SoftConfig;
 use super::core::{Core, Event, Local, Receive, Terms, Work};
 use super::counters::Counters;
+use super::device::Shared;
 use super::fault::{Fault, Outcome};
 use super::keys::{Keys, Slices, cut, publish};
-use super::shared::Shared;
 use crate::{Completed, Completion, ConnectionError, Operation, QueuePairState, Result, Status};
 
 /// QEMU connects and begins its migration under its big lock, so the guest stands still meanwhile.
@@ -152,7 +152,7 @@ impl Policy {
         let message = read_message(&work);
         let kind = message.as_deref().map(Kind::of);
         if kind == Some(Kind::Error) {
-            let completion = completion(core, work.id, Completed::Send, work.len, Status::Success);
+            let completion = core.completion(work.id, Completed::Send, work.len);
             return self.events.push_back(Event::RequestCompleted { completion, signalled: true });
         }
         if self.first_sent_at.is_none() {
@@ -221,7 +221,8 @@ impl Policy {
             None => Status::Flushed,
         };
         let len = message.map_or(0, |message| message.len());
-        let completion = completion(core, receive.id, Completed::Receive, len, status);
+        let completion =
+            Completion { status, ..core.completion(receive.id, Completed::Receive, len) };
         Some(Event::ReceiveCompleted { completion, solicited: false })
     }
 
@@ -281,15 +282,4 @@ fn fill(receive: &Receive<Slices>, message: &[u8]) -> Outcome {
     let buffer = receive.buffer.as_ref().ok().filter(|_| message.len() <= receive.len);
     let buffer = buffer.ok_or_else(|| Fault::local("a receive buffer is refused, or too short"))?;
     publish(cut(buffer, 0..message.len()), message)
-}
-
-fn completion(
-    core: &Core<Slices>,
-    id: u64,
-    kind: Completed,
-    len: usize,
-    status: Status,
-) -> Completion {
-    let len = len.try_into().unwrap_or(u32::MAX);
-    Completion { id, status, kind, len, immediate: None, queue_pair: core.number() }
 }

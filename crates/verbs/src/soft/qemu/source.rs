@@ -22,10 +22,10 @@ use super::pace::Pace;
 use super::sample::Sample;
 use crate::soft::core::{Core, Local, Receive, Work};
 use crate::soft::counters::{Counter, Counters};
+use crate::soft::device::Shared;
 use crate::soft::fault::Outcome;
 use crate::soft::keys::{Keys, Registration, Slice, Slices};
 use crate::soft::qemu_host::QemuHost;
-use crate::soft::shared::Shared;
 use crate::{
     Access, Completion, DeviceAddr, Operation, RemoteAddr, RemoteKey, RequestFlags, Result, Status,
 };
@@ -135,14 +135,7 @@ impl Source {
         work: Work<Slices>,
         message: Option<Vec<u8>>,
     ) {
-        let completion = Completion {
-            id: work.id,
-            status: Status::Success,
-            kind: work.operation.completed(),
-            len: work.len.try_into().unwrap_or(u32::MAX),
-            immediate: None,
-            queue_pair: core.number(),
-        };
+        let completion = core.completion(work.id, work.operation.completed(), work.len);
         let due = match (message, work.operation, &work.local) {
             (Some(message), ..) => self.send(core, message),
             (_, Operation::Write { to, .. }, Ok(Local::Registered(slices))) => {

@@ -9,29 +9,29 @@ use pageferry_iwarp::{Control, VERSION, Violation};
 use super::handshake::Handshake;
 use super::port::Caller;
 use super::socket::keep_alive;
-use super::terms::{self, OwnedParams, claim_lanes, greeting, milliseconds};
+use super::terms::{self, claim_lanes, greeting, milliseconds};
 use crate::backend::{self, Handler};
+use crate::greeting::check_private_data;
 use crate::soft::binding::{Binding, Connection};
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::link::Parts;
 use crate::soft::qemu;
 use crate::soft::quirks::SIW_READS_OUR_REPLY;
 use crate::soft::shared::{MAX_PRIVATE_DATA, random};
-use crate::{ConnectParams, ConnectionEvent, Error, Greeting, Result};
+use crate::{ConnectionEvent, Greeting, Result};
 
 impl backend::Caller for Caller {
     fn accept(
         self: Box<Self>,
         queue_pair: Arc<dyn backend::QueuePair>,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
         let device = self.port.device().clone();
         let qemu = qemu::Peer::recognise(&device.config, &self.request.terms, self.peer_addr, true);
         let attempt = Binding::of(queue_pair, &device)?.begin(qemu, handler)?;
         let connection = Connection(attempt.clone(), self.local_addr);
-        let (handshake, params) =
-            (Handshake::new(&attempt.task, &device), OwnedParams::from(params));
+        let handshake = Handshake::new(&attempt.task, &device);
         attempt.task.clone().start(async move {
             let mut established = false;
             let report = |greeting| {
@@ -47,11 +47,7 @@ impl backend::Caller for Caller {
     }
 
     fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
-        Error::check_limit(
-            "the private data's length",
-            private_data.len() as u64,
-            MAX_PRIVATE_DATA.into(),
-        )?;
+        check_private_data(private_data, MAX_PRIVATE_DATA)?;
         self.refuse(private_data);
         Ok(())
     }
@@ -63,14 +59,14 @@ impl Caller {
     pub(super) async fn answer(
         mut self,
         handshake: &Handshake,
-        params: &OwnedParams,
+        params: &Greeting,
         established: impl FnOnce(Greeting),
     ) -> Outcome<Parts> {
         let config = &handshake.device.config;
         let first = self.stream.take().expect("a caller is answered once");
         handshake.watch(&first)?;
         let theirs = Greeting { private_data: Vec::new(), ..greeting(&self.request.terms) };
-        let OwnedParams { private_data, responder_resources, initiator_depth } = params;
+        let Greeting { private_data, responder_resources, initiator_depth } = params;
         let terms = self.request.terms.answer(
             config.crc,
             *responder_resources,

@@ -15,15 +15,15 @@ use super::dial;
 use super::endpoint::Endpoint;
 use super::handshake::Handshake;
 use super::port::{self, Caller};
-use super::terms::OwnedParams;
 use crate::soft::binding::Binding;
 use crate::soft::config::Security;
+use crate::soft::device::Shared;
 use crate::soft::fault::Outcome;
 use crate::soft::link::Parts;
 use crate::soft::queues::Queues;
 use crate::soft::reactor::Task;
-use crate::soft::shared::{Shared, random};
-use crate::{ConnectParams, ConnectionError, Error, Gid, QueuePairNumber, Result, Scope, Status};
+use crate::soft::shared::random;
+use crate::{ConnectionError, Error, Gid, Greeting, QueuePairNumber, Result, Scope, Status};
 
 /// The queue pairs that wait to be called, and the caller that has come for each.
 type Seats = Mutex<HashMap<Introduction, (Arc<Task>, Option<Caller>)>>;
@@ -204,11 +204,12 @@ impl Role {
 
     /// If it fails, it has taken at least `pause`, or dealt with a caller.
     async fn attempt(&self, handshake: &Handshake, pause: Duration) -> Outcome<Parts> {
+        let (responder_resources, initiator_depth) = (u8::MAX, u8::MAX);
+        let params = |private_data| Greeting { private_data, responder_resources, initiator_depth };
         match self {
             Self::Dial(peer, introduction) => {
-                let params = OwnedParams::from(&ConnectParams::new(&introduction.encode()));
                 let dialled =
-                    dial::from(handshake, (Ipv4Addr::UNSPECIFIED, 0).into(), *peer, &params).await;
+                    dial::from_anywhere(handshake, *peer, &params(introduction.encode())).await;
                 if dialled.is_err() {
                     Handshake::new(&handshake.task, &handshake.device).sleep(pause).await?;
                 }
@@ -219,7 +220,7 @@ impl Role {
                 let caller = handshake.within(pause, || Ok(seat.caller())).await?;
                 let caller =
                     caller.ok_or(ConnectionError::Stalled(handshake.device.config.patience()))?;
-                caller.answer(handshake, &OwnedParams::from(&ConnectParams::new(&[])), drop).await
+                caller.answer(handshake, &params(Vec::new()), drop).await
             }
         }
     }

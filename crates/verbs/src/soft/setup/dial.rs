@@ -10,7 +10,7 @@ use socket2::Socket;
 
 use super::handshake::{Handshake, all};
 use super::socket::{bound_socket, inet, keep_alive};
-use super::terms::{self, OwnedParams, claim_lanes, greeting, key_at_one_end, milliseconds};
+use super::terms::{self, claim_lanes, greeting, key_at_one_end, milliseconds};
 use crate::soft::config::SoftConfig;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::link::Parts;
@@ -33,19 +33,19 @@ pub(super) fn start_connecting(
     }
 }
 
-fn connecting(handshake: &Handshake, local: SocketAddr, peer: SocketAddr) -> Outcome<Socket> {
+async fn connect(handshake: &Handshake, local: SocketAddr, peer: SocketAddr) -> Outcome<Stream> {
     let socket = bound_socket(local).map_err(Fault::socket)?;
-    start_connecting(handshake, &socket, peer).map(|()| socket)
+    start_connecting(handshake, &socket, peer)?;
+    reach(handshake, socket).await
 }
 
-pub(super) async fn from(
+pub(super) async fn from_anywhere(
     handshake: &Handshake,
-    local: SocketAddr,
     peer: SocketAddr,
-    params: &OwnedParams,
+    params: &Greeting,
 ) -> Outcome<(Parts, Greeting)> {
-    dial(handshake, reach(handshake, connecting(handshake, local, peer)?).await?, peer, params)
-        .await
+    let first = connect(handshake, (Ipv4Addr::UNSPECIFIED, 0).into(), peer).await?;
+    dial(handshake, first, peer, params).await
 }
 
 /// A connection whose two ends are one: TCP hands a socket that dials itself all that it sends.
@@ -73,12 +73,12 @@ pub(super) async fn reach_patiently(
         // Keeps our port from being given away meanwhile.
         let _reserved = bound_socket(local).map_err(Fault::socket)?;
         handshake.sleep(pause).await?;
-        reached = async { reach(handshake, connecting(handshake, local, peer)?).await }.await;
+        reached = connect(handshake, local, peer).await;
     }
     reached
 }
 
-pub(super) fn request(config: &SoftConfig, params: &OwnedParams) -> Request {
+pub(super) fn request(config: &SoftConfig, params: &Greeting) -> Request {
     let enhanced = Enhanced {
         inbound_reads: params.responder_resources.into(),
         outbound_reads: params.initiator_depth.into(),
@@ -95,7 +95,7 @@ pub(super) async fn dial(
     handshake: &Handshake,
     first: Stream,
     peer: SocketAddr,
-    params: &OwnedParams,
+    params: &Greeting,
 ) -> Outcome<(Parts, Greeting)> {
     let config = &handshake.device.config;
     let first = secure(handshake, first).await?;
@@ -204,9 +204,7 @@ async fn join(
         ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
         _ => fault,
     };
-    let stream = async { reach(handshake, connecting(handshake, local, peer)?).await }
-        .await
-        .map_err(refused)?;
+    let stream = connect(handshake, local, peer).await.map_err(refused)?;
     let stream = secure(handshake, stream).await?;
     handshake.send(&stream, &Join::encode(secret, lane)).await?;
     handshake.release(stream)

@@ -9,12 +9,12 @@ use super::dial;
 use super::handshake::Handshake;
 use super::port::{self, Caller};
 use super::socket::{inet, new_socket};
-use super::terms::{OwnedParams, greeting};
+use super::terms::greeting;
 use crate::backend::{self, Handler};
 use crate::soft::binding::{Binding, Connection};
+use crate::soft::device::Shared;
 use crate::soft::qemu;
-use crate::soft::shared::Shared;
-use crate::{ConnectParams, ConnectRequest, ConnectionEvent, Error, Result, Scope};
+use crate::{ConnectRequest, ConnectionEvent, Error, Greeting, Result, Scope};
 
 pub(in crate::soft) struct Endpoint {
     device: Arc<Shared>,
@@ -71,18 +71,13 @@ impl backend::Endpoint for Endpoint {
         self: Box<Self>,
         queue_pair: Arc<dyn backend::QueuePair>,
         peer: SocketAddr,
-        params: &ConnectParams<'_>,
+        params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
         let Self { device, socket, addr, .. } = *self;
         device.config.security.permit("connect to", peer)?;
-        let params = OwnedParams::from(params);
-        let qemu = qemu::Peer::recognise(
-            &device.config,
-            &dial::request(&device.config, &params).terms,
-            peer,
-            false,
-        );
+        let request = dial::request(&device.config, &params);
+        let qemu = qemu::Peer::recognise(&device.config, &request.terms, peer, false);
         let attempt = Binding::of(queue_pair, &device)?.begin(qemu, handler)?;
         let mut handshake = Handshake::new(&attempt.task, &device);
         handshake.step_timeout = qemu.map(|_| qemu::ANSWER_TIMEOUT);

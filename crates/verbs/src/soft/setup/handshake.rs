@@ -9,10 +9,10 @@ use pageferry_iwarp::{Content, Control, Frame, Inbound, Message, Outbound, Parse
 use socket2::Socket;
 
 use crate::ConnectionError;
+use crate::soft::device::Shared;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::quirks::{PERFTEST_LONGEST_WAIT_FOR_TURN, Turn};
 use crate::soft::reactor::Task;
-use crate::soft::shared::Shared;
 use crate::soft::stream::Stream;
 
 pub(super) struct Handshake {

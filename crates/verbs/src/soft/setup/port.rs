@@ -21,13 +21,14 @@ use super::socket::{inet, make_way};
 use super::terms::key_at_one_end;
 use crate::ConnectionError;
 use crate::backend::Handler;
+use crate::soft::device::Shared;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::qemu;
 use crate::soft::quirks::{HandshakeOrder, Turn};
 use crate::soft::quota::{Quota, Share};
 use crate::soft::reactor::Task;
 use crate::soft::secure::Tls;
-use crate::soft::shared::{MAX_READS, Shared};
+use crate::soft::shared::MAX_READS;
 use crate::soft::stream::Stream;
 
 /// Connections that have not yet said who they are. Further ones wait in the kernel's backlog.

@@ -12,7 +12,7 @@ use crate::soft::fault::Fault;
 use crate::soft::link::Parts;
 use crate::soft::quota::{Quota, Share};
 use crate::soft::shared::MAX_READS;
-use crate::{ConnectParams, ConnectionError, Greeting};
+use crate::{ConnectionError, Greeting};
 
 static CONNECTIONS_WITH_LANES: LazyLock<Arc<Quota>> =
     LazyLock::new(|| Quota::new("connections with lanes", MAX_CONNECTIONS_WITH_LANES));
@@ -27,20 +27,6 @@ pub(super) fn claim_lanes(
     let wanted = if crc { 0 } else { config.lanes_wanted().min(most) };
     let share = (wanted > 0).then(|| CONNECTIONS_WITH_LANES.take().ok()).flatten();
     (if share.is_some() { wanted } else { 0 }, share)
-}
-
-/// [`ConnectParams`] that a task can keep.
-pub(super) struct OwnedParams {
-    pub private_data: Vec<u8>,
-    pub responder_resources: u8,
-    pub initiator_depth: u8,
-}
-
-impl From<&ConnectParams<'_>> for OwnedParams {
-    fn from(params: &ConnectParams<'_>) -> Self {
-        let ConnectParams { private_data, responder_resources, initiator_depth } = *params;
-        Self { private_data: private_data.to_vec(), responder_resources, initiator_depth }
-    }
 }
 
 /// The parts of a link as far as MPA settles them. An `extended` handshake goes on to the rest.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pageferry_iwarp::envelope::{self, BLOCK, Envelope, Kind, PAGE, relative_head};
-use pageferry_iwarp::lane::{Batch, MAX_RUNS};
+use pageferry_iwarp::lane::{Batch, MAX_BATCH, MAX_RUNS, STRIPE};
 
 use super::compression::Compressor;
 use super::differences::{Answers, Differences, Plan};
@@ -17,10 +17,6 @@ use crate::soft::fault::Outcome;
 use crate::soft::outbox::{Outbox, Queued};
 use crate::soft::output::Output;
 
-/// A batch ends with the piece that takes its payload to this.
-const BATCH_PAYLOAD_BYTES: usize = 256 << 10;
-/// Or with the one that takes what it stands for to this, so that the peer can start on its zeros.
-const BATCH_SPAN_BYTES: usize = 2 << 20;
 /// How long a lane is observed for each of the governor's decisions.
 const PERIOD: Duration = Duration::from_millis(20);
 
@@ -194,8 +190,10 @@ impl Encoder {
     fn fill_batch(&mut self, backlog: &mut Outbox, output: &mut Output) -> Outcome<Tally> {
         let mut tally = Tally::default();
         self.batch.runs.clear();
-        while tally.payload < BATCH_PAYLOAD_BYTES
-            && tally.span < BATCH_SPAN_BYTES
+        // These are bounds, not tuning. A piece adds a stripe at most, so the payload stays within the
+        // wire's limit and a lane's buffers small. The same limit on zeros bounds the lane's turn.
+        while tally.payload < STRIPE
+            && tally.span < MAX_BATCH
             && !output.is_crowded()
             && let Some(queued) = backlog.jobs.front_mut()
         {

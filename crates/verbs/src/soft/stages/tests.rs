@@ -80,7 +80,7 @@ impl Lane {
     fn new(version: u8, discloses: bool) -> Self {
         let (terms, counters) = (
             Terms { version, lanes: 1, max_reads: 0, confirms_writes: false },
-            Counters::new(None),
+            Arc::<Counters>::default(),
         );
         let ends = [true, false].map(|is_initiator| {
             let (encoder, decoder) = for_lane(terms, is_initiator, &[7; 16], &counters);
