@@ -14,6 +14,8 @@
 //!
 //! Locks are taken in this order: a binding's carrier or a reader; writers, by their index; a queue
 //! pair's state or the sequencer; a shared receive queue; any one of the rest; and a task's inbox.
+//! Set-up takes its own before any of the rest: a rendezvous, a port's handler, and a port's seats or
+//! invited lanes, in that order. The list of open links comes before the rest too.
 //! A lease on a region never blocks, so it has no place in that order.
 
 mod aliases;

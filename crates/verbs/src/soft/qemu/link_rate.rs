@@ -10,8 +10,6 @@ const SPAN: Duration = Duration::from_millis(200);
 const BURST_BYTES: u64 = 2 << 20;
 /// Bytes a second that a link is taken to carry for as long as it has kept up with everything.
 const UNTRIED_RATE: f64 = 125e6;
-/// And the least that one is taken to carry before it has been watched for a whole span.
-const LEAST_RATE: f64 = 1e6;
 
 /// The state of a link's sockets and stages at one moment.
 #[derive(Clone, Copy, Default)]
@@ -47,7 +45,7 @@ impl LinkRate {
         let (latest, span_start) = (LinkReading::default(), (now, 0));
         Self {
             latest,
-            rate: LEAST_RATE,
+            rate: 0.0,
             has_fallen_behind: false,
             was_ever_full: false,
             span_start,
@@ -77,6 +75,12 @@ impl LinkRate {
         }
     }
 
+    /// The bytes that were given, without their zeros, and those that were sent.
+    pub(super) fn traffic(&self) -> (u64, u64) {
+        let Traffic { payload_bytes, zero_bytes, wire_bytes, .. } = self.latest.traffic;
+        (payload_bytes.saturating_sub(zero_bytes), wire_bytes)
+    }
+
     pub(super) fn measured_rate(&self) -> f64 {
         self.rate
     }
@@ -87,7 +91,7 @@ impl LinkRate {
     }
 
     pub(super) fn is_measured(&self) -> bool {
-        self.has_fallen_behind || self.measured_rate() > UNTRIED_RATE
+        self.has_fallen_behind || self.was_ever_full || self.measured_rate() > UNTRIED_RATE
     }
 
     pub(super) fn bytes_per_second(&self) -> f64 {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use pageferry_iwarp::envelope::PAGE;
 
 use super::link_rate::LinkRate;
-use super::sample::Changes;
+use super::sample::{Changes, Wanted};
 use crate::soft::qemu_host::QemuGauges;
 
 /// The least time over which QEMU measures its rate.
@@ -25,6 +25,7 @@ const WINDOW: Duration = Duration::from_millis(100);
 /// After this long, QEMU has surely measured anew. It rounds its clock to milliseconds.
 const WINDOW_AT_MOST: Duration = Duration::from_millis(103);
 /// Rounds over a few pages come by the thousand, so those that end within this time count as one.
+/// That bounds the memory and the time that `round_ends` takes.
 const SAME_MOMENT: Duration = Duration::from_millis(1);
 /// How far the last pages may exceed the limit. The promise is 1.5; the rest is for our own errors.
 const TOLERANCE: f64 = 1.25;
@@ -60,9 +61,9 @@ struct Dirty {
     most: f64,
 }
 
-/// Looks at the guest's memory. Its argument says whether changes would be compressed.
-pub(super) trait Scan: FnMut(bool) -> Option<Changes> {}
-impl<F: FnMut(bool) -> Option<Changes>> Scan for F {}
+/// Looks at the guest's memory.
+pub(super) trait Scan: FnMut(Wanted) -> Option<Changes> {}
+impl<F: FnMut(Wanted) -> Option<Changes>> Scan for F {}
 
 pub(super) struct Pace {
     pub link: LinkRate,
@@ -78,8 +79,10 @@ pub(super) struct Pace {
     round_ends: VecDeque<RoundEnd>,
     /// Bytes that may be posted, as of that moment. It is negative after a long Write.
     allowance: (Instant, f64),
-    scanned: Option<(Instant, Option<Changes>)>,
-    /// The link's data and wire bytes at the last round, once the first pass is over.
+    /// The last scan, and what it found.
+    scanned: Option<(Instant, Wanted)>,
+    changes: Option<Changes>,
+    /// The link's data and wire bytes at the last round, once the first pass has arrived.
     traffic_before: Option<(u64, u64)>,
     /// Their increase over the latest rounds: what pages that were sent again have taken.
     resent_traffic: (f64, f64),
@@ -97,6 +100,7 @@ impl Pace {
             round_ends: [RoundEnd { at: now, counted_bytes: 0, rate: 0.0, is_blind: true }].into(),
             allowance: (now, f64::INFINITY),
             scanned: None,
+            changes: None,
             traffic_before: None,
             resent_traffic: (1e5, 1e5),
         }
@@ -122,7 +126,7 @@ impl Pace {
         scan: impl Scan,
     ) -> bool {
         if self.allowance.1 < 0.0 {
-            self.rescan(now, WINDOW / 2, scan);
+            self.rescan(now, WINDOW / 2, false, scan);
         }
         // At this rate the next window leaves about as much as QEMU would then think fits its limit.
         let longest_limit = self.limits().fold(0.0, f64::max);
@@ -164,47 +168,76 @@ impl Pace {
         backlog_bytes: u64,
         mut scan: impl Scan,
     ) -> bool {
-        let recent = self.round_ends.iter().filter(|end| now - end.at < WINDOW_AT_MOST);
-        let is_blind = self.remaining_bytes == 0 && recent.clone().any(|end| end.is_blind);
-        let measured = recent.fold(self.fastest_window(now), |rate, end| rate.max(end.rate));
-        let given_rate = self.gauges.map_or(0, |gauges| gauges.switchover_rate);
-        let rate = if given_rate > 0 { given_rate as f64 } else { measured };
         let resent = backlog_bytes.min(self.resent_bytes);
+        // QEMU may refill its pass before that is empty, so `remaining_bytes` need never be 0.
+        if self.unsent_bytes == 0 && resent == backlog_bytes {
+            self.traffic_before.get_or_insert(self.link.traffic());
+        }
         let backlog_seconds = (backlog_bytes - resent) as f64 / self.link.bytes_per_second()
             + resent as f64 / self.dirty_rate();
-        let is_drained = backlog_seconds <= self.link.latest.round_trip.as_secs_f64();
-        // On huge pages a round is 128 MiB or more, so the next may be the last. While the link is
-        // busy anyway, QEMU's window is left to run out, or it would average that round with this.
-        let would_carry_over = self.round_ends.back().is_some_and(|last| {
-            let round_bytes = self.counted_bytes - last.counted_bytes;
-            now - last.at < WINDOW_AT_MOST && (1..round_bytes / 4 * 5).contains(&self.unsent_bytes)
-        });
-        if would_carry_over && backlog_seconds > WINDOW.as_secs_f64() && !self.link.has_headroom() {
+        if backlog_seconds > WINDOW.as_secs_f64() && self.would_carry_over(now) {
             return false;
         }
+        let is_drained = backlog_seconds <= self.link.latest.round_trip.as_secs_f64();
         self.limits().all(|limit| {
-            // QEMU pauses the guest if less than this is left.
-            let threshold = if is_blind { f64::INFINITY } else { rate * limit };
-            if self.remaining_bytes as f64 > threshold {
-                return true;
-            }
-            if !self.link.is_measured() && self.unsent_bytes > 0 && given_rate == 0 {
-                self.rescan(now, WINDOW / 10, &mut scan);
-                if self.unsent_data_bytes() / CAUTIOUS_RATE > limit * TOLERANCE {
-                    return false;
-                }
-            }
-            // An operator who gives QEMU the rate has taken the estimate over.
-            if !is_drained
-                || given_rate > 0
-                || threshold / self.link.bytes_per_second() <= limit * TOLERANCE
-            {
-                return is_drained;
-            }
-            self.rescan(now, WINDOW / 10, &mut scan);
-            self.dirty_bytes().least > threshold
-                || self.fits(limit, threshold, self.remaining_bytes)
+            let threshold = self.threshold_bytes(now, limit);
+            self.remaining_bytes as f64 > threshold
+                || is_drained && self.is_safe_to_pause(now, limit, threshold, &mut scan)
         })
+    }
+
+    /// On huge pages a round is 128 MiB or more, so the next may be the last. While the link is
+    /// busy anyway, QEMU's window is left to run out, or it would average that round with this.
+    fn would_carry_over(&self, now: Instant) -> bool {
+        let Some(last) = self.round_ends.back() else { return false };
+        let round_bytes = self.counted_bytes - last.counted_bytes;
+        now - last.at < WINDOW_AT_MOST
+            && (1..round_bytes / 4 * 5).contains(&self.unsent_bytes)
+            && !self.link.has_headroom()
+    }
+
+    /// QEMU may pause the guest under `limit` if no more than this is left.
+    fn threshold_bytes(&self, now: Instant, limit: f64) -> f64 {
+        let recent = self.round_ends.iter().filter(|end| now - end.at < WINDOW_AT_MOST);
+        if self.remaining_bytes == 0 && recent.clone().any(|end| end.is_blind) {
+            return f64::INFINITY;
+        }
+        let measured = || recent.fold(self.fastest_window(now), |rate, end| rate.max(end.rate));
+        self.given_rate().unwrap_or_else(measured) * limit
+    }
+
+    /// The operator's rate, which QEMU then uses in place of its own.
+    fn given_rate(&self) -> Option<f64> {
+        self.gauges.map(|gauges| gauges.switchover_rate as f64).filter(|&rate| rate > 0.0)
+    }
+
+    /// Whether QEMU, with no backlog left, will either go on or pause within `limit`.
+    fn is_safe_to_pause(
+        &mut self,
+        now: Instant,
+        limit: f64,
+        threshold: f64,
+        scan: impl Scan,
+    ) -> bool {
+        // An operator who gives QEMU the rate has taken the estimate over.
+        if self.given_rate().is_some() {
+            return true;
+        }
+        let (rate, tolerated) = (self.link.bytes_per_second(), limit * TOLERANCE);
+        let is_unmeasured = !self.link.is_measured() && self.unsent_bytes > 0;
+        if threshold / rate <= tolerated && !is_unmeasured {
+            return true;
+        }
+        // Where the link's rate is a guess, data that the sample can see gets no benefit of the doubt.
+        let is_guess = is_unmeasured || self.link.has_headroom() && self.unsent_bytes > 0;
+        self.rescan(now, WINDOW / 10, is_guess, scan);
+        let sure_rate = if is_unmeasured { CAUTIOUS_RATE } else { rate };
+        if is_guess && self.unsent_data_bytes() / sure_rate > tolerated {
+            return false;
+        }
+        threshold / rate <= tolerated
+            || self.dirty_bytes().least > threshold
+            || self.fits(limit, threshold, self.remaining_bytes)
     }
 
     /// QEMU goes on, and may measure its rate.
@@ -250,19 +283,21 @@ impl Pace {
         known.into_iter().chain(USUAL_LIMITS.into_iter().filter(move |_| known.is_none()))
     }
 
-    fn rescan(&mut self, now: Instant, max_age: Duration, mut scan: impl Scan) {
-        if self.scanned.is_some_and(|(at, _)| now - at < max_age) {
+    /// Scans, unless the last scan is young enough and counted `unsent` pages if those are wanted.
+    fn rescan(&mut self, now: Instant, max_age: Duration, unsent: bool, mut scan: impl Scan) {
+        if self.scanned.is_some_and(|(at, last)| now - at < max_age && (last.unsent || !unsent)) {
             return;
         }
         // Without differences, a page that is dirty and unchanged costs as much as any, and is not seen.
         // That matters where the link is so slow that all is compressed.
         let link = self.link.latest;
-        let changes = (link.sends_differences || !link.compresses).then(|| scan(link.compresses));
-        self.scanned = Some((now, changes.flatten()));
+        let wanted = Wanted { compressed: link.compresses, unsent };
+        self.changes = (link.sends_differences || !link.compresses).then(|| scan(wanted)).flatten();
+        self.scanned = Some((now, wanted));
     }
 
     fn dirty_bytes(&self) -> Dirty {
-        let Some((_, Some(changes))) = self.scanned else {
+        let Some(changes) = self.changes else {
             return Dirty { least: 0.0, likely: f64::INFINITY, most: f64::INFINITY };
         };
         let (pages, stride) = (f64::from(changes.pages), changes.stride_bytes as f64);
@@ -272,31 +307,26 @@ impl Pace {
 
     /// What has yet to be posted for the first time, without its zeros.
     fn unsent_data_bytes(&self) -> f64 {
-        let changes = self.scanned.and_then(|(_, changes)| changes).unwrap_or_default();
+        let changes = self.changes.unwrap_or_default();
         (u64::from(changes.unsent_pages) * changes.stride_bytes).min(self.unsent_bytes) as f64
     }
 
     /// What a dirty byte takes on the wire. The pages that were last sent again count as much as
     /// three sampled ones, so a guest that changes its ways is judged by the sample.
     fn current_wire_share(&self) -> f64 {
-        let changes = self.scanned.and_then(|(_, changes)| changes).unwrap_or_default();
+        let changes = self.changes.unwrap_or_default();
         let (data_bytes, wire_bytes) = self.resent_traffic;
         let pages_on_wire = changes.wire_bytes as f64 / PAGE as f64 + 3.0 * wire_bytes / data_bytes;
         pages_on_wire / (f64::from(changes.pages) + 3.0)
     }
 
     fn note_resent_traffic(&mut self) {
-        let traffic = self.link.latest.traffic;
-        let now = (traffic.payload_bytes.saturating_sub(traffic.zero_bytes), traffic.wire_bytes);
-        if let Some(before) = self.traffic_before {
-            let data_bytes = self.resent_traffic.0 + now.0.saturating_sub(before.0) as f64;
-            let wire_bytes = self.resent_traffic.1 + (now.1 - before.1) as f64;
-            let kept = (REMEMBERED_BYTES / data_bytes).min(1.0);
-            self.resent_traffic = (data_bytes * kept, wire_bytes * kept);
-        }
-        if self.traffic_before.is_some() || self.remaining_bytes == 0 {
-            self.traffic_before = Some(now);
-        }
+        let Some(before) = &mut self.traffic_before else { return };
+        let (now, before) = (self.link.traffic(), std::mem::replace(before, self.link.traffic()));
+        let data_bytes = self.resent_traffic.0 + now.0.saturating_sub(before.0) as f64;
+        let wire_bytes = self.resent_traffic.1 + (now.1 - before.1) as f64;
+        let kept = (REMEMBERED_BYTES / data_bytes).min(1.0);
+        self.resent_traffic = (data_bytes * kept, wire_bytes * kept);
     }
 
     /// Bytes a second at which pages can be sent again.
@@ -320,5 +350,40 @@ impl Pace {
         let headroom = if self.link.has_headroom() { HEADROOM } else { 1.0 };
         seconds(likely) - seconds(0.0) <= tolerated
             && seconds(most) <= tolerated.max(UNSEEN_PAUSE) * headroom
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_that_qemu_may_not_have_closed_still_counts() {
+        let began = Instant::now();
+        let (mut pace, at) = (Pace::new(began), |ms| began + Duration::from_millis(ms));
+        pace.counted_bytes = 1_000_000_000;
+        pace.end_round(at(101));
+        pace.counted_bytes *= 2;
+        assert_eq!(pace.fastest_window(at(125)), 16e9);
+    }
+
+    #[test]
+    fn a_flood_of_rounds_takes_little_memory() {
+        let began = Instant::now();
+        let mut pace = Pace::new(began);
+        (0..20_000).for_each(|round| pace.end_round(began + Duration::from_micros(10 * round)));
+        assert!(pace.round_ends.len() < 200);
+    }
+
+    #[test]
+    fn what_a_guest_did_long_ago_is_forgotten() {
+        let mut pace = Pace::new(Instant::now());
+        pace.traffic_before = Some((0, 0));
+        for (data_bytes, wire_bytes) in [(4_000_000_000, 40_000_000), (40_000_000, 40_000_000)] {
+            pace.link.latest.traffic.payload_bytes += data_bytes;
+            pace.link.latest.traffic.wire_bytes += wire_bytes;
+            pace.note_resent_traffic();
+        }
+        assert!(pace.current_wire_share() > 0.9);
     }
 }

@@ -12,12 +12,22 @@ use rustc_hash::FxBuildHasher;
 
 use crate::soft::stages::Compressor;
 
-/// The first so many bytes of changes are compressed, to judge the rest by.
+/// The first so many bytes of changes are compressed, to judge the rest by. It bounds the memory
+/// and the time of a scan.
 const MAX_COMPRESSED_BYTES: usize = 128 << 10;
 /// What a run's head comes to on the wire, once it is compressed.
 const RUN_BYTES: usize = 8;
 
 type Checksums = [u32; PAGE / BLOCK];
+
+/// What a scan is asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    /// The size of the changes once they are compressed.
+    pub compressed: bool,
+    /// A count of the pages that have not been posted, each of which costs a system call.
+    pub unsent: bool,
+}
 
 /// What a scan found.
 #[derive(Clone, Copy, Default)]
@@ -29,6 +39,12 @@ pub(super) struct Changes {
     pub wire_bytes: usize,
     /// Sampled pages that hold data and have not been posted yet.
     pub unsent_pages: u32,
+}
+
+/// How much of a guest of `total` bytes each sampled page stands for. A coarser sample holds rounds
+/// back for longer. But a scan takes about 2 µs a page, and has to be short beside the migration.
+pub(super) fn stride_bytes(total: u64) -> u64 {
+    (total / 512).clamp(1 << 20, 4 << 20).max(total / 2048) / PAGE as u64 * PAGE as u64
 }
 
 pub(super) struct Sample {
@@ -59,9 +75,7 @@ impl Sample {
             blocks.clear();
         }
         let total: u64 = blocks.iter().map(|block| block.end - block.start).sum();
-        // A scan takes about 2 µs a page, and has to be short beside the whole migration.
-        let stride =
-            (total / 512).clamp(1 << 20, 4 << 20).max(total / 2048) / PAGE as u64 * PAGE as u64;
+        let stride = stride_bytes(total);
         let blocks = blocks.into_iter().map(|addresses| {
             let posted =
                 (addresses.start..addresses.end).step_by(index(stride)).map(|_| None).collect();
@@ -124,8 +138,8 @@ impl Sample {
         if is_zero { 0 } else { len.div_ceil(PAGE) * self.wire_bytes_per_page }
     }
 
-    /// `None` if no guest memory can be read. With `compresses`, the changes count as compressed.
-    pub(super) fn scan(&mut self, compresses: bool) -> Option<Changes> {
+    /// `None` if no guest memory can be read.
+    pub(super) fn scan(&mut self, wanted: Wanted) -> Option<Changes> {
         self.blocks.iter().find(|block| block.memory.is_some())?;
         let (mut pages, mut unsent_pages, mut changed_bytes, mut changed) = (0, 0, 0, Vec::new());
         for Block { addresses, memory, posted } in &self.blocks {
@@ -133,8 +147,8 @@ impl Sample {
                 let Some(memory) = memory else { continue };
                 let offset = pick(&self.picker, addresses, number, index(self.stride));
                 let Some(before) = before else {
-                    unsent_pages +=
-                        u32::from(memory.is_zero(offset, PAGE).is_ok_and(|is_zero| !is_zero));
+                    let holds_data = || memory.is_zero(offset, PAGE).is_ok_and(|is_zero| !is_zero);
+                    unsent_pages += u32::from(wanted.unsent && holds_data());
                     continue;
                 };
                 let page = read(memory, offset);
@@ -147,7 +161,7 @@ impl Sample {
                     page.iter().flat_map(|page| page.chunks(BLOCK)).zip(now.iter().zip(before));
                 for (bytes, _) in blocks.filter(|(_, (now, before))| now != before) {
                     changed_bytes += BLOCK;
-                    if compresses && changed.len() < MAX_COMPRESSED_BYTES {
+                    if wanted.compressed && changed.len() < MAX_COMPRESSED_BYTES {
                         changed.extend(bytes);
                     }
                 }
@@ -189,4 +203,34 @@ fn checksums(page: &[u8; PAGE]) -> Checksums {
 #[allow(clippy::cast_possible_truncation, reason = "only 64-bit hosts are supported")]
 fn index(number: u64) -> usize {
     number as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use pageferry_memory::Pages;
+
+    use super::*;
+
+    #[test]
+    fn a_scan_finds_the_changed_blocks_and_counts_unsent_data_only_if_asked() {
+        const MIB: usize = 1 << 20;
+        let memory = Arc::new(Memory::allocate(8 * MIB, Pages::Plain).unwrap());
+        memory.write_at(0, &vec![1; 7 * MIB]).unwrap();
+        let mut sample = Sample::new(std::iter::once(0..8 << 20));
+        sample.note(0, 4 * MIB, Some(|_, _| Some(Memory::renewed(&memory))), false);
+        (0..3 * MIB).step_by(PAGE).for_each(|page| memory.write_at(page, &[2]).unwrap());
+        let found = [false, true].map(|unsent| {
+            let changes = sample.scan(Wanted { compressed: false, unsent }).unwrap();
+            (changes.pages, changes.wire_bytes, changes.unsent_pages)
+        });
+        assert_eq!(found, [(3, 792, 0), (3, 792, 3)]);
+    }
+
+    #[test]
+    fn a_scan_reads_few_pages_whatever_the_size() {
+        let pages = |mib: u64| (mib << 20) / stride_bytes(mib << 20);
+        assert_eq!([64, 1024, 4096, 1 << 20].map(pages), [64, 512, 1024, 2048]);
+    }
 }

@@ -304,7 +304,7 @@ impl Source {
     /// The next of QEMU's requests that may be reported as complete.
     pub(super) fn report(&mut self, now: impl FnOnce() -> Instant) -> Option<Completion> {
         let &(_, due) = self.unreported.front()?;
-        let mut scan = |compresses| self.blocks.as_mut()?.1.scan(compresses);
+        let mut scan = |wanted| self.blocks.as_mut()?.1.scan(wanted);
         let (is_due, counter) = match due {
             Due::Completed(requests) => (
                 self.completed_requests >= requests && self.confirmed_bytes >= self.lent_bytes,

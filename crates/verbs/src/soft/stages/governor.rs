@@ -174,4 +174,64 @@ mod tests {
         periods[1..50].fill(Period { elapsed: PERIOD, ..Period::default() });
         assert_eq!([50, 100].map(|count| after(&periods[..count])), [(0, false), (16, true)]);
     }
+
+    /// A lane with endless data on a link of `link` bytes a second, where zstd's first level does
+    /// `zstd`. Returns the bytes of data that it moves in a second, and the share of its time at work.
+    fn simulate(link: f64, zstd: f64) -> (f64, f64) {
+        // For each level: its speed beside the first, and what it leaves. Each later one is half as fast.
+        const LEVELS: [(f64, f64); 4] = [(1.0, 0.4), (0.85, 0.38), (0.7, 0.36), (0.55, 0.35)];
+        let (mut governor, mut moved, mut busy) = (Governor::default(), 0.0, 0.0);
+        for _ in 0..200 {
+            let compressed = (0..ALL_BATCHES).filter(|_| governor.compresses_next()).count();
+            let share = compressed as f64 / f64::from(ALL_BATCHES);
+            let level = usize::try_from(governor.level()).unwrap();
+            let (speed, left) = LEVELS[level.min(4) - 1];
+            let speed = speed * zstd / 2_f64.powi((governor.level() - 4).max(0));
+            // Seconds for each byte of data.
+            let (work, on_wire) = (1.0 / 5e9 + share / speed, (1.0 - share + share * left) / link);
+            let rate = 1.0 / work.max(on_wire);
+            #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "bytes")]
+            let wire_bytes = (rate * on_wire * link / 50.0) as usize;
+            let blocked = PERIOD.mul_f64((1.0 - work * rate).max(0.0));
+            let on_link = PERIOD.mul_f64(on_wire * rate);
+            governor.decide(&Period { blocked, on_link, wire_bytes, ..full(0) });
+            (moved, busy) = (moved + rate / 200.0, busy + work * rate / 200.0);
+        }
+        (moved, busy)
+    }
+
+    #[test]
+    fn each_link_gets_the_effort_that_pays() {
+        // The link and zstd in bytes a second; the least that it gains, and the most of a processor that it takes.
+        for (link, zstd, least_gain, most_busy) in [
+            (10e6, 400e6, 2.8, 0.15),
+            (60e6, 400e6, 2.6, 0.6),
+            (100e6, 300e6, 2.4, 0.9),
+            (300e6, 400e6, 1.5, 1.0),
+            (2000e6, 400e6, 0.999, 0.41),
+        ] {
+            let (moved, busy) = simulate(link, zstd);
+            assert!(moved > least_gain * link && busy < most_busy, "{link}: {moved}, {busy}");
+        }
+    }
+
+    #[test]
+    fn a_socket_that_is_full_only_now_and_then_is_no_slow_link() {
+        let seldom = Period { blocked: PERIOD / 10, ..full(60_000_000) };
+        let held = Period { on_link: Duration::ZERO, ..full(10_000_000) };
+        assert_eq!([after(&[seldom; 9]), after(&[held; 9])], [(0, false); 2]);
+    }
+
+    #[test]
+    fn differences_outlast_a_busy_moment_after_a_lull_but_not_a_small_gain() {
+        let busy = Period {
+            elapsed: PERIOD,
+            data_bytes: 8 << 20,
+            unchanged_bytes: 1 << 19,
+            ..Period::default()
+        };
+        let mut periods = [busy; 22];
+        (periods[0], periods[19]) = (full(60_000_000), Period { idle: PERIOD, ..busy });
+        assert_eq!([21, 22].map(|count| after(&periods[..count])), [(16, true), (14, false)]);
+    }
 }
