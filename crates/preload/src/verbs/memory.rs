@@ -43,7 +43,8 @@ extern "C" fn ibv_dealloc_pd(pd: Owned<Pd>) -> c_int {
 /// connects by hand, and fails unless the domain can be freed.
 type Mr = Object<ibv_mr, Region>;
 
-fn register(
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova2(
     pd: Option<&Pd>,
     addr: *mut c_void,
     length: usize,
@@ -79,7 +80,7 @@ extern "C" fn ibv_reg_mr(
     length: usize,
     flags: c_uint,
 ) -> *mut ibv_mr {
-    register(pd, addr, length, addr.addr() as u64, flags)
+    ibv_reg_mr_iova2(pd, addr, length, addr.addr() as u64, flags)
 }
 
 #[unsafe(no_mangle)]
@@ -90,18 +91,7 @@ extern "C" fn ibv_reg_mr_iova(
     iova: u64,
     flags: c_uint,
 ) -> *mut ibv_mr {
-    register(pd, addr, length, iova, flags)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ibv_reg_mr_iova2(
-    pd: Option<&Pd>,
-    addr: *mut c_void,
-    length: usize,
-    iova: u64,
-    flags: c_uint,
-) -> *mut ibv_mr {
-    register(pd, addr, length, iova, flags)
+    ibv_reg_mr_iova2(pd, addr, length, iova, flags)
 }
 
 #[unsafe(no_mangle)]

@@ -1,7 +1,6 @@
 //! Completion queues and their channels.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -23,23 +22,11 @@ pub(super) trait Assist: Send + Sync {
 }
 
 /// Holds the identity and tag of each queue that announced itself.
-pub(super) struct Channel(Mailbox<(u64, u64)>);
-
-impl Channel {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self(Mailbox::new()?))
-    }
-}
-
-impl AsFd for Channel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+pub(super) type Channel = Mailbox<(u64, u64)>;
 
 impl backend::CompletionChannel for Channel {
     fn try_next(&self) -> Result<Option<u64>> {
-        Ok(self.0.try_pop().map(|(_, tag)| tag))
+        Ok(self.try_pop().map(|(_, tag)| tag))
     }
 }
 
@@ -122,7 +109,7 @@ impl Queue {
         let announce = state.armed.take_if(|wake| urgent || *wake == Wake::Any).is_some();
         drop(state);
         if announce {
-            self.channel.0.push((self.identity, self.tag));
+            self.channel.push((self.identity, self.tag));
         }
     }
 
@@ -164,7 +151,7 @@ impl Queue {
     /// Announces the queue, if it is armed for anything, though nothing has been added.
     pub(super) fn nudge(&self) {
         if self.state.lock().armed.take_if(|wake| *wake == Wake::Any).is_some() {
-            self.channel.0.push((self.identity, self.tag));
+            self.channel.push((self.identity, self.tag));
         }
     }
 
@@ -213,6 +200,6 @@ impl backend::CompletionQueue for Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.channel.0.extract(|&(identity, _)| identity == self.identity);
+        self.channel.extract(|&(identity, _)| identity == self.identity);
     }
 }

@@ -109,7 +109,7 @@ impl backend::Device for Device {
     }
 
     fn gids(&self) -> Result<Vec<Gid>> {
-        self.rendezvous.gids()
+        Ok(self.rendezvous.port()?.gids.clone())
     }
 
     fn domain(&self) -> Result<Arc<dyn backend::Domain>> {

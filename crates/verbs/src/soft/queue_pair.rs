@@ -61,7 +61,7 @@ impl backend::QueuePair for QueuePair {
     }
 
     fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {
-        self.rendezvous.connect(&self.binding, peer, number)
+        self.rendezvous.port()?.connect(&self.binding, peer, number)
     }
 
     fn allow(&self, access: Access) -> Result<()> {

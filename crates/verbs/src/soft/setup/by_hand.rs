@@ -39,30 +39,17 @@ impl Rendezvous {
         Arc::new(Self { device: device.clone(), port: Mutex::new(None) })
     }
 
-    fn port(&self) -> Result<Arc<Port>> {
+    pub(in crate::soft) fn port(&self) -> Result<Arc<Port>> {
         match &mut *self.port.lock() {
             Some(open) => Ok(open.clone()),
             closed => Ok(closed.insert(Arc::new(Port::open(&self.device)?)).clone()),
         }
     }
-
-    pub(in crate::soft) fn gids(&self) -> Result<Vec<Gid>> {
-        Ok(self.port()?.gids.clone())
-    }
-
-    pub(in crate::soft) fn connect(
-        &self,
-        binding: &Arc<Binding>,
-        peer: Gid,
-        number: QueuePairNumber,
-    ) -> Result<()> {
-        self.port()?.connect(binding, peer, number)
-    }
 }
 
-struct Port {
+pub(in crate::soft) struct Port {
     token: Token,
-    gids: Vec<Gid>,
+    pub gids: Vec<Gid>,
     seats: Arc<Seats>,
     _listening: port::Listening,
 }
@@ -93,7 +80,12 @@ impl Port {
         Ok(Self { token, gids, seats, _listening })
     }
 
-    fn connect(&self, binding: &Arc<Binding>, peer: Gid, number: QueuePairNumber) -> Result<()> {
+    pub(in crate::soft) fn connect(
+        &self,
+        binding: &Arc<Binding>,
+        peer: Gid,
+        number: QueuePairNumber,
+    ) -> Result<()> {
         let queues = &binding.queues;
         let (token, addr) = decode_gid(peer.0)
             .ok_or(Error::Invalid("that is no GID of a pageferry soft device"))?;

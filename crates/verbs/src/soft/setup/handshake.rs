@@ -38,23 +38,19 @@ impl Handshake {
         &self,
         mut attempt: impl FnMut() -> Outcome<Option<T>>,
     ) -> Outcome<T> {
-        let step = self.step_timeout.map(|timeout| (Instant::now() + timeout, timeout));
+        let step = self
+            .step_timeout
+            .map(|timeout| (Instant::now() + timeout, ConnectionError::Unanswered(timeout)));
+        let whole = (self.deadline, ConnectionError::Stalled(self.device.config.patience()));
+        let (end, late) = step.filter(|(end, _)| *end < self.deadline).unwrap_or(whole);
         poll_fn(|_| match attempt().transpose() {
             Some(outcome) => Poll::Ready(outcome),
             None if self.task.is_cancelled() => Poll::Ready(Err(ConnectionError::Abandoned.into())),
-            None if Instant::now() >= self.deadline => {
-                Poll::Ready(Err(ConnectionError::Stalled(self.device.config.patience()).into()))
+            None if Instant::now() >= end => Poll::Ready(Err(late.clone().into())),
+            None => {
+                self.task.wake_at(end);
+                Poll::Pending
             }
-            None => match step {
-                Some((end, timeout)) if Instant::now() >= end => {
-                    Poll::Ready(Err(ConnectionError::Unanswered(timeout).into()))
-                }
-                _ => {
-                    self.task
-                        .wake_at(step.map_or(self.deadline, |(end, _)| end.min(self.deadline)));
-                    Poll::Pending
-                }
-            },
         })
         .await
     }
