@@ -28,12 +28,23 @@ def add_with_secret(name: str) -> None:
     a.add(with_arguments(name, "-device", loader, "-trace", "runstate_set"), name)
 
 
-def begin_evacuation(*words: str, prefix: str = "") -> subprocess.Popen[str]:
-    """Returns in the middle of a copy from a to b, which lasts until a's link is no longer limited."""
-    a.limit_link("4mbit")
+def link_by(script: str) -> list[str]:
+    """The option by which `script` leads to the destination's libvirt."""
+    (a.share / "link").write_text(f"#!/bin/sh\n{script}\n")
+    (a.share / "link").chmod(0o755)
+    return ["--to", "qemu+ext:///system?command=/share/link"]
+
+
+def start_evacuation(*words: str, prefix: str = "") -> subprocess.Popen[str]:
     script = f'echo $$ >/run/evacuate.pid; exec {prefix} pageferry evacuate --json --progress json "$@"'
     to = [] if "--to" in words else ["--to", "b"]
-    process = a.start("setsid", "--wait", "sh", "-c", script, "sh", *to, *words)
+    return a.start("setsid", "--wait", "sh", "-c", script, "sh", *to, *words)
+
+
+def begin_copy(*words: str, prefix: str = "") -> subprocess.Popen[str]:
+    """Returns in the middle of a copy from a to b, which lasts until a's link is no longer limited."""
+    a.limit_link("4mbit")
+    process = start_evacuation(*words, prefix=prefix)
     assert process.stderr
     while not json.loads(process.stderr.readline())["transferred_bytes"]:
         pass
@@ -209,7 +220,7 @@ class Evacuation(Case):
     def test_ctrl_c_leaves_the_guests_running_and_a_second_run_finishes(self) -> None:
         for name in ("one", "two"):
             add_with_secret(name)
-        process = begin_evacuation("--at-once", "1", "--max-downtime", "50ms")
+        process = begin_copy("--at-once", "1", "--max-downtime", "50ms")
         signal_evacuation("INT")
         self.assertEqual(outcomes_of(process), (["stayed"] * 2, 130))
         self.assertEqual((a.running(), b.virsh("list", "--all")), (["one", "two"], ""))
@@ -218,10 +229,19 @@ class Evacuation(Case):
         a.evacuate()
         self.assert_has_secret(b, "one")
 
+    def test_ctrl_c_ends_the_wait_for_a_mute_destination(self) -> None:
+        a.add(small("web"), "web")
+        link = link_by("mkdir /share/surveyed && exec ssh b virt-ssh-helper qemu:///system\n"
+                       "touch /share/called; exec sleep 600")
+        process = start_evacuation(*link)
+        wait_until("the migration calls", (a.share / "called").exists)
+        signal_evacuation("INT")
+        self.assertEqual((outcomes_of(process), a.running()), ((["stayed"], 130), ["web"]))
+
     def test_under_nohup_one_login_empties_the_host_of_a_late_guest_too(self) -> None:
         add_with_secret("early")
         b.run("truncate", "--size=0", "/var/log/sshd.log")
-        process = begin_evacuation(prefix="nohup")
+        process = begin_copy(prefix="nohup")
         signal_evacuation("HUP")
         a.add(small("late"), "late")
         a.limit_link(None)
@@ -230,7 +250,7 @@ class Evacuation(Case):
 
     def test_a_guest_stays_when_the_login_is_lost_in_its_copy(self) -> None:
         add_with_secret("web")
-        process = begin_evacuation()
+        process = begin_copy()
         a.shell("ssh -S /tmp/pageferry-*/login -O exit b")
         self.assertEqual(outcomes_of(process), (["stayed"], 1))
         wait_until("b has cleaned up", lambda: not b.virsh("list", "--all"))
@@ -254,6 +274,8 @@ class Evacuation(Case):
 
     def test_a_host_with_a_key_sends_nothing_without_its_relay(self) -> None:
         a.add(small("web"), "web")
+        for own in ("localhost", "a"):
+            self.assertIn("own address", a.evacuate("--address", own, status=1)["web"]["reason"])
         a.stop_relay()
         self.addCleanup(a.set_up, "libvirt")
         a.run("nft", "flush", "ruleset")
@@ -275,7 +297,7 @@ class Evacuation(Case):
 
     def test_a_guest_stays_when_a_relay_dies_in_its_copy(self) -> None:
         add_with_secret("web")
-        process = begin_evacuation()
+        process = begin_copy()
         b.stop_relay()
         self.addCleanup(b.set_up, "libvirt")
         self.assertEqual((outcomes_of(process), a.running(), b.running()), ((["stayed"], 1), ["web"], []))
@@ -299,10 +321,7 @@ class Handover(Case):
         add_with_secret("web")
 
     def link(self, fault: str) -> list[str]:
-        link = a.share / "link"
-        link.write_text(f"#!/bin/sh\nexec python3 /share/faulty_link.py {fault}\n")
-        link.chmod(0o755)
-        return ["--to", "qemu+ext:///system?command=/share/link"]
+        return link_by(f"exec python3 /share/faulty_link.py {fault}")
 
     def assert_only_b_has_resumed_it(self) -> None:
         starts = a.run("grep", "-c", "runstate_set.* new_state [0-9]* (running)", "/var/log/libvirt/qemu/web.log")
@@ -319,7 +338,7 @@ class Handover(Case):
         self.assert_has_secret(b, "web")
 
     def test_that_holds_when_the_command_has_been_killed(self) -> None:
-        process = begin_evacuation(*self.link("reset"))
+        process = begin_copy(*self.link("reset"))
         signal_evacuation("KILL")
         process.communicate()
         a.limit_link(None)

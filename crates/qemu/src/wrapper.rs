@@ -29,3 +29,37 @@ pub fn settings_of(uuid: &str) -> impl Iterator<Item = Settings> + use<> {
     });
     qemus.map(|process| Settings::of(&process).unwrap_or_default())
 }
+
+/// Whether the QEMU of the guest `uuid` is seen to have a key.
+pub(crate) fn has_key(uuid: &str) -> bool {
+    settings_of(uuid).map(|it| it.key_file.is_some()).min() == Some(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::has_key;
+    use crate::environment::KEY_FILE;
+
+    #[test]
+    fn a_look_alike_with_a_key_does_not_vouch_for_a_qemu_without() {
+        let uuid = fastrand::u128(..).to_string();
+        let start = |variable| {
+            let mut shell = Command::new("sh");
+            shell.args(["-c", "echo; read _", "sh", "-uuid", &uuid]).env(variable, "/key");
+            let mut child = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+            child
+        };
+        assert!(!has_key(&uuid));
+        let mut keyed = start(KEY_FILE);
+        assert!(has_key(&uuid));
+        let mut clear = start("NO_KEY");
+        assert!(!has_key(&uuid));
+        for child in [&mut keyed, &mut clear] {
+            child.wait().unwrap();
+        }
+    }
+}

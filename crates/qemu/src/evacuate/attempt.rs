@@ -161,6 +161,7 @@ fn watch(
         if !job.is_migration() {
             // virsh waits for ever for a destination that takes its call and then says nothing.
             if now - last_seen >= if ending.cancelled.is_some() { GRACE } else { STALL } {
+                ending.cancelled.get_or_insert("the destination's libvirt does not answer".into());
                 break;
             }
             continue;

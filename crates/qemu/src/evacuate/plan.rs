@@ -72,11 +72,10 @@ fn can_go_direct(uuid: &str, guest: &Definition, hosts: &Hosts, route: &Route) -
     let (Some(source), Some(destination)) = (hosts.source.qemu, hosts.destination.qemu) else {
         return false;
     };
-    // A QEMU that was started before the key was set may have a NIC, which the relay does not cover.
-    let has_key = || wrapper::settings_of(uuid).map(|it| it.key_file.is_some()).min() == Some(true);
     source.min(destination) >= FIRST_WITH_RETURN_PATH
         && !hosts.direct_way_is_shut.load(Ordering::Relaxed)
         && !CANNOT_LISTEN.contains(&destination)
         && (guest.hard_limit_kib.is_some() || guest.takes_our_hard_limit())
-        && (!route.is_encrypted || has_key())
+        // A QEMU that was started before the key was set may have a NIC, which the relay does not cover.
+        && (!route.is_encrypted || wrapper::has_key(uuid))
 }

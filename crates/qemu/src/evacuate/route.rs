@@ -1,10 +1,11 @@
 //! Whether the relays would carry a migration, and on which ports.
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use pageferry_relay::{CheckError, Depth, Ports, check};
 use pageferry_verbs::Security;
 
@@ -32,6 +33,16 @@ impl Route {
                 hosts.source.name
             );
         }
+        if is_own(hosts.address) {
+            // The check would reach our own relay, whose rule leaves such connections alone.
+            ensure!(
+                options.insecure,
+                "{} is this host's own address, to which the relay carries nothing: give the \
+                 destination's with --address, or --insecure for a tunnel",
+                hosts.address
+            );
+            return Ok(Self::default());
+        }
         let has_key = matches!(options.security, Security::Key(_));
         match check((hosts.address, 0).into(), &options.security, depth) {
             Ok(checked) => Ok(Self {
@@ -50,6 +61,19 @@ impl Route {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+/// Connecting a UDP socket sends nothing, but shows the address that the kernel would send from.
+fn is_own(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    let any = if address.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        IpAddr::from(Ipv6Addr::UNSPECIFIED)
+    };
+    let sender =
+        UdpSocket::bind((any, 0)).and_then(|it| it.connect((address, 9)).and(it.local_addr()));
+    address.is_loopback() || address.is_unspecified() || sender.is_ok_and(|it| it.ip() == address)
 }
 
 /// The ports of our running migrations. We choose them, since a port that the destination's
