@@ -208,6 +208,8 @@ static void a_queue_pair_can_be_its_own_peer_on_any_usual_gid_with_inline_bytes_
         CHECK(qp);
         struct ibv_qp_attr path = {.qp_state = IBV_QPS_RTR, .dest_qp_num = qp->qp_num, .ah_attr.is_global = 1};
         CHECK(!ibv_query_gid(context, 1, index, &path.ah_attr.grh.dgid));
+        struct ibv_gid_entry entry;
+        CHECK(!ibv_query_gid_ex(context, 1, index, &entry, 0) && entry.ndev_ifindex == if_nametoindex("lo"));
         CHECK(!ibv_modify_qp(qp, &path, IBV_QP_STATE | IBV_QP_AV | IBV_QP_DEST_QPN));
         char text[16] = {'a' + index};
         struct ibv_sge from = {(uintptr_t)text, 16, 0}, into = {(uintptr_t)client.words, 16, client.mr->lkey};

@@ -1,6 +1,7 @@
 //! What the device and its port say about themselves.
 
 use std::ffi::{c_char, c_int, c_uint};
+use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
@@ -116,6 +117,14 @@ fn gid_table() -> Result<Vec<ibv_gid_entry>> {
     Ok(entries.collect())
 }
 
+/// Adds the interface that has the IPv4 address with which the GID ends. Programs look up its name.
+fn with_interface(entry: ibv_gid_entry) -> ibv_gid_entry {
+    let [.., a, b, c, d] = entry.gid.raw;
+    let mut interfaces = if_addrs::get_if_addrs().into_iter().flatten();
+    let owner = interfaces.find(|interface| interface.ip() == Ipv4Addr::new(a, b, c, d));
+    ibv_gid_entry { ndev_ifindex: owner.and_then(|owner| owner.index).unwrap_or(0), ..entry }
+}
+
 /// `None` for an empty entry.
 fn gid_entry(port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
     require(port == u32::from(PORT) && index < u32::from(GID_TABLE_LEN), INVALID)?;
@@ -192,7 +201,7 @@ unsafe extern "C" fn _ibv_query_gid_ex(
 ) -> c_int {
     or_errno(|| {
         require(flags == 0, INVALID)?;
-        let entry = gid_entry(port, index)?.ok_or(Errno(libc::ENODATA))?;
+        let entry = with_interface(gid_entry(port, index)?.ok_or(Errno(libc::ENODATA))?);
         // SAFETY: the C contract.
         unsafe { give_sized(out, size, &entry) }
     })
@@ -209,9 +218,9 @@ unsafe extern "C" fn _ibv_query_gid_table(
     let count = guard(|| {
         let table = gid_table()?;
         require(flags == 0 && table.len() <= room, INVALID)?;
-        for (index, entry) in table.iter().enumerate() {
+        for (index, entry) in table.iter().copied().map(with_interface).enumerate() {
             // SAFETY: by the C contract there is room for `room` entries of `size` bytes.
-            unsafe { give_sized(out.wrapping_byte_add(index * size), size, entry) }?;
+            unsafe { give_sized(out.wrapping_byte_add(index * size), size, &entry) }?;
         }
         fit(table.len())
     });
