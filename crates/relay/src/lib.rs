@@ -17,6 +17,7 @@ mod pace;
 mod privilege;
 mod probe;
 mod pump;
+pub mod qemu;
 mod relay;
 mod rule;
 mod scope;

@@ -1,6 +1,6 @@
 //! Moves bytes both ways between a program's socket and a link, and passes on how each way ends.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::LazyLock;
@@ -13,6 +13,7 @@ use socket2::Socket;
 use crate::StreamError;
 use crate::link::{Arrival, Link};
 use crate::pace::Pace;
+use crate::qemu::{Migration, Watch};
 use crate::sleep::sleep_on;
 use crate::window::{Inbound, Outbound, Room};
 use crate::wire::Notice;
@@ -45,6 +46,7 @@ pub(crate) struct Pump {
     outbound: Outbound,
     inbound: Inbound,
     pace: Pace,
+    watch: Watch,
     sending: Flow,
     receiving: Flow,
     said_done: bool,
@@ -57,11 +59,12 @@ pub(crate) struct Pump {
 
 impl Pump {
     /// `socket` does not block, and [resets on close](reset_on_close).
-    pub(crate) fn new(socket: Socket, link: Link) -> Self {
+    pub(crate) fn new(socket: Socket, link: Link, migration: Migration) -> Self {
         Self {
             outbound: Outbound::new(link.staging().len(), link.peer_ring_len()),
             inbound: Inbound::new(link.ring().len()),
             pace: Pace::new(link.peer_ring_len(), *ORIGIN),
+            watch: Watch::new(migration),
             stall_timeout: link.stall_timeout(),
             socket,
             link,
@@ -94,6 +97,7 @@ impl Pump {
             Err(StreamError::RelayGone) if self.said_done => Ok(()),
             Err(StreamError::BrokenThere) => {
                 self.link.connection().disconnect();
+                let _ = self.pass_on_held(true);
                 self.deliver_last_words()?;
                 Err(StreamError::BrokenThere)
             }
@@ -166,6 +170,12 @@ impl Pump {
     }
 
     fn write_socket(&mut self) -> io::Result<()> {
+        while let Some(range) = self.inbound.waiting()
+            && self.watch.hold(self.link.ring(), range.clone())?
+        {
+            self.inbound.deliver(range.len());
+        }
+        self.pass_on_held(self.inbound.waiting().is_some() || self.receiving != Flow::Open)?;
         while let Some(range) = self.inbound.waiting() {
             let sources = self.link.ring().sources(range.start, range.len());
             let sources: Vec<_> = sources.into_iter().flatten().collect();
@@ -182,6 +192,11 @@ impl Pump {
         Ok(())
     }
 
+    /// These are a few bytes, and the socket's first, so they fit.
+    fn pass_on_held(&mut self, must: bool) -> io::Result<()> {
+        self.watch.release(must).map_or(Ok(()), |held| (&self.socket).write_all(&held))
+    }
+
     /// Where the socket's next bytes go, if it may be read.
     fn room(&self) -> Option<Room> {
         let room = self.outbound.room().filter(|_| self.sending == Flow::Open)?;
@@ -195,6 +210,8 @@ impl Pump {
             let len = self.read_socket(room.staging_offset, room.len);
             let is_drained = len < room.len;
             if len > 0 {
+                let staged = room.staging_offset..room.staging_offset + len;
+                self.watch.handle_outbound(self.link.staging(), staged, self.link.connection())?;
                 self.pace.handle_write(Instant::now(), self.outbound.unfreed_len(), len);
                 self.link.write(room, len, self.outbound.post(len))?;
             }

@@ -14,6 +14,7 @@ use pageferry_verbs::Mailbox;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::devices::{Devices, Port, Width};
+use crate::qemu::Migration;
 use crate::sleep::sleep_on;
 use crate::stream::{Opening, Ticket, Turn};
 use crate::wire::Hello;
@@ -44,8 +45,8 @@ pub struct Relay {
     devices: Devices,
     ports: Vec<Port>,
     open: Vec<Open>,
-    /// The ticket of the latest of the open streams that are alike.
-    latest: HashMap<Open, Ticket>,
+    /// For open streams that are alike, the ticket of the latest and what they share.
+    latest: HashMap<Open, (Ticket, Migration)>,
     ended: Arc<Mailbox<Report>>,
     draining: bool,
 }
@@ -141,7 +142,9 @@ impl Relay {
         }
         let width = if self.open.contains(&open) { Width::Narrow } else { Width::Wide };
         let devices: Vec<_> = self.devices.for_stream(width).cloned().collect();
-        let (turn, ticket) = Turn::after(self.latest.remove(&open));
+        let (previous, migration) = self.latest.remove(&open).unzip();
+        let ((turn, ticket), migration) = (Turn::after(previous), migration.unwrap_or_default());
+        let shared = migration.clone();
         let (settings, ended) = (self.settings.clone(), self.ended.clone());
         let failed = move |error: io::Error| Report {
             error: Some(error.into()),
@@ -149,13 +152,14 @@ impl Relay {
         };
         let carry = move || {
             // Without a report, the stream would count as open for ever.
-            let report =
-                catch_unwind(AssertUnwindSafe(|| opening.carry(turn, devices, width, &settings)));
+            let report = catch_unwind(AssertUnwindSafe(|| {
+                opening.carry(turn, shared, devices, width, &settings)
+            }));
             ended.push(report.unwrap_or_else(|_| failed(io::Error::other("a bug in pageferry"))));
         };
         thread::Builder::new().name("stream".into()).spawn(carry).map_err(failed)?;
         self.open.push(open);
-        self.latest.insert(open, ticket);
+        self.latest.insert(open, (ticket, migration));
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ use crate::devices::Width;
 use crate::intake::RECEIVE_BUFFER_LEN;
 use crate::link::{Link, Queues};
 use crate::pump::{Pump, reset_on_close};
+use crate::qemu::Migration;
 use crate::wire::{Answer, Hello, Purpose, Ring, VERSION, Verdict};
 use crate::{Settings, StreamError, probe};
 
@@ -127,6 +128,7 @@ impl Opening {
     pub(crate) fn carry(
         self,
         turn: Turn,
+        migration: Migration,
         devices: Vec<Device>,
         width: Width,
         settings: &Settings,
@@ -145,7 +147,7 @@ impl Opening {
         let outcome = opened.and_then(|(socket, link, device)| {
             report.device = Some(device.attributes().name.clone());
             let Some(socket) = socket else { return probe::answer(link) };
-            let mut pump = Pump::new(socket, link);
+            let mut pump = Pump::new(socket, link, migration);
             let outcome = pump.run();
             (report.sent_bytes, report.received_bytes) = (pump.sent_bytes(), pump.received_bytes());
             report.wire_bytes = pump.wire_bytes();

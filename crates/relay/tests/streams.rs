@@ -298,3 +298,36 @@ fn a_caller_of_a_later_release_learns_the_version_and_the_ports() {
     assert_eq!((answer.version, answer.ports), (VERSION, ports));
     assert_eq!(answer.verdict, Verdict::Unsupported);
 }
+
+#[test]
+fn qemu_hears_its_destination_only_once_it_may_pause_or_has_to_know() {
+    const ACK_AND_PONG: &[u8] = b"\0\x07\0\0\0\x02\0\x04\0\0\0\x01";
+    let word = u64::to_be_bytes;
+    let start: &[&[u8]] = &[
+        b"QEVM\0\0\0\x03\x01\0\0\0\x02\x03ram\0\0\0\0\0\0\0\x04",
+        &[&word(0x2004)[..], b"\x01a", &word(0x2000), &word(0x10)].concat(),
+        &[&b"\x7e\0\0\0\x02\x02\0\0\0\x02"[..], &word(0x02), b"\x01a\0"].concat(),
+    ];
+    let last_page = [&word(0x1022)[..], b"\0"].concat();
+    let paused = [&word(0x10)[..], b"\x7e\0\0\0\x02\x03\0\0\0\x02"].concat();
+    let (unknown, route) = (word(0x3ff).to_vec(), Route::new());
+    // What the source sends next, or else the destination fails.
+    for next in [Some(last_page), Some(paused), Some(unknown), None] {
+        let [mut source, mut destination] = route.open();
+        source.write_all(&start.concat()).unwrap();
+        destination.read_exact(&mut start.concat()).unwrap();
+        destination.write_all(ACK_AND_PONG).unwrap();
+        let mut heard = [0; ACK_AND_PONG.len()];
+        source.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+        assert_eq!(source.read(&mut heard).unwrap_err().kind(), ErrorKind::WouldBlock);
+
+        match &next {
+            Some(bytes) => source.write_all(bytes).unwrap(),
+            None => drop(destination),
+        }
+        // Shorter than the time after which a silent QEMU gets it anyway.
+        source.set_read_timeout(Some(Duration::from_millis(2500))).unwrap();
+        source.read_exact(&mut heard).unwrap();
+        assert_eq!(heard, ACK_AND_PONG);
+    }
+}

@@ -149,6 +149,7 @@ pub(crate) trait Caller: Send + Sync {
 pub(crate) trait Connection: Send + Sync {
     fn local_addr(&self) -> SocketAddr;
     fn traffic(&self) -> Traffic;
+    fn set_compression(&self, _: crate::Compression) {}
     /// Does nothing the second time, or once the peer has gone.
     fn disconnect(&self);
 }

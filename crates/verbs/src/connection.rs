@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::{self, Handler};
-use crate::{ConnectionError, ConnectionEvent, Error, Greeting, Result, Traffic};
+use crate::{Compression, ConnectionError, ConnectionEvent, Error, Greeting, Result, Traffic};
 
 #[derive(Default)]
 struct History {
@@ -69,6 +69,11 @@ impl Connection {
     /// What this end has sent so far.
     pub fn traffic(&self) -> Traffic {
         self.backend.traffic()
+    }
+
+    /// Applies to what has not been sent yet.
+    pub fn set_compression(&self, compression: Compression) {
+        self.backend.set_compression(compression);
     }
 
     /// Waits until the connection is up. The device gives up on a silent peer by itself.

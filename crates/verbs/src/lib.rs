@@ -42,6 +42,7 @@ mod backend;
 pub mod chunked;
 mod completion;
 mod completion_queue;
+mod compression;
 mod connection;
 mod device;
 mod domain;
@@ -66,6 +67,7 @@ pub use attributes::{Abilities, DeviceAttributes, OnDemand, QueuePairState, Tran
 pub use backend::ConnectRequest;
 pub use completion::{Completed, Completion, Wake};
 pub use completion_queue::{CompletionChannel, CompletionQueue};
+pub use compression::Compression;
 pub use connection::Connection;
 pub use device::Device;
 pub use domain::Domain;

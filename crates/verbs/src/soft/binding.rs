@@ -12,7 +12,7 @@ use super::qemu;
 use super::queues::{Generation, Queues};
 use super::reactor::Task;
 use crate::backend::{self, Handler, own};
-use crate::{ConnectionEvent, Error, Greeting, Result, Traffic};
+use crate::{Compression, ConnectionEvent, Error, Greeting, Result, Traffic};
 
 pub(super) struct Binding {
     pub queues: Arc<Queues>,
@@ -132,6 +132,10 @@ impl backend::Connection for Connection {
 
     fn traffic(&self) -> Traffic {
         self.0.counters.sent()
+    }
+
+    fn set_compression(&self, compression: Compression) {
+        *self.0.binding.queues.compression.lock() = compression;
     }
 
     fn disconnect(&self) {

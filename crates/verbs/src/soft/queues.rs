@@ -34,6 +34,8 @@ pub(super) struct Queues {
     pub allowed: AtomicU32,
     /// Whether the domain's writable regions are a migration's target, of which the peer may learn digests.
     pub is_migration_target: AtomicBool,
+    /// No other lock is taken under this one.
+    pub compression: Mutex<crate::Compression>,
     request_places: Arc<Places>,
     receive_places: Arc<Places>,
     send_depth: u32,
@@ -78,6 +80,7 @@ impl Queues {
             receives: own(config.receive_completions.clone())?,
             allowed: AtomicU32::new(u32::MAX),
             is_migration_target: AtomicBool::new(false),
+            compression: Mutex::default(),
             request_places: Arc::default(),
             receive_places: shared_receives
                 .as_ref()

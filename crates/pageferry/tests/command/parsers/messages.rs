@@ -7,7 +7,7 @@ use pageferry_relay::wire::{Answer, Hello, Notice, PIECE_LEN, Purpose, Ring, Ver
 use pageferry_verbs::chunked::{Chunk, Offer, Record, Terms};
 use pageferry_verbs::{DeviceAddr, RemoteAddr, RemoteKey};
 
-use super::Parser;
+use super::{Parser, qemu_stream};
 
 pub(super) const PARSERS: &[Parser] = &[
     Parser { check: record, seeds: records },
@@ -15,6 +15,7 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { check: hello, seeds: hellos },
     Parser { check: answer, seeds: answers },
     Parser { check: notice, seeds: notices },
+    Parser { check: qemu_stream::check, seeds: qemu_stream::seeds },
 ];
 
 fn encode(record: &Record<'_>) -> Vec<u8> {

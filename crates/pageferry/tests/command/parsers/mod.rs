@@ -3,6 +3,7 @@
 mod files;
 mod input;
 mod messages;
+mod qemu_stream;
 mod tls;
 mod wire;
 

@@ -3,6 +3,7 @@
 mod check;
 mod command;
 mod hosts;
+mod pause;
 
 use std::ffi::OsString;
 

@@ -77,8 +77,13 @@ pub(crate) fn beside(qemu: &Qemu) -> Vec<OsString> {
 
 /// What has crossed the loopback interface in the network of `qemu`.
 pub(crate) fn bytes_on_the_link(qemu: &Qemu) -> u64 {
+    bytes_sent(qemu, "lo:")
+}
+
+/// What has left by `interface`, which ends in a colon, in the network of `qemu`.
+pub(crate) fn bytes_sent(qemu: &Qemu, interface: &str) -> u64 {
     let table = std::fs::read_to_string(format!("/proc/{}/net/dev", qemu.pid())).unwrap();
-    table.split("lo:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    table.split(interface).nth(1).unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
 }
 
 /// The words that put a QEMU on the soft device.

@@ -70,7 +70,7 @@ impl Writer {
             return Ok(Flow::Done);
         }
         if self.output.is_empty() {
-            self.encode(&link.dispatcher, stream)?;
+            self.encode(link, stream)?;
         }
         if self.output.is_empty() {
             return self.idle(stream);
@@ -102,7 +102,8 @@ impl Writer {
         if has_work { Ok(Flow::Again) } else { self.idle(stream) }
     }
 
-    fn encode(&mut self, dispatcher: &Dispatcher, stream: &Stream) -> Outcome {
+    fn encode(&mut self, link: &Context, stream: &Stream) -> Outcome {
+        let dispatcher = &link.dispatcher;
         if self.backlog.jobs.is_empty()
             || self.stages().is_some_and(stages::Encoder::sends_differences)
         {
@@ -111,6 +112,7 @@ impl Writer {
         let (backlog, output) = (&mut self.backlog, &mut self.output);
         let outbound = match &mut self.encoder {
             Encoder::Batches(stages) => {
+                stages.set_compression(*link.queues.compression.lock());
                 return stages
                     .encode(backlog, output, &mut self.copied, || stream.info().time_on_link());
             }

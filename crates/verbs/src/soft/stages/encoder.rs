@@ -84,6 +84,10 @@ impl Encoder {
         self.governor.compresses_all()
     }
 
+    pub(in crate::soft) fn set_compression(&mut self, compression: crate::Compression) {
+        self.governor.compression = compression;
+    }
+
     #[cfg(test)]
     pub(super) fn force(&mut self, period: &Period) {
         self.governor.decide(period);

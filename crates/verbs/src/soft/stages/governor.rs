@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Compression;
+
 /// The share of batches that is compressed is counted in these parts.
 const ALL_BATCHES: u32 = 16;
 /// Bytes a second that zstd manages on any processor. A lane that is slower compresses all at once.
@@ -44,6 +46,8 @@ pub(super) enum Limit {
 
 #[derive(Default)]
 pub(super) struct Governor {
+    /// What the program has asked for.
+    pub compression: Compression,
     /// Out of [`ALL_BATCHES`]. What is beyond that is a reserve against short lulls.
     compressed_share: u32,
     /// Spreads that share evenly over the batches.
@@ -83,7 +87,8 @@ impl Governor {
             Limit::Link
         } else if idle > elapsed / 2 {
             // The processor has time, and a slow link is likely to be slow still when the lull ends.
-            if self.was_ever_full && self.link_rate < SLOWEST_ZSTD_RATE {
+            let is_known_slow = self.was_ever_full || self.compression == Compression::Eager;
+            if is_known_slow && self.link_rate < SLOWEST_ZSTD_RATE {
                 self.compressed_share = self.compressed_share.max(ALL_BATCHES + 2);
                 self.wants_differences = true;
             }
@@ -110,7 +115,7 @@ impl Governor {
     pub(super) fn compresses_next(&mut self) -> bool {
         let due = self.due + self.compressed_share.min(ALL_BATCHES);
         self.due = due % ALL_BATCHES;
-        due >= ALL_BATCHES
+        due >= ALL_BATCHES && self.compression != Compression::Off
     }
 }
 
@@ -164,6 +169,16 @@ mod tests {
         let saving =
             periods.map(|all| Period { data_bytes: 8 << 20, unchanged_bytes: 7 << 20, ..all });
         assert_eq!(after(&saving), (0, true));
+    }
+
+    #[test]
+    fn the_program_can_switch_compression_on_in_a_lull_and_off_on_a_full_link() {
+        let lull = Period { elapsed: PERIOD, idle: PERIOD, ..Period::default() };
+        for (compression, period) in [(Compression::Eager, lull), (Compression::Off, full(1000))] {
+            let mut governor = Governor { compression, ..Governor::default() };
+            governor.decide(&period);
+            assert_eq!(governor.compresses_next(), compression == Compression::Eager);
+        }
     }
 
     #[test]
