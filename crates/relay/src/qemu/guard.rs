@@ -19,6 +19,8 @@ const TOLERANCE: f64 = 1.25;
 const UNSEEN_ZEROS: u64 = 16 << 20;
 /// So do later blocks up to this length. They are video memory and firmware, and mostly zeros.
 const DEVICE_BLOCK: u64 = 128 << 20;
+/// After a pass this brief, so little is dirty that QEMU's rate does not matter.
+const BRIEF_PASS: Duration = Duration::from_millis(5);
 /// If no page comes for this long, QEMU waits for something that the relay holds.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// Far more than QEMU's 256 slots for memory and its devices need.
@@ -57,7 +59,9 @@ pub(super) struct Guard {
     /// How far the first pass has come.
     front: u64,
     passes_ended: u64,
-    first_pass_end: Option<Instant>,
+    /// When the first pass ended, and the latest.
+    pass_ends: Option<(Instant, Instant)>,
+    was_pass_brief: bool,
     last_news: Option<Instant>,
     has_ack: bool,
     /// Whether the return path has been let through. That is final.
@@ -105,7 +109,8 @@ impl Guard {
         if passes_ended > self.passes_ended {
             tracing::trace!(passes_ended, "QEMU has ended a pass");
             self.passes_ended = passes_ended;
-            self.first_pass_end.get_or_insert(now);
+            self.was_pass_brief = self.pass_ends.is_some_and(|(_, last)| now - last < BRIEF_PASS);
+            self.pass_ends.get_or_insert((now, now)).1 = now;
             self.resent = Bytes { taken: self.resent.taken / 2.0, sent: self.resent.sent / 2.0 };
         }
     }
@@ -138,11 +143,11 @@ impl Guard {
 
     /// Whether the source may hear its destination, and so pause the guest if it waits for an ack.
     pub(super) fn is_open(&mut self, now: Instant) -> bool {
-        let is_informed = self.first_pass_end.is_some_and(|end| {
+        let is_informed = self.pass_ends.is_some_and(|(first, _)| {
             let sees_the_link =
                 self.sent_within(now, QEMU_MEMORY).taken <= TOLERANCE * self.most_sent;
-            let sees_busy_pages = self.passes_ended > 1 && now - end > QEMU_MEMORY;
-            sees_the_link || sees_busy_pages
+            let sees_busy_pages = self.passes_ended > 1 && now - first > QEMU_MEMORY;
+            sees_the_link || sees_busy_pages || self.was_pass_brief
         });
         self.is_open |= is_informed || self.last_news.is_some_and(|at| now - at > PATIENCE);
         self.is_open
