@@ -9,6 +9,7 @@ use rustix::net::{SendFlags, send};
 use socket2::{Domain, Socket, Type};
 
 use crate::StartError;
+use crate::buffer::Buffer;
 
 /// The loopback port to which the [`Rule`](crate::Rule) turns connections. Only root may listen on
 /// it, so no user gets a guest's memory while the relay is down.
@@ -17,9 +18,7 @@ pub const INTAKE_PORT: u16 = 297;
 /// answer from there shows that the rule is in force.
 pub(crate) const RULE_WITNESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 const BACKLOG: i32 = 1024;
-/// The program's send buffer grows with this, and what both hold at switchover is downtime.
-pub(crate) const RECEIVE_BUFFER_LEN: usize = 16 << 10;
-/// Linux also sizes that send buffer by the segment, and loopback's 64 KiB make it up to 4 MiB.
+/// Linux sizes a program's send buffer by the segment, and loopback's 64 KiB make it up to 4 MiB.
 /// It counts each segment with its headers as the next power of two, so this is just below one.
 const SEGMENT_LEN: u32 = 3_500;
 
@@ -63,7 +62,7 @@ impl Intake {
         let listen = || {
             let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
             socket.set_reuse_address(true)?;
-            socket.set_recv_buffer_size(RECEIVE_BUFFER_LEN)?;
+            Buffer::Large.apply(&socket)?;
             socket.set_tcp_mss(SEGMENT_LEN)?;
             socket.bind(&addr.into())?;
             socket.listen(BACKLOG)?;
@@ -80,6 +79,7 @@ impl Intake {
     /// The next connection, and where it is meant to go. `None` if it came here by itself.
     pub(crate) fn accept(&self) -> io::Result<Option<(Socket, SocketAddr)>> {
         let (socket, caller) = self.socket.accept()?;
+        Buffer::Small.apply(&socket)?;
         let status = match &self.destination {
             Destination::Fixed(destination) => return Ok(Some((socket, *destination))),
             Destination::Original { status } => status,

@@ -7,6 +7,7 @@
 //! Each stream has a connection and a thread of its own at both relays, so none waits behind
 //! another. Keys, lanes and compression are the device's. [`wire`] defines what relays say.
 
+mod buffer;
 mod check;
 mod devices;
 mod error;

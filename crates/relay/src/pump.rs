@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
 use crate::StreamError;
+use crate::buffer::Buffer;
 use crate::link::{Arrival, Link};
 use crate::pace::Pace;
 use crate::qemu::{Migration, Watch};
@@ -212,6 +213,9 @@ impl Pump {
             if len > 0 {
                 let staged = room.staging_offset..room.staging_offset + len;
                 self.watch.handle_outbound(self.link.staging(), staged, self.link.connection())?;
+                if self.watch.has_found_link_fast() {
+                    Buffer::Large.apply(&self.socket)?;
+                }
                 self.pace.handle_write(Instant::now(), self.outbound.unfreed_len(), len);
                 self.link.write(room, len, self.outbound.post(len))?;
             }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use pageferry_verbs::{ConnectRequest, Device};
 use socket2::{Domain, Socket, Type};
 
+use crate::buffer::Buffer;
 use crate::devices::Width;
-use crate::intake::RECEIVE_BUFFER_LEN;
 use crate::link::{Link, Queues};
 use crate::pump::{Pump, reset_on_close};
 use crate::qemu::Migration;
@@ -169,8 +169,7 @@ fn dial(
 ) -> Opened {
     prepare(&socket)?;
     if width == Width::Wide {
-        // It has no siblings to share the downtime with, and a larger buffer takes fewer wake-ups.
-        socket.set_recv_buffer_size(2 * RECEIVE_BUFFER_LEN)?;
+        Buffer::Medium.apply(&socket)?;
     }
     let purpose = |ring| Purpose::Stream { port: destination.port(), ring };
     let (link, _, device) = call(destination, &devices, width, purpose, settings)?;

@@ -23,6 +23,8 @@ const DEVICE_BLOCK: u64 = 128 << 20;
 const BRIEF_PASS: Duration = Duration::from_millis(5);
 /// If no page comes for this long, QEMU waits for something that the relay holds.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// In bytes a second: twice what a gigabit link carries.
+const FAST_LINK: f64 = 250e6;
 /// Far more than QEMU's 256 slots for memory and its devices need.
 const MAX_BLOCKS: usize = 4096;
 
@@ -62,6 +64,7 @@ pub(super) struct Guard {
     /// When the first pass ended, and the latest.
     pass_ends: Option<(Instant, Instant)>,
     was_pass_brief: bool,
+    /// `None` if the streams are not QEMU's.
     last_news: Option<Instant>,
     has_ack: bool,
     /// Whether the return path has been let through. That is final.
@@ -153,6 +156,10 @@ impl Guard {
         self.is_open
     }
 
+    pub(super) fn is_link_fast(&self) -> bool {
+        self.most_sent > FAST_LINK * QEMU_MEMORY.as_secs_f64()
+    }
+
     /// How the next bytes are to be sent.
     pub(super) fn compression(&self, now: Instant) -> Compression {
         match self.is_overrated(now) {
@@ -166,7 +173,7 @@ impl Guard {
     /// Whether QEMU could pause the guest, and expect more of the link than it will get.
     fn is_overrated(&self, now: Instant) -> bool {
         let Bytes { taken, sent } = self.sent_within(now, CORRECTION);
-        if self.is_paused {
+        if self.is_paused || self.last_news.is_none() {
             false
         } else if self.is_lost {
             true

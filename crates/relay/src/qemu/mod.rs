@@ -33,12 +33,12 @@ const MAX_HELD: usize = 256;
 #[derive(Clone, Default)]
 pub(crate) struct Migration(Arc<Mutex<Guard>>);
 
-/// One stream's part. It does nothing to a stream that is not QEMU's.
+/// One stream's part. A stream that is not QEMU's is only measured.
 pub(crate) struct Watch {
     migration: Migration,
     reader: Reader,
     cursor: Cursor,
-    is_qemu: bool,
+    knows_link_fast: bool,
     /// The return path so far, while it is held.
     held: Option<Vec<u8>>,
     counted: Traffic,
@@ -48,7 +48,7 @@ pub(crate) struct Watch {
 impl Watch {
     pub(crate) fn new(migration: Migration) -> Self {
         let (reader, cursor, counted, compression) = Default::default();
-        Self { migration, reader, cursor, is_qemu: false, held: None, counted, compression }
+        Self { migration, reader, cursor, knows_link_fast: false, held: None, counted, compression }
     }
 
     /// The program's next bytes are in `range` of `memory`, and about to be sent on `connection`.
@@ -59,6 +59,7 @@ impl Watch {
         connection: &Connection,
     ) -> io::Result<()> {
         let (mut guard, now, mut buffer) = (self.migration.0.lock(), Instant::now(), [0; 256]);
+        let len = range.len();
         loop {
             range.start += self.reader.skip(range.len());
             let bytes = &mut buffer[..range.len().min(256)];
@@ -68,7 +69,6 @@ impl Watch {
             memory.read_at(range.start, bytes)?;
             range.start += bytes.len();
             self.reader.read(bytes, |sight| {
-                self.is_qemu = true;
                 if !matches!(sight, Sight::Page(_) | Sight::Block(_)) {
                     tracing::debug!(?sight, "in QEMU's stream");
                 }
@@ -79,17 +79,26 @@ impl Watch {
                 guard.handle_sight(now, &mut self.cursor, sight);
             });
         }
-        if self.is_qemu {
-            let traffic = connection.traffic();
-            let before = std::mem::replace(&mut self.counted, traffic);
-            let saved = |all: Traffic| all.zero_bytes + all.compression_saved_bytes;
-            let taken = (traffic.payload_bytes - before.payload_bytes) as f64;
-            let sent = taken - (saved(traffic) - saved(before)) as f64;
-            guard.handle_sent(now, Bytes { taken, sent }, self.compression);
-            self.compression = guard.compression(now);
-            connection.set_compression(self.compression);
-        }
+        let traffic = connection.traffic();
+        let before = std::mem::replace(&mut self.counted, traffic);
+        let saved = |all: Traffic| all.zero_bytes + all.compression_saved_bytes;
+        // A NIC counts nothing, and saves nothing.
+        let taken = match traffic.wire_bytes {
+            0 => len as f64,
+            _ => (traffic.payload_bytes - before.payload_bytes) as f64,
+        };
+        let sent = taken - (saved(traffic) - saved(before)) as f64;
+        guard.handle_sent(now, Bytes { taken, sent }, self.compression);
+        self.compression = guard.compression(now);
+        connection.set_compression(self.compression);
         Ok(())
+    }
+
+    /// True once, when the streams together have shown that the link is fast.
+    pub(crate) fn has_found_link_fast(&mut self) -> bool {
+        let is_news = !self.knows_link_fast && self.migration.0.lock().is_link_fast();
+        self.knows_link_fast |= is_news;
+        is_news
     }
 
     /// Takes the peer's bytes in `range` of `memory` if the program is not to get them yet.
