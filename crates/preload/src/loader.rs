@@ -44,8 +44,30 @@ mod dlopen {
         // SAFETY: the arguments are the program's own. The real library is never closed.
         unsafe {
             let library = real()(path, flags | libc::RTLD_GLOBAL);
-            if library.is_null() { library } else { real()(ptr::null(), flags) }
+            if library.is_null() { library } else { real()(stand_in(), flags) }
         }
+    }
+
+    /// The name of what is opened in the real library's place; null for the whole process.
+    ///
+    /// A program may export wrappers under the verbs' own names, as the crate `sideway` does with
+    /// `-rdynamic`. In the whole process they would find themselves, so it gets this library alone.
+    fn stand_in() -> *const c_char {
+        let file_of = |address: *const c_void| {
+            // SAFETY: zeros are a valid `Dl_info`, and `dladdr` takes any address.
+            unsafe {
+                let mut file: libc::Dl_info = std::mem::zeroed();
+                libc::dladdr(address, &raw mut file);
+                file
+            }
+        };
+        // SAFETY: it takes any number.
+        let program = file_of(unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void).dli_fbase;
+        let has_wrappers = [c"ibv_get_device_list", c"rdma_create_id"].iter().any(|name| {
+            // SAFETY: the name is a C string.
+            file_of(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).dli_fbase == program
+        });
+        if has_wrappers { file_of(stand_in as *const c_void).dli_fname } else { ptr::null() }
     }
 }
 

@@ -66,5 +66,8 @@ fn a_program_that_loads_the_libraries_itself_gets_the_device() {
     if build("loaded.c", &folder.path().join("plugin.so"), &["-shared", "-fPIC"]).is_some() {
         let program = build("loaded.c", &folder.path().join("loaded"), &runpath).unwrap();
         assert_eq!(Running::start(run("--").arg(program)).succeed(), "pageferry0 success\n");
+        let exported = ["-ldl", "-DWRAPPER", "-rdynamic"];
+        let program = build("loaded.c", &folder.path().join("wrapper"), &exported).unwrap();
+        Running::start(run("--").arg(program)).succeed();
     }
 }

@@ -3,7 +3,20 @@
 #include <dlfcn.h>
 #include <stdio.h>
 
+#ifdef WRAPPER
+/* Has the name of the function that it looks up, which must not lead back to it. */
+void **ibv_get_device_list(int *count) {
+    void *verbs = dlopen("libibverbs.so.1", RTLD_LAZY);
+    void **(*list)(int *) = dlsym(verbs, "ibv_get_device_list");
+    assert(list && list != ibv_get_device_list);
+    return list(count);
+}
+#endif
+
 int main(void) {
+#ifdef WRAPPER
+    return !ibv_get_device_list(NULL)[0];
+#endif
     void *verbs = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_LOCAL);
     void *manager = dlopen("librdmacm.so.1", RTLD_NOW);
     assert(verbs && manager);
