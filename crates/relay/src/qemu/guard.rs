@@ -82,7 +82,10 @@ pub(super) struct Guard {
 
 impl Guard {
     pub(super) fn handle_sight(&mut self, now: Instant, cursor: &mut Cursor, sight: Sight<'_>) {
-        self.last_news = Some(now);
+        // A page of a block that was never listed cannot end a pass, so it must not prolong the wait.
+        if !matches!(sight, Sight::Block(_) | Sight::Page(_)) {
+            self.last_news = Some(now);
+        }
         match sight {
             Sight::Main | Sight::Channel => {}
             Sight::Listed { name, len } if self.block_starts.len() < MAX_BLOCKS => {
@@ -106,6 +109,7 @@ impl Guard {
         let Some(position) = cursor.block_start.map(|start| start.saturating_add(offset)) else {
             return;
         };
+        self.last_news = Some(now);
         cursor.passes_ended += u64::from(cursor.position.replace(position) >= Some(position));
         self.front = self.front.max(position.saturating_add(PAGE));
         let passes_ended = cursor.passes_ended.max((self.front >= self.memory_len).into());

@@ -131,3 +131,18 @@ fn a_guest_whose_busy_pages_compress_keeps_the_gain() {
         assert!(guarded.total < plain.total + most_lost, "{guarded:?} against {plain:?}");
     }
 }
+
+#[test]
+fn only_pages_that_can_end_a_pass_keep_the_ack_held() {
+    for (block, is_held) in [(b"listed", true), (b"others", false)] {
+        let (origin, mut guard, mut cursor) = (Instant::now(), Guard::default(), Cursor::default());
+        guard.handle_sight(origin, &mut cursor, Sight::Listed { name: b"listed", len: 1 << 30 });
+        guard.handle_ack();
+        let at = |second| origin + Duration::from_secs(second);
+        for second in 0..10 {
+            guard.handle_sight(at(second), &mut cursor, Sight::Block(block));
+            guard.handle_sight(at(second), &mut cursor, Sight::Page(second * PAGE));
+        }
+        assert_eq!(guard.is_open(at(10)), !is_held);
+    }
+}
