@@ -2,11 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
 use anyhow::Context;
 use pageferry_relay::{CHECK_TIMEOUT, Depth, Path, Settings, Status, check_path};
-use pageferry_units::human::{self, as_milliseconds};
+use pageferry_units::human;
 use pageferry_units::input::Address;
 use pageferry_verbs::Security;
 use serde::Serialize;
@@ -44,15 +43,9 @@ struct Report {
 
 #[derive(Debug, Serialize)]
 struct Destination {
-    release: String,
-    protocol: u8,
-    ports: String,
+    #[serde(flatten)]
+    path: Path,
     encrypted: bool,
-    device: String,
-    mtu: Option<u32>,
-    #[serde(rename = "round_trip_ms", serialize_with = "as_milliseconds")]
-    round_trip: Duration,
-    bytes_per_second: Option<f64>,
 }
 
 /// Prints what it finds at both ends. It goes on past a fault, so that one run names them all.
@@ -97,17 +90,7 @@ fn examine(
     let depth = if is_quick { Depth::Quick } else { Depth::Rate };
     let path = keep(check_path(host, settings, depth), faults)?;
     keep(path.serves(settings.ports), faults);
-    let Path { release, protocol, ports, device, mtu, round_trip, bytes_per_second, .. } = path;
-    Some(Destination {
-        release,
-        protocol,
-        ports: ports.to_string(),
-        encrypted: matches!(settings.security, Security::Key(_)),
-        device,
-        mtu,
-        round_trip,
-        bytes_per_second: bytes_per_second.map(f64::round),
-    })
+    Some(Destination { path, encrypted: matches!(settings.security, Security::Key(_)) })
 }
 
 impl Display for Report {
@@ -125,13 +108,14 @@ impl Display for Report {
 
 impl Display for Destination {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { release, protocol, ports, device, .. } = self;
+        let Path { release, protocol, ports, device, mtu, round_trip, bytes_per_second, .. } =
+            &self.path;
         writeln!(f, "Relay there: pageferry {release}, ports {ports}, protocol {protocol}")?;
         let key = if self.encrypted { "accepted by both" } else { "none, so clear text" };
         writeln!(f, "Key:         {key}\nDevice:      {device}")?;
-        self.mtu.iter().try_for_each(|mtu| writeln!(f, "Path MTU:    {mtu}"))?;
-        writeln!(f, "Round trip:  {}", human::duration(self.round_trip))?;
-        self.bytes_per_second.iter().try_for_each(|&rate| {
+        mtu.iter().try_for_each(|mtu| writeln!(f, "Path MTU:    {mtu}"))?;
+        writeln!(f, "Round trip:  {}", human::duration(*round_trip))?;
+        bytes_per_second.iter().try_for_each(|&rate| {
             writeln!(f, "Rate:        {} ({:.0} Mbit/s)", human::rate(rate), rate * 8e-6)
         })
     }

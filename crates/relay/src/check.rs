@@ -3,8 +3,10 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
+use pageferry_units::human::as_milliseconds;
 use pageferry_verbs::{ConnectionError, Error, Security};
 use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
+use serde::Serialize;
 
 use crate::devices::{Devices, Width};
 use crate::probe::Probe;
@@ -36,7 +38,7 @@ pub struct Checked {
 }
 
 /// Another host's relay, and the link to it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Path {
     /// The version of its pageferry.
@@ -50,6 +52,7 @@ pub struct Path {
     /// The path MTU, if the kernel tells it. Packets of that size have arrived.
     pub mtu: Option<u32>,
     /// The shortest of a few, from relay to relay.
+    #[serde(rename = "round_trip_ms", serialize_with = "as_milliseconds")]
     pub round_trip: Duration,
     /// What one stream carried, of bytes that do not compress. Only with [`Depth::Rate`].
     pub bytes_per_second: Option<f64>,
@@ -110,7 +113,9 @@ pub fn check_path(host: SocketAddr, settings: &Settings, depth: Depth) -> Result
         device: device.attributes().name.clone(),
         mtu: path_mtu(ends),
         round_trip,
-        bytes_per_second: (depth == Depth::Rate).then(|| probe.rate()).transpose()?,
+        bytes_per_second: (depth == Depth::Rate)
+            .then(|| probe.rate().map(f64::round))
+            .transpose()?,
     })
 }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use pageferry_verbs::{Device, Error, Listener, Security, SoftConfig, Transport};
 
 use crate::StartError;
-use crate::link::Sizes;
 
 /// Which device carries the streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum DeviceChoice {
     /// Without a key, a NIC to the hosts that it reaches. Otherwise the soft device.
     Auto,
@@ -30,11 +30,19 @@ pub(crate) enum Width {
 
 impl Width {
     /// A ring has to outlast a full link's sockets, or the soft device would not start compressing.
-    /// The pace then keeps most of it empty.
-    pub(crate) fn sizes(self) -> Sizes {
+    /// The pace then keeps most of it empty. It is a multiple of [`PIECE_LEN`](crate::wire::PIECE_LEN).
+    pub(crate) fn ring_len(self) -> usize {
         match self {
-            Self::Wide => Sizes { ring_len: 4 << 20, staging_len: 1 << 20 },
-            Self::Narrow => Sizes { ring_len: 1 << 20, staging_len: 512 << 10 },
+            Self::Wide => 4 << 20,
+            Self::Narrow => 1 << 20,
+        }
+    }
+
+    /// A multiple of a piece too.
+    pub(crate) fn staging_len(self) -> usize {
+        match self {
+            Self::Wide => 1 << 20,
+            Self::Narrow => 512 << 10,
         }
     }
 

@@ -4,7 +4,8 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::wire::Verdict;
+use serde::{Serialize, Serializer};
+
 use crate::{Peers, Ports};
 
 /// Why a relay cannot start or go on.
@@ -40,20 +41,10 @@ fn listening_cure(cause: &io::Error) -> &'static str {
     }
 }
 
-/// Why a stream was not carried to its end. The programs at both ends then see a reset.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
+/// Why a relay turns a stream away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
-pub enum StreamError {
-    #[error(
-        "no relay answers at {relay}: run `pageferry setup relay` on that host and open the port in \
-         its firewall; if it is no migration host, leave it out with --peers"
-    )]
-    NoRelay { relay: SocketAddr },
-    #[error(
-        "something other than a relay answers at {relay}: give both relays the same --relay-port"
-    )]
-    NotARelay { relay: SocketAddr },
+pub enum Refusal {
     #[error("the destination's relay serves only the ports {0}: give both relays the same --ports")]
     PortNotServed(Ports),
     #[error(
@@ -68,7 +59,25 @@ pub enum StreamError {
     #[error("the destination's relay does not know this request: upgrade pageferry there")]
     Unsupported,
     #[error("the destination's relay failed, and its log says why")]
-    FailedThere,
+    Failed,
+}
+
+/// Why a stream was not carried to its end. The programs at both ends then see a reset.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum StreamError {
+    #[error(
+        "no relay answers at {relay}: run `pageferry setup relay` on that host and open the port in \
+         its firewall; if it is no migration host, leave it out with --peers"
+    )]
+    NoRelay { relay: SocketAddr },
+    #[error(
+        "something other than a relay answers at {relay}: give both relays the same --relay-port"
+    )]
+    NotARelay { relay: SocketAddr },
+    #[error(transparent)]
+    Refused(#[from] Refusal),
     #[error("the program on this host broke off ({0}): if that was not meant, see its log")]
     BrokenHere(io::Error),
     #[error("the program on the other host broke off: if that was not meant, see its log")]
@@ -86,6 +95,12 @@ pub enum StreamError {
     Device(#[from] pageferry_verbs::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl Serialize for StreamError {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 /// Why a migration through the relays would not work, or would not go through them.
@@ -126,30 +141,4 @@ pub enum CheckError {
     Start(#[from] StartError),
     #[error(transparent)]
     Stream(#[from] StreamError),
-}
-
-impl StreamError {
-    /// What it means when a relay that serves `ports` refuses a call with `verdict`.
-    pub(crate) fn refusal(verdict: Verdict, ports: Ports) -> Self {
-        match verdict {
-            Verdict::Unsupported => Self::Unsupported,
-            Verdict::PortNotServed => Self::PortNotServed(ports),
-            Verdict::NobodyListens => Self::NobodyListens,
-            Verdict::Full => Self::Full,
-            Verdict::Stopping => Self::Stopping,
-            Verdict::Failed | Verdict::Accepted(_) => Self::FailedThere,
-        }
-    }
-
-    /// How a call is refused for this reason.
-    pub(crate) fn verdict(&self) -> Verdict {
-        match self {
-            Self::Unsupported => Verdict::Unsupported,
-            Self::PortNotServed(_) => Verdict::PortNotServed,
-            Self::NobodyListens => Verdict::NobodyListens,
-            Self::Full => Verdict::Full,
-            Self::Stopping => Verdict::Stopping,
-            _ => Verdict::Failed,
-        }
-    }
 }

@@ -31,7 +31,7 @@ pub mod wire;
 
 pub use check::{CHECK_TIMEOUT, Checked, Depth, Path, check, check_path};
 pub use devices::DeviceChoice;
-pub use error::{CheckError, StartError, StreamError};
+pub use error::{CheckError, Refusal, StartError, StreamError};
 pub use hold::Hold;
 pub use intake::{INTAKE_PORT, Intake};
 pub use privilege::give_up_privilege;

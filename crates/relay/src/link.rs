@@ -13,10 +13,11 @@ use pageferry_verbs::{
 };
 use rustix::event::{PollFd, PollFlags};
 
+use crate::devices::Width;
 use crate::sleep::sleep_on;
 use crate::window::Room;
 use crate::wire::{Answer, Hello, MAX_UNFREED, Notice, Purpose, Ring, VERSION, Verdict};
-use crate::{Settings, StreamError};
+use crate::{Refusal, Settings, StreamError};
 
 /// The peer's `Written` and `Freed`, and one of each other notice.
 const RECEIVES: usize = 2 * MAX_UNFREED + 4;
@@ -25,13 +26,6 @@ const SEND_DEPTH: usize = 128;
 const REQUESTS_IN_TURN: usize = 16;
 /// How long after a failed request the device may take to say why the connection ended.
 const EXPLANATION_WAIT: Duration = Duration::from_millis(200);
-
-/// The sizes of one end's buffers, in multiples of [`PIECE_LEN`](crate::wire::PIECE_LEN).
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sizes {
-    pub ring_len: usize,
-    pub staging_len: usize,
-}
 
 /// What exists before the connection does.
 pub(crate) struct Queues {
@@ -44,7 +38,7 @@ pub(crate) struct Queues {
 
 impl Queues {
     #[allow(clippy::cast_possible_truncation, reason = "the depths are small constants")]
-    pub(crate) fn new(device: &Device, sizes: Sizes) -> Result<Self, Error> {
+    pub(crate) fn new(device: &Device, width: Width) -> Result<Self, Error> {
         let domain = device.domain()?;
         let completions = device.completion_queue((SEND_DEPTH + RECEIVES) as u32)?;
         let mut config = QueuePairConfig::new(&completions);
@@ -60,8 +54,8 @@ impl Queues {
             queue_pair: domain.queue_pair(config)?,
             completions,
             ring: domain
-                .register(bulk(sizes.ring_len)?, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?,
-            staging: domain.register(bulk(sizes.staging_len)?, Access::LOCAL_WRITE)?,
+                .register(bulk(width.ring_len())?, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?,
+            staging: domain.register(bulk(width.staging_len())?, Access::LOCAL_WRITE)?,
             notices: domain.register(plain(RECEIVES * Notice::LEN)?, Access::LOCAL_WRITE)?,
         };
         (0..RECEIVES).try_for_each(|slot| queues.post_receive(slot))?;
@@ -107,7 +101,8 @@ impl Queues {
                 link.send(Notice::Ready)?;
                 Ok((link, answer))
             }
-            verdict => Err(StreamError::refusal(verdict, answer.ports)),
+            Verdict::Accepted(_) => Err(Refusal::Failed.into()),
+            Verdict::Refused(refusal) => Err(refusal.into()),
         }
     }
 

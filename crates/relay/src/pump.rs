@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -307,15 +307,11 @@ impl Pump {
         while self.write_socket().is_ok()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
-            writable_within(self.socket.as_fd(), left)?;
+            sleep_on(&mut [PollFd::new(&self.socket, PollFlags::OUT)], left)?;
             if self.inbound.waiting().is_none() {
                 break;
             }
         }
         Ok(())
     }
-}
-
-fn writable_within(socket: BorrowedFd<'_>, timeout: Duration) -> io::Result<()> {
-    sleep_on(&mut [PollFd::new(&socket, PollFlags::OUT)], timeout)
 }

@@ -18,7 +18,7 @@ use crate::qemu::Migration;
 use crate::sleep::sleep_on;
 use crate::stream::{Opening, Ticket, Turn};
 use crate::wire::Hello;
-use crate::{Direction, Intake, Report, Settings, StartError, StreamError};
+use crate::{Direction, Intake, Refusal, Report, Settings, StartError};
 
 /// Streams at once in each direction, so that callers cannot keep this host's guests from leaving.
 const MAX_STREAMS: usize = 256;
@@ -135,10 +135,10 @@ impl Relay {
         let unstarted = opening.report();
         let open @ (direction, peer, port) = (unstarted.direction, unstarted.peer, unstarted.port);
         if self.draining && self.open.iter().all(|&(_, other, _)| other != peer) {
-            return Err(opening.refuse(StreamError::Stopping, &self.settings).into());
+            return Err(opening.refuse(Refusal::Stopping, &self.settings).into());
         }
         if self.open.iter().filter(|&&(other, ..)| other == direction).count() >= MAX_STREAMS {
-            return Err(opening.refuse(StreamError::Full, &self.settings).into());
+            return Err(opening.refuse(Refusal::Full, &self.settings).into());
         }
         let width = if self.open.contains(&open) { Width::Narrow } else { Width::Wide };
         let devices: Vec<_> = self.devices.for_stream(width).cloned().collect();

@@ -18,8 +18,6 @@ const MAGIC: &str = "pageferry-relay";
 const MAX_LEN: u64 = 1 << 20;
 /// A relay answers from its main loop, which never waits for a stream.
 const PATIENCE: Duration = Duration::from_secs(2);
-const DEVICES: [(DeviceChoice, &str); 3] =
-    [(DeviceChoice::Auto, "auto"), (DeviceChoice::Soft, "soft"), (DeviceChoice::Nic, "nic")];
 
 /// The settings of a running relay.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,7 +76,7 @@ impl Status {
         Some(Self {
             release: release.into(),
             port: port.parse().ok()?,
-            device: DEVICES.iter().find(|(_, name)| *name == device)?.0,
+            device: device.parse().ok()?,
             rule: Rule { ports, peers, keyed: security == "keyed" },
         })
     }
@@ -95,8 +93,7 @@ impl Status {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { release, port, rule: Rule { ports, peers, keyed }, .. } = self;
-        let (_, device) = DEVICES.iter().find(|(it, _)| *it == self.device).ok_or(fmt::Error)?;
+        let Self { release, port, device, rule: Rule { ports, peers, keyed } } = self;
         let security = if *keyed { "keyed" } else { "clear" };
         writeln!(f, "{MAGIC} {release} {port} {device} {security} {ports} {peers}")
     }

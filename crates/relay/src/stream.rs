@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
+use pageferry_units::human::as_milliseconds;
 use pageferry_verbs::{ConnectRequest, Device};
+use serde::Serialize;
 use socket2::{Domain, Socket, Type};
 
 use crate::buffer::Buffer;
@@ -14,22 +16,24 @@ use crate::link::{Link, Queues};
 use crate::pump::{Pump, reset_on_close};
 use crate::qemu::Migration;
 use crate::wire::{Answer, Hello, Purpose, Ring, VERSION, Verdict};
-use crate::{Settings, StreamError, probe};
+use crate::{Refusal, Settings, StreamError, probe};
 
 /// What a socket to a program holds back, beyond the ring.
 const UNSENT_LEN: u32 = 128 << 10;
 
 /// Which host's program opened a stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Direction {
     /// This host's.
+    #[serde(rename = "to")]
     Outgoing,
     /// The other's.
+    #[serde(rename = "from")]
     Incoming,
 }
 
 /// How a stream went.
-#[derive(Debug)]
+#[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
     /// Which host's program opened it.
@@ -47,6 +51,7 @@ pub struct Report {
     /// Bytes that the soft device sent for it. A NIC does not count them.
     pub wire_bytes: u64,
     /// How long it was open.
+    #[serde(rename = "duration_ms", serialize_with = "as_milliseconds")]
     pub duration: Duration,
     /// Why it did not come to an orderly end.
     pub error: Option<StreamError>,
@@ -114,14 +119,14 @@ impl Opening {
         }
     }
 
-    /// Turns it away for the reason `error`.
-    pub(crate) fn refuse(self, error: StreamError, settings: &Settings) -> Report {
+    /// Turns it away for the reason `refusal`.
+    pub(crate) fn refuse(self, refusal: Refusal, settings: &Settings) -> Report {
         let report = self.report();
         match self {
             Self::Outgoing { socket, .. } => _ = reset_on_close(&socket),
-            Self::Incoming { request, hello, .. } => reject(request, hello, &error, settings),
+            Self::Incoming { request, hello, .. } => reject(request, hello, refusal, settings),
         }
-        Report { error: Some(error), ..report }
+        Report { error: Some(refusal.into()), ..report }
     }
 
     /// Sets it up and carries it to its end. If it is outgoing, `devices` are tried in turn.
@@ -192,7 +197,7 @@ pub(crate) fn call(
             let purpose = purpose(queues.ring());
             queues.dial(device, relay, purpose, settings)
         };
-        match Queues::new(device, width.sizes()).map_err(StreamError::from).and_then(dial) {
+        match Queues::new(device, width).map_err(StreamError::from).and_then(dial) {
             Ok((link, answer)) => return Ok((link, answer, device.clone())),
             Err(error) => {
                 tracing::info!(
@@ -219,9 +224,9 @@ fn answer(
                 (Some(reach_program(&request, port, settings)?), ring)
             }
             Purpose::Probe { ring } => (None, ring),
-            Purpose::Other(_) => return Err(StreamError::Unsupported),
+            Purpose::Other(_) => return Err(Refusal::Unsupported.into()),
         };
-        Ok((socket, peer_ring, Queues::new(&device, width.sizes())?))
+        Ok((socket, peer_ring, Queues::new(&device, width)?))
     };
     match ready() {
         Ok((socket, peer_ring, queues)) => {
@@ -229,7 +234,8 @@ fn answer(
             Ok((socket, queues.accept(request, hello, answer, peer_ring)?, device))
         }
         Err(error) => {
-            reject(request, hello, &error, settings);
+            let refusal = if let StreamError::Refused(it) = error { it } else { Refusal::Failed };
+            reject(request, hello, refusal, settings);
             Err(error)
         }
     }
@@ -242,7 +248,7 @@ fn reach_program(
     settings: &Settings,
 ) -> Result<Socket, StreamError> {
     if !settings.ports.contains(port) {
-        return Err(StreamError::PortNotServed(settings.ports));
+        return Err(Refusal::PortNotServed(settings.ports).into());
     }
     let mut program = request.local_addr;
     program.set_ip(program.ip().to_canonical());
@@ -257,7 +263,7 @@ fn reach_program(
         // Migration ports are ephemeral ones too, and TCP lets a socket connect to itself.
         Ok(()) if socket.local_addr()?.as_socket() != Some(program) => prepare(&socket)?,
         Err(error) if error.kind() != ErrorKind::ConnectionRefused => return Err(error.into()),
-        _ => return Err(StreamError::NobodyListens),
+        _ => return Err(Refusal::NobodyListens.into()),
     }
     Ok(socket)
 }
@@ -277,9 +283,9 @@ fn answer_to(hello: Hello, verdict: Verdict, settings: &Settings) -> Answer {
     }
 }
 
-fn reject(request: ConnectRequest, hello: Hello, error: &StreamError, settings: &Settings) {
+fn reject(request: ConnectRequest, hello: Hello, refusal: Refusal, settings: &Settings) {
     // If the caller has gone, there is nobody to tell.
-    let _ = request.reject(&answer_to(hello, error.verdict(), settings).to_bytes());
+    let _ = request.reject(&answer_to(hello, Verdict::Refused(refusal), settings).to_bytes());
 }
 
 /// Readies a socket to or from a program for a [`Pump`].

@@ -16,13 +16,13 @@
 //! This is version 1. The caller names the highest version that it speaks, the answerer names the
 //! lower of that and its own, and both then use that one. Later versions only add fields to the end
 //! of a hello or an answer, where unknown bytes are ignored. They may add purposes; a relay refuses
-//! one that it does not know with [`Verdict::Unsupported`]. Every answer tells the relay's ports.
+//! one that it does not know with [`Refusal::Unsupported`]. Every answer tells the relay's ports.
 
 use pageferry_verbs::{DeviceAddr, RemoteAddr, RemoteKey};
 use zerocopy::byteorder::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Ports;
+use crate::{Ports, Refusal};
 
 /// The highest version that this release speaks.
 pub const VERSION: u8 = 1;
@@ -153,18 +153,8 @@ pub struct Answer {
 pub enum Verdict {
     /// It is, and this is the answerer's ring.
     Accepted(Ring),
-    /// The purpose is of a later version.
-    Unsupported,
-    /// The port is not one of the relay's.
-    PortNotServed,
-    /// No program listens on the port.
-    NobodyListens,
-    /// The relay has all the streams that it takes.
-    Full,
-    /// The relay only finishes the migrations that it has.
-    Stopping,
-    /// Anything else, which the relay's own log tells.
-    Failed,
+    /// It is not.
+    Refused(Refusal),
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -184,12 +174,12 @@ impl Answer {
     pub fn to_bytes(self) -> Vec<u8> {
         let (verdict, ring) = match self.verdict {
             Verdict::Accepted(ring) => (0, Some(ring)),
-            Verdict::Unsupported => (1, None),
-            Verdict::PortNotServed => (2, None),
-            Verdict::NobodyListens => (3, None),
-            Verdict::Full => (4, None),
-            Verdict::Stopping => (5, None),
-            Verdict::Failed => (6, None),
+            Verdict::Refused(Refusal::Unsupported) => (1, None),
+            Verdict::Refused(Refusal::PortNotServed(_)) => (2, None),
+            Verdict::Refused(Refusal::NobodyListens) => (3, None),
+            Verdict::Refused(Refusal::Full) => (4, None),
+            Verdict::Refused(Refusal::Stopping) => (5, None),
+            Verdict::Refused(Refusal::Failed) => (6, None),
         };
         let ports = [self.ports.first(), self.ports.last()].map(U16::new);
         let ring = ring.map(RawRing::new).unwrap_or_default();
@@ -203,16 +193,16 @@ impl Answer {
     /// `None` if it is not from a relay.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (raw, _) = RawAnswer::read_from_prefix(bytes).ok()?;
+        let ports = Ports::new(raw.ports[0].get(), raw.ports[1].get())?;
         let verdict = match raw.verdict {
             0 => Verdict::Accepted(raw.ring.check()?),
-            1 => Verdict::Unsupported,
-            2 => Verdict::PortNotServed,
-            3 => Verdict::NobodyListens,
-            4 => Verdict::Full,
-            5 => Verdict::Stopping,
-            _ => Verdict::Failed,
+            1 => Verdict::Refused(Refusal::Unsupported),
+            2 => Verdict::Refused(Refusal::PortNotServed(ports)),
+            3 => Verdict::Refused(Refusal::NobodyListens),
+            4 => Verdict::Refused(Refusal::Full),
+            5 => Verdict::Refused(Refusal::Stopping),
+            _ => Verdict::Refused(Refusal::Failed),
         };
-        let ports = Ports::new(raw.ports[0].get(), raw.ports[1].get())?;
         (raw.magic == MAGIC && (1..=VERSION).contains(&raw.version)).then_some(Self {
             version: raw.version,
             ports,

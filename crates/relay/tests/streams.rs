@@ -9,7 +9,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use pageferry_relay::wire::{Answer, Hello, Purpose, VERSION, Verdict};
-use pageferry_relay::{DeviceChoice, Event, Intake, Ports, Relay, Report, Settings, StreamError};
+use pageferry_relay::{
+    DeviceChoice, Event, Intake, Ports, Refusal, Relay, Report, Settings, StreamError,
+};
 use pageferry_verbs::{
     ConnectionError, Device, Error, KeyFile, QueuePairConfig, Security, SoftConfig,
 };
@@ -240,13 +242,16 @@ fn a_stream_that_is_read_slowly_keeps_little_on_its_way() {
 #[test]
 fn each_refusal_is_a_reset_with_its_cause() {
     let route = Route::with([Security::LoopbackOnly, Security::LoopbackOnly], 1);
-    assert!(matches!(refusal(route.entrance, &route.near), StreamError::PortNotServed(_)));
+    assert!(matches!(
+        refusal(route.entrance, &route.near),
+        StreamError::Refused(Refusal::PortNotServed(_))
+    ));
     route.program.set_nonblocking(true).unwrap();
     assert!(route.program.accept().is_err(), "the far relay connected");
 
     let Route { program, entrance, near, far } = Route::new();
     drop(program);
-    assert!(matches!(refusal(entrance, &near), StreamError::NobodyListens));
+    assert!(matches!(refusal(entrance, &near), StreamError::Refused(Refusal::NobodyListens)));
     drop(far.stop);
     far.thread.join().unwrap();
     assert!(matches!(refusal(entrance, &near), StreamError::NoRelay { .. }));
@@ -296,7 +301,7 @@ fn a_caller_of_a_later_release_learns_the_version_and_the_ports() {
     };
     let answer = Answer::parse(&private_data).unwrap();
     assert_eq!((answer.version, answer.ports), (VERSION, ports));
-    assert_eq!(answer.verdict, Verdict::Unsupported);
+    assert_eq!(answer.verdict, Verdict::Refused(Refusal::Unsupported));
 }
 
 #[test]

@@ -72,8 +72,8 @@ pub fn run(args: Args, host: Options) -> anyhow::Result<Exit> {
 fn show(event: Event, format: Format) {
     match event {
         // A log that cannot be written is no reason to break off migrations.
-        Event::Ended(report) if format.json => _ = format.print(&Line::from(report)),
-        Event::Ended(report) => note(Line::from(report)),
+        Event::Ended(report) if format.json => _ = format.print(&Line(report)),
+        Event::Ended(report) => note(Line(report)),
         Event::Draining(0) => {}
         Event::Draining(streams) => note(format_args!(
             "pageferry: stopping once the open streams ({streams}) have ended; a second signal breaks them off"

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pageferry_relay::{DEFAULT_PORT, DeviceChoice, Peers, Ports, Rule, Settings};
 use pageferry_units::input::{self, UsageError};
 use pageferry_verbs::{Security, SoftConfig};
@@ -25,26 +26,16 @@ pub struct Options {
     /// 10.0.0.0/24,fd00::/64. Connections to other hosts stay in clear text [default: all]
     #[arg(long, value_name = "NETWORKS")]
     pub peers: Option<Peers>,
-    /// The device between the relays [default: auto]
-    #[arg(long, ignore_case = true)]
-    pub device: Option<Device>,
+    /// The device between the relays: soft is iWARP over TCP, which encrypts and compresses; nic is
+    /// only an RDMA NIC; auto is soft, but without a key a NIC to the hosts that it reaches [default: auto]
+    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(["auto", "soft", "nic"]).try_map(|name| name.parse::<DeviceChoice>()))]
+    pub device: Option<DeviceChoice>,
     /// The port on which relays call each other, the same on every host [default: 7477]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1024..))]
     pub relay_port: Option<u16>,
     /// Fail a stream when the other relay is silent for this long [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = stall_timeout)]
     pub stall_timeout: Option<Duration>,
-}
-
-/// The value of `--device`.
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Device {
-    /// Without a key, a NIC to the hosts that it reaches; otherwise the soft device
-    Auto,
-    /// iWARP over TCP, which encrypts and compresses
-    Soft,
-    /// Only an RDMA NIC
-    Nic,
 }
 
 impl Options {
@@ -73,11 +64,7 @@ impl Options {
         let rule = Rule { ports, peers, keyed: matches!(security, Security::Key(_)) };
         let settings = Settings {
             security,
-            device: match self.device {
-                None | Some(Device::Auto) => DeviceChoice::Auto,
-                Some(Device::Soft) => DeviceChoice::Soft,
-                Some(Device::Nic) => DeviceChoice::Nic,
-            },
+            device: self.device.unwrap_or(DeviceChoice::Auto),
             port: self.relay_port.unwrap_or(DEFAULT_PORT),
             ports,
             stall_timeout: self.stall_timeout.unwrap_or(SoftConfig::default().stall_timeout),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, anyhow};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use pageferry_relay::Ports;
 
 use crate::relay::Options;
@@ -64,11 +64,10 @@ pub(super) fn options(words: Vec<String>) -> anyhow::Result<Options> {
 
 /// `text` with those of `options` that are given, but for the security.
 pub(super) fn with_options(text: String, options: &Options) -> String {
-    let device = options.device.and_then(|device| device.to_possible_value());
     let values = [
         ("ports", options.ports.map(|ports| ports.to_string())),
         ("peers", options.peers.as_ref().map(ToString::to_string)),
-        ("device", device.map(|device| device.get_name().into())),
+        ("device", options.device.map(|device| device.to_string())),
         ("relay-port", options.relay_port.map(|port| port.to_string())),
         ("stall-timeout", options.stall_timeout.map(|time| format!("{}ms", time.as_millis()))),
     ];

@@ -2,8 +2,8 @@
 
 use pageferry_migrate::vm_memory::GuestAddress;
 use pageferry_migrate::{GuestRange, Message};
-use pageferry_relay::Ports;
 use pageferry_relay::wire::{Answer, Hello, Notice, PIECE_LEN, Purpose, Ring, Verdict};
+use pageferry_relay::{Ports, Refusal};
 use pageferry_verbs::chunked::{Chunk, Offer, Record, Terms};
 use pageferry_verbs::{DeviceAddr, RemoteAddr, RemoteKey};
 
@@ -124,7 +124,7 @@ fn answer(bytes: &[u8]) -> Option<()> {
 }
 
 fn answers() -> Vec<Vec<u8>> {
-    let verdicts = [Verdict::Accepted(RING), Verdict::Full];
+    let verdicts = [Verdict::Accepted(RING), Verdict::Refused(Refusal::Full)];
     let (ports, stall_ms, release) = (Ports::LIBVIRT, 3000, [0, 1, 0]);
     verdicts
         .map(|verdict| Answer { version: 1, ports, verdict, stall_ms, release }.to_bytes())
