@@ -6,6 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, bail, ensure};
 use pageferry_qemu::interrupt::Interrupt;
 use pageferry_qemu::qmp::{self, Monitor};
+use pageferry_units::human;
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::qemu::Qemu;
@@ -39,16 +41,18 @@ pub struct Transfer {
 
 /// A migration was given up after this long.
 #[derive(Debug, thiserror::Error)]
-#[error("not finished after {}", pageferry_units::human::duration(*.0))]
+#[error("not finished after {}", human::duration(*.0))]
 pub struct Unfinished(pub Duration);
 
 /// How long a migration took.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Timing {
     /// From the `migrate` command until both sides have answered that it has completed.
+    #[serde(rename = "total_ms", serialize_with = "human::as_milliseconds")]
     pub total: Duration,
     /// From the guest's stop until that same moment, which is when a manager could resume it.
     /// With postcopy, until the destination runs it.
+    #[serde(rename = "blackout_ms", serialize_with = "human::as_milliseconds")]
     pub blackout: Duration,
 }
 

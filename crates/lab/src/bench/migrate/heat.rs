@@ -6,25 +6,26 @@ use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
+use pageferry_units::human::as_milliseconds;
+use serde::Serialize;
 
 use crate::Timing;
 
-/// What one migration cost, or the slowest of several.
-#[derive(Clone, Copy, Debug)]
+/// What one migration cost, or the slowest of a heat, or the median of the rounds.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(super) struct Lap {
+    #[serde(flatten)]
     pub timing: Timing,
     /// Of all sides, the guests' own work included.
+    #[serde(rename = "cpu_ms", serialize_with = "as_milliseconds")]
     pub processor_time: Duration,
+    /// The most of any QEMU, without hugetlb pages.
     pub qemu_peak_bytes: Option<u64>,
     /// `None` if the RAMs were not compared.
     pub ram_identical: Option<bool>,
 }
 
 impl Lap {
-    pub(super) fn new(timing: Timing) -> Self {
-        Self { timing, processor_time: Duration::ZERO, qemu_peak_bytes: None, ram_identical: None }
-    }
-
     fn beside(self, other: Self) -> Self {
         Self {
             timing: Timing {
@@ -86,8 +87,7 @@ pub(super) fn run(
         let start = |_| scope.spawn(|| migrate(Track { compare, line, started: false }));
         let threads: Vec<_> = (0..count).map(start).collect();
         let (before, after) = (cross(line, processor_time), cross(line, processor_time));
-        let none = Lap::new(Timing { total: Duration::ZERO, blackout: Duration::ZERO });
-        let own = Lap { processor_time: after? - before?, ..none };
+        let own = Lap { processor_time: after? - before?, ..Lap::default() };
         let mut laps = threads.into_iter().map(|lap| lap.join().expect("a way does not panic"));
         laps.try_fold(own, |all, lap| Ok(all.beside(lap?)))
     })

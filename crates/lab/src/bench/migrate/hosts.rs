@@ -54,10 +54,8 @@ impl Hosts {
     ) -> anyhow::Result<Lap> {
         let compare = track.compare;
         let timing = track.run(transfer)?;
-        Ok(Lap {
-            ram_identical: compare.then(|| self.are_identical()).transpose()?,
-            ..Lap::new(timing)
-        })
+        let ram_identical = compare.then(|| self.are_identical()).transpose()?;
+        Ok(Lap { timing, ram_identical, ..Lap::default() })
     }
 
     fn are_identical(&self) -> io::Result<bool> {

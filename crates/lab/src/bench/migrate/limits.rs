@@ -2,95 +2,71 @@
 //!
 //! Both ends know beforehand where the bytes are, and the guest does not run.
 
+use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::ops::Range;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
-use std::{io, ptr, thread};
-
-use pageferry_verbs::memory::{self, Memory};
+use std::{slice, thread};
 
 use super::course::{self, Course};
 use super::heat::{Lap, Track};
 use super::hosts::Hosts;
 use crate::Timing;
 
-#[allow(unsafe_code, reason = "the safe accessors would copy twice")]
+/// One thread's pieces of the source, and their places at the destination.
+type Share<'a> = (Vec<&'a [u8]>, Vec<&'a mut [u8]>);
+
 pub(super) fn memcpy(course: &Course, threads: usize, track: Track<'_>) -> anyhow::Result<Lap> {
-    let hosts = Hosts::new(course)?;
-    let (pieces, from, to) =
-        (hosts.data_pieces(), hosts.source.start().0, hosts.destination.start().0);
-    let copy = |piece: &Range<usize>| {
-        let (from, to) = ((from + piece.start) as *const u8, (to + piece.start) as *mut u8);
-        // SAFETY: `hosts` keeps two distinct, writable mappings of one length, which nobody else
-        // uses. The pieces lie within that length, do not overlap, and each goes to one thread.
-        unsafe { ptr::copy_nonoverlapping(from, to, piece.len()) }
-    };
-    hosts.lap(track, || {
-        let began = Instant::now();
+    time(course, threads, track, |shares| {
         thread::scope(|scope| {
-            for first in 0..threads {
-                let share = pieces.iter().skip(first).step_by(threads);
-                scope.spawn(move || share.for_each(copy));
+            for (sources, targets) in shares {
+                let pairs = sources.into_iter().zip(targets);
+                scope.spawn(|| pairs.for_each(|(from, into)| into.copy_from_slice(from)));
             }
         });
-        Ok(Timing { total: began.elapsed(), blackout: Duration::ZERO })
+        Ok(())
     })
 }
 
 pub(super) fn tcp(course: &Course, streams: usize, track: Track<'_>) -> anyhow::Result<Lap> {
-    let hosts = Hosts::new(course)?;
-    let pieces = hosts.data_pieces();
     let listener = TcpListener::bind((course::destination_host(), 0))?;
-    hosts.lap(track, || {
-        let began = Instant::now();
+    time(course, streams, track, |shares| {
         thread::scope(|scope| {
             let mut ends = Vec::new();
-            for stream in 0..streams {
-                let share = || pieces.iter().skip(stream).step_by(streams).cloned();
-                let (near, (far, _)) =
-                    (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
-                let (mut sent, mut received, hosts) = (share(), share(), &hosts);
-                ends.push(
-                    scope.spawn(move || sent.try_for_each(|p| send(&near, &hosts.source, p))),
-                );
-                ends.push(scope.spawn(move || {
-                    received.try_for_each(|piece| receive(&far, &hosts.destination, piece))
-                }));
+            for (sources, mut targets) in shares {
+                let mut near = TcpStream::connect(listener.local_addr()?)?;
+                let (mut far, _) = listener.accept()?;
+                let send = move || sources.iter().try_for_each(|from| near.write_all(from));
+                let receive = move || targets.iter_mut().try_for_each(|into| far.read_exact(into));
+                ends.extend([scope.spawn(send), scope.spawn(receive)]);
             }
             ends.into_iter().try_for_each(|end| end.join().expect("a stream does not panic"))
-        })?;
-        Ok(Timing { total: began.elapsed(), blackout: Duration::ZERO })
+        })
     })
 }
 
-fn send(socket: &TcpStream, from: &Memory, piece: Range<usize>) -> io::Result<()> {
-    repeat(piece, |at, len| {
-        memory::send(
-            socket.as_fd(),
-            &from.sources(at, len).into_iter().flatten().collect::<Vec<_>>(),
-        )
-    })
-}
-
-fn receive(socket: &TcpStream, into: &Memory, piece: Range<usize>) -> io::Result<()> {
-    repeat(piece, |at, len| {
-        let mut targets: Vec<_> = into.targets(at, len).into_iter().flatten().collect();
-        memory::receive(socket.as_fd(), &mut targets)
-    })
-}
-
-/// Calls `step` with the offset and length of what is left, until it has moved all of `piece`.
-fn repeat(
-    mut piece: Range<usize>,
-    step: impl Fn(usize, usize) -> io::Result<usize>,
-) -> io::Result<()> {
-    while !piece.is_empty() {
-        match step(piece.start, piece.len()) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            moved => piece.start += moved?,
+/// Deals the bytes out into `count` shares, and times their `transfer`.
+#[allow(unsafe_code, reason = "the safe accessors would copy twice")]
+fn time(
+    course: &Course,
+    count: usize,
+    track: Track<'_>,
+    transfer: impl FnOnce(Vec<Share<'_>>) -> io::Result<()>,
+) -> anyhow::Result<Lap> {
+    let hosts = Hosts::new(course)?;
+    let mut shares: Vec<_> = (0..count).map(|_| Share::default()).collect();
+    for (index, piece) in hosts.data_pieces().into_iter().enumerate() {
+        let [from, into] = [&hosts.source, &hosts.destination].map(|it| it.start().0 + piece.start);
+        let (sources, targets) = &mut shares[index % count];
+        // SAFETY: `hosts` keeps two distinct, writable mappings of one length, and nothing else uses
+        // them until `transfer` has returned. The pieces lie within that length and do not overlap.
+        unsafe {
+            sources.push(slice::from_raw_parts(from as *const u8, piece.len()));
+            targets.push(slice::from_raw_parts_mut(into as *mut u8, piece.len()));
         }
     }
-    Ok(())
+    hosts.lap(track, || {
+        let began = Instant::now();
+        transfer(shares)?;
+        Ok(Timing { total: began.elapsed(), blackout: Duration::ZERO })
+    })
 }

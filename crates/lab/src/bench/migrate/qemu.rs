@@ -55,7 +55,8 @@ pub(super) fn run(
         if arrives_paused && !is_saved {
             pair.resume(&mut timing)?;
         }
-        anyhow::Ok(Lap { processor_time: pair.processor_time()? - before, ..Lap::new(timing) })
+        let processor_time = pair.processor_time()? - before;
+        anyhow::Ok(Lap { timing, processor_time, ..Lap::default() })
     })?;
 
     let Pair { source, destination, .. } = &mut pair;

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::heat::Lap;
 use super::ways::Contender;
 use crate::guest::Pattern;
-use crate::{Backing, Mix, Unfinished};
+use crate::{Backing, Mix, Timing, Unfinished};
 
 /// The settings of a race, and what each way achieved.
 #[derive(Debug, Serialize)]
@@ -36,27 +36,14 @@ pub struct Standings {
 pub(super) struct Entry {
     #[serde(flatten)]
     contender: Contender,
+    /// The medians of the times, and the worst of the rest.
     #[serde(flatten)]
-    figures: Option<Medians>,
+    figures: Option<Lap>,
     /// Total and blackout, round by round.
     laps_ms: Vec<[f64; 2]>,
     error: Option<String>,
     /// Whether the error is that the time ran out.
     unfinished: bool,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-struct Medians {
-    #[serde(rename = "total_ms", serialize_with = "human::as_milliseconds")]
-    total: Duration,
-    #[serde(rename = "blackout_ms", serialize_with = "human::as_milliseconds")]
-    blackout: Duration,
-    #[serde(rename = "cpu_ms", serialize_with = "human::as_milliseconds")]
-    processor_time: Duration,
-    /// The most in any round, without hugetlb pages.
-    qemu_peak_bytes: Option<u64>,
-    /// In every round that compared them; `None` if none did.
-    ram_identical: Option<bool>,
 }
 
 impl Standings {
@@ -74,9 +61,11 @@ impl Entry {
                 all.sort();
                 (all[(all.len() - 1) / 2] + all[all.len() / 2]) / 2
             };
-            Medians {
-                total: median(|lap| lap.timing.total),
-                blackout: median(|lap| lap.timing.blackout),
+            Lap {
+                timing: Timing {
+                    total: median(|lap| lap.timing.total),
+                    blackout: median(|lap| lap.timing.blackout),
+                },
                 processor_time: median(|lap| lap.processor_time),
                 qemu_peak_bytes: laps.iter().filter_map(|lap| lap.qemu_peak_bytes).max(),
                 ram_identical: laps.iter().filter_map(|lap| lap.ram_identical).min(),
@@ -137,13 +126,13 @@ impl Display for Standings {
             self.qemu, self.rounds
         )?;
 
-        let first = self.ways.iter().find_map(|entry| entry.figures).map(|figures| figures.total);
+        let first = self.ways.iter().find_map(|entry| Some(entry.figures?.timing.total));
         let rows = self.ways.iter().map(|entry| match entry.figures.zip(first) {
             Some((figures, first)) => vec![
                 entry.contender.to_string(),
-                human::duration(figures.total),
-                format!("{:.2}x", first.div_duration_f64(figures.total)),
-                human::duration(figures.blackout),
+                human::duration(figures.timing.total),
+                format!("{:.2}x", first.div_duration_f64(figures.timing.total)),
+                human::duration(figures.timing.blackout),
                 human::duration(figures.processor_time),
                 match figures.ram_identical {
                     Some(true) => "identical",

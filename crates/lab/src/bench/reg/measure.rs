@@ -19,20 +19,25 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const BATCH: (usize, usize) = (4 << 20, 32);
 
 /// Where the memory comes from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::Display)]
 pub(super) enum Source {
     /// Mapped beforehand, and never touched.
+    #[strum(to_string = "{0}, cold")]
     Cold(Pages),
     /// Mapped and faulted in beforehand.
+    #[strum(to_string = "{0}, warm")]
     Warm(Pages),
     /// Allocated and freed within the time: by malloc, or on the largest pages to be had.
+    #[strum(to_string = "allocated")]
     Allocated,
 }
 
 /// Who registers it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::Display)]
 pub(super) enum Way {
+    #[strum(to_string = "ibv_reg_mr")]
     Plain,
+    #[strum(to_string = "{0}")]
     Planned(Policy),
 }
 
@@ -64,23 +69,6 @@ impl Source {
             memory.prefault()?;
         }
         Ok(Some(Arc::new(memory)))
-    }
-
-    fn name(self) -> String {
-        match self {
-            Self::Cold(pages) => format!("{pages}, cold"),
-            Self::Warm(pages) => format!("{pages}, warm"),
-            Self::Allocated => "allocated".into(),
-        }
-    }
-}
-
-impl Way {
-    fn name(self) -> String {
-        match self {
-            Self::Plain => "ibv_reg_mr".into(),
-            Self::Planned(policy) => policy.to_string(),
-        }
     }
 }
 
@@ -133,9 +121,9 @@ impl Bench {
             }
         }
         let row = |((way, samples), report): ((&Way, anyhow::Result<Vec<Sample>>), _)| Row {
-            memory: source.name(),
+            memory: source.to_string(),
             size_bytes: size as u64,
-            way: way.name(),
+            way: way.to_string(),
             figures: samples.as_ref().ok().map(|samples| figures(samples, report)),
             error: samples.err().map(|error| format!("{error:#}")),
         };

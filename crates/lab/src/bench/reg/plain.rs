@@ -21,10 +21,8 @@ pub(super) struct Domain {
 pub(super) struct Region<'a> {
     domain: &'a Domain,
     mr: NonNull<ibv_mr>,
-    _buffer: Option<Buffer>,
+    _buffer: Vec<u8>,
 }
-
-struct Buffer(NonNull<c_void>);
 
 fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
@@ -48,13 +46,13 @@ impl Domain {
     }
 
     pub(super) fn register(&self, memory: &Memory, access: Access) -> io::Result<Region<'_>> {
-        self.pin(memory.start().0 as *mut c_void, memory.len(), access, None)
+        self.pin(memory.start().0 as *mut c_void, memory.len(), access, Vec::new())
     }
 
     pub(super) fn allocate(&self, len: usize, access: Access) -> io::Result<Region<'_>> {
-        // SAFETY: any size may be asked for.
-        let buffer = Buffer(created(unsafe { libc::malloc(len) })?);
-        self.pin(buffer.0.as_ptr(), len, access, Some(buffer))
+        // A vector's room comes straight from malloc, untouched.
+        let mut buffer = Vec::<u8>::with_capacity(len);
+        self.pin(buffer.as_mut_ptr().cast(), len, access, buffer)
     }
 
     fn pin(
@@ -62,7 +60,7 @@ impl Domain {
         start: *mut c_void,
         len: usize,
         access: Access,
-        buffer: Option<Buffer>,
+        buffer: Vec<u8>,
     ) -> io::Result<Region<'_>> {
         let register = self.lib.ibv_reg_mr_iova2;
         // SAFETY: the domain is allocated, and pinning changes no byte.
@@ -87,12 +85,5 @@ impl Drop for Region<'_> {
     fn drop(&mut self) {
         // SAFETY: the region is registered, and this is its last use.
         unsafe { (self.domain.lib.ibv_dereg_mr)(self.mr.as_ptr()) };
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        // SAFETY: it came from malloc, and is freed once.
-        unsafe { libc::free(self.0.as_ptr()) };
     }
 }
