@@ -22,7 +22,7 @@ pub struct Sender {
     path: PathBuf,
     before: Fingerprint,
     ram: Ram,
-    holes: Holes,
+    holes: Vec<Range<usize>>,
 }
 
 impl Sender {
@@ -39,7 +39,7 @@ impl Sender {
         let len = len.map_err(cannot("send", path))?;
         let ram = map(&file, path, len, libc::PROT_READ)?;
         let before = Fingerprint::of(&file, len).map_err(cannot("read", path))?;
-        let holes = Holes(file_holes(&file, len).map_err(cannot("read", path))?);
+        let holes = file_holes(&file, len).map_err(cannot("read", path))?;
         Ok(Self { file, path: path.to_owned(), before, ram, holes })
     }
 
@@ -51,7 +51,7 @@ impl Sender {
     /// Copies the file to the [`Receiver`](super::Receiver) that listens at `to`. Success means
     /// that it is whole, flushed and under its name there.
     pub fn send(&mut self, migration: &Migration, to: SocketAddr) -> Result<Report, Failure> {
-        let is_sparse = holes::are_at_risk(&self.holes.0, self.before.len);
+        let is_sparse = holes::are_at_risk(&self.holes, self.before.len);
         let description = if is_sparse { SPARSE_FILE } else { DENSE_FILE };
         let migration = Migration { description: description.to_vec(), ..migration.clone() };
         match flatten(migration.depart(to, &mut Original(self))) {
@@ -72,10 +72,10 @@ impl Sender {
     }
 }
 
-#[derive(Debug)]
-struct Holes(Vec<Range<usize>>);
+/// The file as a guest that never writes, and as the tracker that knows its holes.
+struct Original<'a>(&'a Sender);
 
-impl DirtyTracker for Holes {
+impl DirtyTracker for Original<'_> {
     fn start(&mut self) -> io::Result<()> {
         Ok(())
     }
@@ -88,11 +88,9 @@ impl DirtyTracker for Holes {
 
     fn take_untouched(&mut self) -> Vec<GuestRange> {
         let file = GuestRange { start: GuestAddress(0), len: usize::MAX };
-        self.0.iter().map(|hole| file.part(hole.clone())).collect()
+        self.0.holes.iter().map(|hole| file.part(hole.clone())).collect()
     }
 }
-
-struct Original<'a>(&'a mut Sender);
 
 impl SourceVm for Original<'_> {
     fn ram(&self) -> HookResult<Ram> {
@@ -100,7 +98,7 @@ impl SourceVm for Original<'_> {
     }
 
     fn tracker(&mut self) -> &mut dyn DirtyTracker {
-        &mut self.0.holes
+        self
     }
 
     fn pause(&mut self) -> HookResult {

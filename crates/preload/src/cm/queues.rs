@@ -46,16 +46,11 @@ impl Id {
             init.send_cq = cq;
         }
         if init.recv_cq.is_null() {
-            self.ensure_receive_cq(init.cap.max_recv_wr)?;
+            if self.get(|c| c.recv_cq.is_null()) {
+                let (channel, cq) = self.new_cq(init.cap.max_recv_wr)?;
+                self.set(|c| (c.recv_cq_channel, c.recv_cq) = (channel, cq));
+            }
             init.recv_cq = self.get(|c| c.recv_cq);
-        }
-        Ok(())
-    }
-
-    fn ensure_receive_cq(&self, entries: u32) -> Result {
-        if self.get(|c| c.recv_cq.is_null()) {
-            let (channel, cq) = self.new_cq(entries)?;
-            self.set(|c| (c.recv_cq_channel, c.recv_cq) = (channel, cq));
         }
         Ok(())
     }

@@ -164,14 +164,9 @@ impl Channel {
         self.connection.disconnect();
     }
 
-    /// Tells the device that the Writes from here on go to memory that nothing else reads or changes.
-    pub(super) fn carry_migration(&self, is_target: bool) {
-        self.queues.queue_pair.backend.carry_migration(is_target);
-    }
-
-    /// Tells the device whether it may read a Write's memory until the Write has arrived.
-    pub(super) fn lend_pages(&self, may: bool) {
-        self.queues.queue_pair.backend.lend_pages(may);
+    /// For what only a migration tells the device.
+    pub(super) fn queue_pair(&self) -> &dyn crate::backend::QueuePair {
+        &*self.queues.queue_pair.backend
     }
 
     pub(super) fn domain(&self) -> &Domain {

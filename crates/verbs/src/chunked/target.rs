@@ -43,7 +43,7 @@ impl<'a> Target<'a> {
         pinning: Pinning,
         zeroed: bool,
     ) -> Result<Self> {
-        channel.carry_migration(true);
+        channel.queue_pair().carry_migration(true);
         let terms = Terms::negotiate(channel, parts, pinning, zeroed)?;
         let (regions, notes) = Default::default();
         let renew = if zeroed { Memory::for_filling } else { Memory::renewed };

@@ -83,8 +83,8 @@ impl<'a> Writer<'a> {
     /// Agrees on terms with the peer, which creates a [`Target`](super::Target).
     pub fn new(channel: &'a mut Channel, parts: &[Arc<Memory>], pinning: Pinning) -> Result<Self> {
         let terms = Terms::negotiate(channel, parts, pinning, false)?;
-        channel.carry_migration(false);
-        channel.lend_pages(true);
+        channel.queue_pair().carry_migration(false);
+        channel.queue_pair().lend_pages(true);
         Ok(Self {
             channel,
             parts: parts.iter().map(|part| Arc::new(Memory::renewed(part))).collect(),
@@ -129,7 +129,8 @@ impl<'a> Writer<'a> {
     }
 
     /// Starts copying `range` of memory `part`. It is read some time before the next
-    /// [`sync`](Self::sync) returns, and may change meanwhile.
+    /// [`sync`](Self::sync) returns, and may change meanwhile. After a failure the peer may still
+    /// get what it holds later, even once the writer is dropped: a socket may have the pages on loan.
     pub fn write(&mut self, part: usize, range: Range<usize>) -> Result<()> {
         let pieces = self.terms.split(part, range)?;
         if std::mem::take(&mut self.must_pin_all) {
@@ -185,7 +186,7 @@ impl<'a> Writer<'a> {
     pub fn stage_writes(&mut self) -> Result<()> {
         self.sync()?;
         // The ring is filled again as soon as a Write has completed.
-        self.channel.lend_pages(false);
+        self.channel.queue_pair().lend_pages(false);
         let Terms { slots, chunk_len, .. } = self.terms;
         let len = slots.saturating_mul(chunk_len).min(STAGING_LEN);
         // The ring takes the place of chunks, so that the pin budget holds.
