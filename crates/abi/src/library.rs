@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
-use std::mem::{MaybeUninit, offset_of, transmute};
+use std::mem::{MaybeUninit, offset_of, transmute_copy};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
@@ -20,9 +20,12 @@ pub struct LoadError(String);
 
 /// The current version of the function `name`: from the next library in the process that has it,
 /// which skips the caller's own and honours `LD_PRELOAD`, or else from `soname`.
-pub fn find_function(soname: &CStr, name: &CStr) -> Result<NonNull<c_void>, LoadError> {
+///
+/// # Safety
+/// `F` is the type of a pointer to that function.
+pub unsafe fn find_function<F>(soname: &CStr, name: &CStr) -> Result<F, LoadError> {
     // SAFETY: all strings end in NUL, `dladdr` fills `owner` when it succeeds, and no handle is
-    // ever closed. The libraries' constructors only register themselves.
+    // ever closed. The libraries' constructors only register themselves. `F` is the caller's promise.
     unsafe {
         // Before glibc 2.36, RTLD_NEXT gives a function's oldest version, so it only names the file.
         let (next, mut owner) =
@@ -32,7 +35,7 @@ pub fn find_function(soname: &CStr, name: &CStr) -> Result<NonNull<c_void>, Load
         let library = libc::dlopen(file, libc::RTLD_NOW | libc::RTLD_LOCAL);
         let function =
             if library.is_null() { library } else { libc::dlsym(library, name.as_ptr()) };
-        NonNull::new(function).ok_or_else(|| {
+        NonNull::new(function).map(|function| transmute_copy(&function)).ok_or_else(|| {
             let why = libc::dlerror();
             let why = if why.is_null() { name } else { CStr::from_ptr(why) };
             LoadError(why.to_string_lossy().into_owned())
@@ -56,11 +59,8 @@ macro_rules! library {
                     $function: {
                         let name = concat!(stringify!($function), "\0").as_bytes();
                         let name = CStr::from_bytes_until_nul(name).unwrap_or_default();
-                        let found = find_function($soname, name)?;
                         // SAFETY: this is the function's signature in rdma-core's headers.
-                        unsafe {
-                            transmute::<NonNull<c_void>, unsafe extern "C" fn($($argument),*) $(-> $result)?>(found)
-                        }
+                        unsafe { find_function($soname, name) }?
                     },
                 )*});
                 LOADED.get_or_init(load).as_ref()
@@ -143,10 +143,9 @@ impl LibVerbs {
     pub unsafe fn ibv_dofork_range(&self, start: *mut c_void, len: usize) {
         type Unmark = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
         static FOUND: OnceLock<Option<Unmark>> = OnceLock::new();
-        let find = || find_function(c"libibverbs.so.1", c"ibv_dofork_range").ok();
         // SAFETY: that is its signature in rdma-core, where it only calls `madvise` on the range.
         unsafe {
-            let load = || find().map(|found| transmute::<NonNull<c_void>, Unmark>(found));
+            let load = || find_function(c"libibverbs.so.1", c"ibv_dofork_range").ok();
             if let Some(unmark) = FOUND.get_or_init(load) {
                 unmark(start, len);
             }
@@ -218,7 +217,9 @@ mod tests {
 
     #[test]
     fn a_missing_library_is_named_with_the_cure() {
-        let error = find_function(c"libabsent.so.9", c"absent_function").unwrap_err().to_string();
+        // SAFETY: nothing is found.
+        let found = unsafe { find_function::<fn()>(c"libabsent.so.9", c"absent_function") };
+        let error = found.unwrap_err().to_string();
         assert!(error.contains("libabsent.so.9") && error.contains("rdma-core"), "{error}");
     }
 }

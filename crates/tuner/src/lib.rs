@@ -9,7 +9,6 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::mem::transmute;
-use std::ptr::NonNull;
 use std::slice;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, Ordering};
@@ -44,15 +43,18 @@ fn explain(error: Error) -> Errno {
 }
 
 /// All three exports come here, and none calls the real `ibv_reg_mr`, which would call back.
-unsafe fn register(
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova2(
     pd: *mut ibv_pd,
-    range: (*mut c_void, usize),
+    addr: *mut c_void,
+    length: usize,
     iova: u64,
     access: c_uint,
 ) -> *mut ibv_mr {
     // Programs ask for on-demand paging to find out whether there is any.
     let report = if access & IBV_ACCESS_ON_DEMAND == 0 { explain } else { Errno::from };
-    // SAFETY: the C contract.
+    let range = (addr, length);
+    // SAFETY: the program passes an allocated domain, and a range that the device may use.
     or_null(|| unsafe { tuned::reg_mr(real()?, pd, range, iova, access, *POLICY) }.map_err(report))
 }
 
@@ -64,7 +66,7 @@ unsafe extern "C" fn ibv_reg_mr(
     access: c_uint,
 ) -> *mut ibv_mr {
     // SAFETY: the program passes an allocated domain, and a range that the device may use.
-    unsafe { register(pd, (addr, length), addr as u64, access) }
+    unsafe { ibv_reg_mr_iova2(pd, addr, length, addr as u64, access) }
 }
 
 #[unsafe(no_mangle)]
@@ -76,19 +78,7 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     access: c_uint,
 ) -> *mut ibv_mr {
     // SAFETY: the program passes an allocated domain, and a range that the device may use.
-    unsafe { register(pd, (addr, length), iova, access) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr_iova2(
-    pd: *mut ibv_pd,
-    addr: *mut c_void,
-    length: usize,
-    iova: u64,
-    access: c_uint,
-) -> *mut ibv_mr {
-    // SAFETY: the program passes an allocated domain, and a range that the device may use.
-    unsafe { register(pd, (addr, length), iova, access) }
+    unsafe { ibv_reg_mr_iova2(pd, addr, length, iova, access) }
 }
 
 #[unsafe(no_mangle)]
@@ -149,25 +139,24 @@ unsafe fn connect(
     terms: *mut rdma_conn_param,
     function: fn(&LibCm) -> Connect,
 ) -> c_int {
-    let (mut real, mut own_terms) = (None, None);
+    // SAFETY: the C contract.
+    let (own_qp, mut terms) = unsafe { ((*id).qp.as_ref(), terms.as_ref().copied()) };
+    let mut real = None;
     or_errno(|| {
-        // SAFETY: the C contract. The id's own queue pair takes precedence, as in librdmacm.
-        let number =
-            unsafe { (*id).qp.as_ref().map(|qp| qp.qp_num).or(terms.as_ref().map(|t| t.qp_num)) };
         // SAFETY: by the C contract, private data is null or as long as the terms say.
-        let private_data = unsafe {
-            (terms.as_ref().filter(|t| !t.private_data.is_null()))
-                .map(|t| slice::from_raw_parts(t.private_data.cast(), t.private_data_len.into()))
-        };
-        if let Some(number) = number {
+        let private_data = terms.filter(|t| !t.private_data.is_null()).map(|t| unsafe {
+            slice::from_raw_parts(t.private_data.cast(), t.private_data_len.into())
+        });
+        // The id's own queue pair takes precedence, as in librdmacm.
+        if let Some(number) = own_qp.map(|qp| qp.qp_num).or(terms.map(|t| t.qp_num)) {
             tuned::before_connecting(number, private_data.unwrap_or_default())?;
         }
-        // SAFETY: the C contract. Without terms, librdmacm allows any number of retries itself.
-        own_terms = unsafe { terms.as_ref() }.map(|&terms| tuned::terms_for_paging(terms, *POLICY));
+        // Without terms, librdmacm allows any number of retries itself.
+        terms = terms.map(|terms| tuned::terms_for_paging(terms, *POLICY));
         real = Some(function(LibCm::get().map_err(missing)?));
         Ok(())
     });
-    let terms = own_terms.as_mut().map_or(terms, std::ptr::from_mut);
+    let terms = terms.as_mut().map_or(std::ptr::null_mut(), std::ptr::from_mut);
     // SAFETY: the C contract. It may block, and `pthread_cancel` then unwinds these frames, which
     // hold no destructor. The two types differ only in allowing that.
     real.map_or(-1, |real| unsafe { transmute::<Connect, Cancellable>(real)(id, terms) })
@@ -202,14 +191,11 @@ unsafe extern "C" fn mlx5dv_devx_obj_create(
 ) -> *mut c_void {
     or_null(|| {
         tuned::stop_deferring()?;
-        let real = find_function(c"libmlx5.so.1", c"mlx5dv_devx_obj_create");
+        // SAFETY: that is its signature in mlx5dv.h.
+        let real = unsafe { find_function::<Create>(c"libmlx5.so.1", c"mlx5dv_devx_obj_create") };
         let real = real.map_err(|error| missing(&error))?;
-        // SAFETY: that is its signature in mlx5dv.h, and the rest is the C contract.
-        let object = unsafe {
-            transmute::<NonNull<c_void>, Create>(real)(
-                context, input, input_len, output, output_len,
-            )
-        };
+        // SAFETY: the C contract.
+        let object = unsafe { real(context, input, input_len, output, output_len) };
         if object.is_null() { Err(io::Error::last_os_error().into()) } else { Ok(object) }
     })
 }

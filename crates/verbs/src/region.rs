@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use pageferry_memory::Memory;
+use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
 
+use crate::registration::entry_size;
 use crate::{
     Access, DeviceAddr, LocalKey, LocalSlice, RegionReport, Registration, RemoteAddr, RemoteKey,
-    backend,
+    Strategy, backend,
 };
 
 /// Memory that the device may use. Once it is dropped, no peer and no request touches the memory.
@@ -48,8 +49,21 @@ impl Region {
 
     /// Its flags, page size, table entries and strategy. On a NIC this walks the page tables.
     pub fn report(&self) -> RegionReport {
-        let Self { memory, addr, access, registration, nic_page_sizes, .. } = self;
-        RegionReport::new(memory, *addr, *access, registration, *nic_page_sizes)
+        let (layout, registration) = (self.memory.layout(), self.registration.clone());
+        let table = self.memory.range().zip(self.nic_page_sizes).map(|(range, page_sizes)| {
+            let pages = match registration.strategy {
+                // Transparent huge pages stay whole while they are pinned.
+                Strategy::Pinned => (layout.with_transparent(Process::Current))
+                    .map_or(layout.page_size(), |layout| layout.page_size()),
+                Strategy::OnDemandHuge => layout.page_size(),
+                Strategy::OnDemand | Strategy::Unpinned => PageSize::base(),
+            };
+            let shift = self.addr.0.wrapping_sub(range.start().0 as u64);
+            TranslationTable::contiguous(range, entry_size(pages, shift, page_sizes))
+        });
+        let table = table.as_ref().unwrap_or(self.memory.table());
+        let (page_size, entries) = (table.page_size(), table.entries());
+        RegionReport { access: self.access, page_size, entries, registration }
     }
 
     /// The key for requests posted on this host.

@@ -89,6 +89,10 @@ impl Error {
         }
     }
 
+    pub(crate) fn socket(action: &'static str, addr: SocketAddr) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Socket { action, addr, source }
+    }
+
     /// Refuses `wanted` above `limit`.
     pub(crate) fn check_limit(what: &'static str, wanted: u64, limit: u64) -> Result<()> {
         if wanted > limit { Err(Self::OverLimit { what, wanted, limit }) } else { Ok(()) }

@@ -17,9 +17,8 @@ pub(super) struct Domain(Arc<Pd>);
 
 impl Domain {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
-        let Context { lib, raw, attributes, .. } = &**context;
         // SAFETY: the context is open.
-        let pd = unsafe { tuned::alloc_pd_on(lib, raw.0, attributes.clone()) }?;
+        let pd = unsafe { tuned::alloc_pd(context.lib, context.raw.0) }?;
         Ok(Self(Arc::new(Pd { raw: Raw(pd), context: context.clone() })))
     }
 }

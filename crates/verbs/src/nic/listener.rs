@@ -48,22 +48,14 @@ impl backend::Endpoint for Endpoint {
             // A wildcard address also hears callers on other devices.
             let ours = id.device_name().is_some_and(|name| name == context.attributes.name);
             let greeting = event.greeting;
+            let initiator_depth = greeting.initiator_depth;
             let caller =
-                Caller { id: Some(id), greeting: greeting.clone(), context: context.clone() };
+                Box::new(Caller { id: Some(id), initiator_depth, context: context.clone() });
             if let Some(handler) = handler.lock().as_ref().filter(|_| ours) {
-                handler(ConnectRequest {
-                    caller: Box::new(caller),
-                    greeting,
-                    local_addr,
-                    peer_addr,
-                });
+                handler(ConnectRequest { caller, greeting, local_addr, peer_addr });
             }
         });
-        listening.id.listen().map_err(|source| Error::Socket {
-            action: "listen on",
-            addr,
-            source,
-        })?;
+        listening.id.listen().map_err(Error::socket("listen on", addr))?;
         Ok(Box::new(listening))
     }
 
@@ -95,7 +87,8 @@ impl Drop for Listening {
 struct Caller {
     /// Taken by the answer.
     id: Option<Id>,
-    greeting: Greeting,
+    /// The Reads that the peer lets this end have in flight.
+    initiator_depth: u8,
     context: Arc<Context>,
 }
 
@@ -106,7 +99,7 @@ impl backend::Caller for Caller {
         params: Greeting,
         handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
-        let initiator_depth = params.initiator_depth.min(self.greeting.initiator_depth);
+        let initiator_depth = params.initiator_depth.min(self.initiator_depth);
         let params = Greeting { initiator_depth, ..params };
         let local = self.id.as_ref().and_then(|id| id.addresses()[0]);
         let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;

@@ -4,10 +4,7 @@
 //! the posted address without looking at the key. Safe code may have dropped the region by then.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
 use std::io;
-use std::mem::transmute;
-use std::ptr::NonNull;
 use std::sync::LazyLock;
 
 use pageferry_abi::*;
@@ -30,15 +27,10 @@ type IsSupported = unsafe extern "C" fn(*mut ibv_device) -> bool;
 type Create =
     unsafe extern "C" fn(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut Options) -> *mut ibv_qp;
 
-static DRIVER: LazyLock<Option<(IsSupported, Create)>> = LazyLock::new(|| {
-    let find = |name| find_function(c"libmlx5.so.1", name).ok();
-    // SAFETY: these are their signatures in mlx5dv.h.
-    unsafe {
-        Some((
-            transmute::<NonNull<c_void>, IsSupported>(find(c"mlx5dv_is_supported")?),
-            transmute::<NonNull<c_void>, Create>(find(c"mlx5dv_create_qp")?),
-        ))
-    }
+// SAFETY: these are their signatures in mlx5dv.h.
+static DRIVER: LazyLock<Option<(IsSupported, Create)>> = LazyLock::new(|| unsafe {
+    let is_supported = find_function(c"libmlx5.so.1", c"mlx5dv_is_supported").ok()?;
+    Some((is_supported, find_function(c"libmlx5.so.1", c"mlx5dv_create_qp").ok()?))
 });
 
 /// `None` on any other device. The ledger learns of the queue pair at its first modification.

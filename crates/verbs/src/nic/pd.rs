@@ -30,16 +30,9 @@ pub(super) struct SharedReceiveQueue {
 
 impl backend::SharedReceiveQueue for SharedReceiveQueue {
     fn post_receive(&self, id: u64, buffers: &[LocalSlice]) -> Result<()> {
+        let context = &self.pd.context;
         // SAFETY: the queue exists, and that is its context's function.
-        unsafe {
-            work::post_receive(
-                &self.pd.context,
-                self.pd.context.ops().post_srq_recv,
-                self.raw,
-                id,
-                buffers,
-            )
-        }
+        unsafe { work::post_receive(context, context.ops().post_srq_recv, self.raw, id, buffers) }
     }
 
     fn watch(&self, limit: u32, handler: Handler<()>) -> Result<()> {

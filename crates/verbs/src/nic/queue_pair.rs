@@ -285,16 +285,9 @@ impl backend::QueuePair for QueuePair {
         if !self.connected.load(Ordering::Acquire) && self.life.lock().phase == Phase::Ended {
             self.admit_late()?;
         }
+        let context = self.context();
         // SAFETY: the queue pair exists, and that is its context's function.
-        unsafe {
-            work::post_receive(
-                self.context(),
-                self.context().ops().post_recv,
-                self.raw,
-                id,
-                buffers,
-            )
-        }
+        unsafe { work::post_receive(context, context.ops().post_recv, self.raw, id, buffers) }
     }
 
     fn connect_by_hand(&self, peer: Gid, number: QueuePairNumber) -> Result<()> {

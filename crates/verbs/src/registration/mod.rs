@@ -10,4 +10,5 @@ mod report;
 pub(crate) use execute::{Registrar, execute, prefetch_pieces};
 pub(crate) use plan::RegionRequest;
 pub use plan::{Policy, plan};
+pub(crate) use report::entry_size;
 pub use report::{Reason, RegionReport, Registration};

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
+use pageferry_memory::PageSize;
 
 use super::plan::Policy;
 use crate::error::list;
-use crate::{Access, DeviceAddr, DeviceAttributes, Refusal, Strategy};
+use crate::{Access, DeviceAttributes, Refusal, Strategy};
 
 /// How a region was registered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,35 +48,6 @@ pub struct RegionReport {
     pub registration: Registration,
 }
 
-impl RegionReport {
-    pub(crate) fn new(
-        memory: &Memory,
-        addr: DeviceAddr,
-        access: Access,
-        registration: &Registration,
-        nic_page_sizes: Option<u64>,
-    ) -> Self {
-        let table = memory.range().zip(nic_page_sizes).map(|(range, page_sizes)| {
-            let pages = match registration.strategy {
-                // Transparent huge pages stay whole while they are pinned.
-                Strategy::Pinned => (memory.layout().with_transparent(Process::Current))
-                    .map_or(memory.layout().page_size(), |layout| layout.page_size()),
-                Strategy::OnDemandHuge => memory.layout().page_size(),
-                Strategy::OnDemand | Strategy::Unpinned => PageSize::base(),
-            };
-            let shift = addr.0.wrapping_sub(range.start().0 as u64);
-            TranslationTable::contiguous(range, entry_size(pages, shift, page_sizes))
-        });
-        let table = table.as_ref().unwrap_or(memory.table());
-        Self {
-            access,
-            page_size: table.page_size(),
-            entries: table.entries(),
-            registration: registration.clone(),
-        }
-    }
-}
-
 impl DeviceAttributes {
     /// What one entry of its translation table covers, at best, in memory of such `pages`.
     pub fn entry_size(&self, pages: PageSize) -> PageSize {
@@ -86,7 +57,7 @@ impl DeviceAttributes {
 
 /// The largest of the `supported` sizes that fits in one of `pages`, and at which addresses that
 /// were moved by `shift` still line up.
-fn entry_size(pages: PageSize, shift: u64, supported: u64) -> PageSize {
+pub(crate) fn entry_size(pages: PageSize, shift: u64, supported: u64) -> PageSize {
     let order = (pages.bytes() as u64 | shift).trailing_zeros();
     let usable = supported & (u64::MAX >> (u64::BITS - 1 - order));
     let largest = usable.checked_ilog2().and_then(|order| PageSize::new(1 << order));

@@ -34,9 +34,9 @@ fn load() -> Result<(), String> {
 /// Calls a function of the stand-in.
 macro_rules! call {
     ($name:literal($($argument:expr => $type:ty),*) $(-> $result:ty)?) => {{
-        let function = pageferry_abi::find_function(c"libibverbs.so.1", $name).unwrap();
         // SAFETY: that is its signature in stand_in.c.
-        let function: extern "C" fn($($type),*) $(-> $result)? = unsafe { std::mem::transmute(function) };
+        let found = unsafe { pageferry_abi::find_function(c"libibverbs.so.1", $name) };
+        let function: extern "C" fn($($type),*) $(-> $result)? = found.unwrap();
         function($($argument),*)
     }};
 }

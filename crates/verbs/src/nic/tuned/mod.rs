@@ -19,7 +19,6 @@ mod spare_core;
 
 use std::ffi::{c_int, c_uint};
 use std::io;
-use std::sync::Arc;
 
 use pageferry_abi::*;
 use pageferry_iwarp::qemu;
@@ -33,7 +32,7 @@ pub use self::release::dereg_mr;
 pub(super) use self::release::release;
 use super::ffi::{Raw, created, succeeded};
 use super::query;
-use crate::{DeviceAttributes, Result};
+use crate::Result;
 
 /// Waits until every release that was handed to the background has happened.
 pub fn wait_for_releases() -> io::Result<()> {
@@ -53,15 +52,7 @@ pub fn stop_deferring() -> io::Result<()> {
 /// `context` is open.
 pub unsafe fn alloc_pd(lib: &LibVerbs, context: *mut ibv_context) -> Result<*mut ibv_pd> {
     // SAFETY: the caller's promise.
-    unsafe { alloc_pd_on(lib, context, query::describe(lib, context)?.attributes) }
-}
-
-/// [`alloc_pd`] for a caller that knows the device already.
-pub(super) unsafe fn alloc_pd_on(
-    lib: &LibVerbs,
-    context: *mut ibv_context,
-    device: Arc<DeviceAttributes>,
-) -> Result<*mut ibv_pd> {
+    let device = unsafe { query::describe(lib, context) }?.attributes;
     // SAFETY: the caller's promise.
     let pd = created(unsafe { (lib.ibv_alloc_pd)(context) })?;
     Ledger::lock().add_domain(pd, DomainEntry::new(Raw(context), device));

@@ -66,16 +66,11 @@ impl Caller {
         let first = self.stream.take().expect("a caller is answered once");
         handshake.watch(&first)?;
         let theirs = Greeting { private_data: Vec::new(), ..greeting(&self.request.terms) };
-        let Greeting { private_data, responder_resources, initiator_depth } = params;
-        let terms = self.request.terms.answer(
-            config.crc,
-            *responder_resources,
-            *initiator_depth,
-            private_data,
-        );
+        let Greeting { ref private_data, responder_resources: served, initiator_depth } = *params;
+        let terms = self.request.terms.answer(config.crc, served, initiator_depth, private_data);
         let (crc, offer) = (terms.crc, self.request.offer);
         let extended = offer != Offer::None && config.extensions;
-        let max_reads = theirs.initiator_depth.min(*initiator_depth);
+        let max_reads = theirs.initiator_depth.min(initiator_depth);
         let mut parts = terms::parts(config, false, crc, extended, max_reads);
 
         if extended {
@@ -118,12 +113,8 @@ impl Caller {
             drop(self);
             established(theirs);
             handshake.send(&first, &Reply { terms, verdict: Verdict::Standard }.encode()).await?;
-            handshake
-                .pause(
-                    &first,
-                    if announces_ready { config.patience() } else { SIW_READS_OUR_REPLY },
-                )
-                .await?;
+            let limit = if announces_ready { config.patience() } else { SIW_READS_OUR_REPLY };
+            handshake.pause(&first, limit).await?;
         }
         parts.streams.insert(0, handshake.release(first)?);
         Ok(parts)

@@ -39,18 +39,14 @@ impl Endpoint {
             socket.bind(&addr.into())?;
             Ok(Self { device, addr: inet(&socket.local_addr()?), socket, is_confined })
         };
-        bind().map_err(|source| Error::Socket { action: "bind to", addr, source })
+        bind().map_err(Error::socket("bind to", addr))
     }
 
     pub(super) fn listen_for_callers(self, handler: Handler<Caller>) -> Result<port::Listening> {
         let Self { device, socket, addr, is_confined } = self;
         let reach = if is_confined { (Ipv4Addr::LOCALHOST, addr.port()).into() } else { addr };
         device.config.security.permit("listen on", reach)?;
-        port::listen(device, socket, handler).map_err(|source| Error::Socket {
-            action: "listen on",
-            addr,
-            source,
-        })
+        port::listen(device, socket, handler).map_err(Error::socket("listen on", addr))
     }
 }
 
