@@ -214,7 +214,7 @@ impl Queues {
     pub(super) fn begin(&self, qemu: Option<qemu::Policy>) -> Result<Generation> {
         let mut state = self.state.lock();
         state.core.begin_connecting()?;
-        let is_target = qemu.as_ref().is_some_and(qemu::Policy::is_destination);
+        let is_target = qemu.as_ref().is_some_and(|qemu| qemu.is_destination);
         self.is_migration_target.store(is_target, Ordering::SeqCst);
         state.qemu = qemu.map(Box::new);
         Ok(state.generation)
@@ -261,8 +261,8 @@ impl Queues {
             return;
         }
         self.run_events(&mut state);
-        if let (Some(qemu), Some(dispatcher)) = (state.qemu.take(), state.dispatcher.take()) {
-            qemu.log_summary(&dispatcher.counters);
+        if let (Some(qemu), Some(_)) = (state.qemu.take(), state.dispatcher.take()) {
+            qemu.log_summary();
         }
         drop(state);
         if let (Some(fault), Some(on_fault)) = (fault, &self.on_fault) {

@@ -98,16 +98,13 @@ impl Assistance {
 }
 
 /// The first stream's task keeps this.
+#[derive(Default)]
 pub(super) struct Supervisor {
     /// While the program reads: when to check on it next.
     period: Option<(Instant, Share)>,
 }
 
 impl Supervisor {
-    pub(super) fn new() -> Self {
-        Self { period: None }
-    }
-
     /// When to review next, if the program is reading.
     pub(super) fn next_check(&self) -> Option<Instant> {
         self.period.as_ref().map(|&(next_check, _)| next_check)

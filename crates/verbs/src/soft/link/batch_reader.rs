@@ -14,7 +14,7 @@ use crate::Access;
 use crate::soft::fault::{Fault, Outcome};
 use crate::soft::keys::Slice;
 use crate::soft::stages::Decoder;
-use crate::soft::stream::{Flow, Stream};
+use crate::soft::stream::Flow;
 
 const RUNS_IN_SYSTEM_CALL: usize = 128;
 
@@ -34,6 +34,7 @@ impl Due {
     }
 }
 
+#[derive(Default)]
 pub(super) struct BatchReader {
     index: usize,
     order: LaneOrder,
@@ -47,41 +48,25 @@ pub(super) struct BatchReader {
     decoder: Decoder,
     /// The length of a compressed payload that has yet to arrive whole.
     packed_len: Option<usize>,
-    /// What it unpacks to, and how much of that has been placed. Empty if the payload is plain.
-    unpacked: (Vec<u8>, usize),
+    /// What it unpacks to. Empty if the payload is plain.
+    unpacked: Vec<u8>,
+    placed_bytes: usize,
 }
 
 impl BatchReader {
     pub(super) fn new(index: usize, decoder: Decoder) -> Self {
-        Self {
-            index,
-            order: LaneOrder::default(),
-            due: VecDeque::new(),
-            unchecked: VecDeque::new(),
-            tails: Tails::new(),
-            finished: Vec::new(),
-            decoder,
-            packed_len: None,
-            unpacked: Default::default(),
-        }
+        Self { index, decoder, ..Self::default() }
     }
 
-    pub(super) fn step(
-        &mut self,
-        link: &Context,
-        stream: &Stream,
-        input: &mut Input,
-    ) -> Outcome<Flow> {
+    pub(super) fn step(&mut self, link: &Context, input: &mut Input) -> Outcome<Flow> {
         if self.due.is_empty() && self.unchecked.is_empty() {
-            match input.parse(stream, 0, |bytes| self.decoder.parse(bytes))? {
+            match input.parse(0, |bytes| self.decoder.parse(bytes))? {
                 Next::Item(item) => {
                     let Some(batch) = self.decoder.open(item, |run| disclose(link, run))? else {
                         return Ok(Flow::Again);
                     };
-                    (self.packed_len, self.unpacked.1) = (batch.compressed_len, 0);
-                    self.unpacked
-                        .0
-                        .resize(batch.compressed_len.map_or(0, |_| batch.payload_len()), 0);
+                    (self.packed_len, self.placed_bytes) = (batch.compressed_len, 0);
+                    self.unpacked.resize(self.packed_len.map_or(0, |_| batch.payload_len()), 0);
                     link.dispatcher.expect_reply();
                     self.unchecked = batch.runs.into();
                 }
@@ -96,11 +81,8 @@ impl BatchReader {
             if !link.reach(self.index, first.needs) {
                 return Ok(Flow::Blocked);
             }
-            let arrived = if first.run.zero {
-                Some(clear(first)?)
-            } else {
-                self.receive(link, stream, input)?
-            };
+            let arrived =
+                if first.run.zero { Some(clear(first)?) } else { self.receive(link, input)? };
             let Some(arrived) = arrived else { return Ok(Flow::Blocked) };
             link.activity.progressed.raise();
             self.advance(link, arrived)?;
@@ -138,12 +120,7 @@ impl BatchReader {
     }
 
     /// Receives into all the runs at the front that have payload and may start.
-    fn receive(
-        &mut self,
-        link: &Context,
-        stream: &Stream,
-        input: &mut Input,
-    ) -> Outcome<Option<usize>> {
+    fn receive(&mut self, link: &Context, input: &mut Input) -> Outcome<Option<usize>> {
         let effective = link.effective();
         let startable = |due: &&mut Due| !due.run.zero && due.needs <= effective;
         let mut group = Vec::new();
@@ -159,20 +136,19 @@ impl BatchReader {
             targets.extend(memory.targets(*offset, *len).ok_or_else(Fault::read_only)?);
             targets.push(Target::from(&mut **tail));
         }
-        let (plain, placed_before) = &mut self.unpacked;
-        if plain.is_empty() {
-            return input.place(stream, targets, MIN_BATCH_LEN);
+        if self.unpacked.is_empty() {
+            return input.place(targets, MIN_BATCH_LEN);
         }
         if let Some(len) = self.packed_len {
-            if !input.gather(stream, len, MIN_BATCH_LEN)? {
+            if !input.gather(len, MIN_BATCH_LEN)? {
                 return Ok(None);
             }
-            self.decoder.unpack(&input.buffered()[..len], plain)?;
+            self.decoder.unpack(&input.buffered()[..len], &mut self.unpacked)?;
             input.consume(len);
             self.packed_len = None;
         }
-        let placed = fill(&mut targets, &plain[*placed_before..])?;
-        *placed_before += placed;
+        let placed = fill(&mut targets, &self.unpacked[self.placed_bytes..])?;
+        self.placed_bytes += placed;
         Ok(Some(placed))
     }
 

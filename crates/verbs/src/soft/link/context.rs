@@ -44,6 +44,7 @@ pub(in crate::soft) struct Context {
     pub dispatcher: Arc<Dispatcher>,
     /// Whether lanes may lend pages to their sockets. A chunked transfer sets it.
     pub lanes_lend: AtomicBool,
+    pub(super) closing: AtomicBool,
     pub(super) queues: Arc<Queues>,
     pub(super) activity: Activity,
     pub(super) assistance: Assistance,
@@ -58,6 +59,7 @@ impl Context {
             terms,
             dispatcher: Arc::new(dispatcher),
             lanes_lend: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
             queues,
             activity: Activity::default(),
             assistance: Assistance::default(),

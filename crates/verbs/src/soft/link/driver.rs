@@ -32,9 +32,8 @@ pub(in crate::soft) fn start(link: &Arc<Link>) {
             Driver { link: link.clone(), index, keeper, running: running.clone(), finished: false };
         link.context.dispatcher.task(index).start(async move {
             let link = &driver.link;
-            if let Err(error) =
-                link.context.dispatcher.task(index).watch(&link.streams[index].stream)
-            {
+            let task = link.context.dispatcher.task(index);
+            if let Err(error) = task.watch(&link.streams[index].stream) {
                 link.end(Some(Fault::socket(error)));
             }
             poll_fn(|_| driver.turn()).await;
@@ -76,8 +75,10 @@ impl Driver {
         }
         // The first stream's task stays to the last, as it keeps the deadlines.
         let may_go = self.keeper.is_none() || self.running.load(Acquire) == 1;
-        self.finished =
-            read == Flow::Done && written == Flow::Done && link.closing.load(Acquire) && may_go;
+        self.finished = read == Flow::Done
+            && written == Flow::Done
+            && link.context.closing.load(Acquire)
+            && may_go;
         if self.finished { Poll::Ready(()) } else { Poll::Pending }
     }
 }
@@ -116,15 +117,9 @@ impl Timekeeper {
     fn new(link: &Link) -> Self {
         let watchdog =
             Watchdog::new(link.context.queues.device.config.patience(), link.peer_timeout);
-        let (supervisor, watchdog_at) = (Supervisor::new(), Instant::now() + watchdog.period);
-        Self {
-            supervisor,
-            watchdog,
-            watchdog_at,
-            holds_until: None,
-            qemu_at: None,
-            is_lingering: false,
-        }
+        let watchdog_at = Instant::now() + watchdog.period;
+        let (supervisor, holds_until, qemu_at, is_lingering) = Default::default();
+        Self { supervisor, watchdog, watchdog_at, holds_until, qemu_at, is_lingering }
     }
 
     fn attend(&mut self, link: &Arc<Link>, read: Flow) {
@@ -139,7 +134,7 @@ impl Timekeeper {
             self.watchdog_at = now + self.watchdog.period;
             self.check_peer(link);
         }
-        let is_closing = link.closing.load(Acquire);
+        let is_closing = link.context.closing.load(Acquire);
         if self.supervisor.review(&context.assistance, now, is_closing, || link.invite_polls()) {
             let is_assisted = self.supervisor.next_check().is_some();
             dispatcher.counters.add(Counter::AssistedPeriods, is_assisted.into());
@@ -191,7 +186,7 @@ impl Timekeeper {
             expecting: activity.peer_tickets.load(Relaxed) > context.effective()
                 || context.sequencer.lock().is_expecting(),
             hung_up: dispatcher.task(FIRST_STREAM).saw_hangup(),
-            closing: link.closing.load(Acquire),
+            closing: link.context.closing.load(Acquire),
         };
         if self.watchdog.tick(seen) {
             link.end(Some(ConnectionError::Stalled(self.watchdog.timeout).into()));

@@ -15,7 +15,7 @@ use crate::soft::fault::{Fault, Outcome};
 use crate::soft::keys::{Slices, cut, publish};
 use crate::soft::quirks::PERFTEST_CREDIT_BYTES;
 use crate::soft::shared::MAX_READS;
-use crate::soft::stream::{Flow, Stream};
+use crate::soft::stream::Flow;
 use crate::{Access, Completed, ConnectionError, Status};
 
 /// Payload from this length on goes straight from the socket to its place.
@@ -55,12 +55,11 @@ impl FrameReader {
     pub(super) fn step(
         &mut self,
         link: &Context,
-        stream: &Stream,
         input: &mut Input,
         await_writers: &dyn Fn(),
     ) -> Outcome<Flow> {
         if matches!(self.state, State::Between) {
-            match input.parse(stream, self.ahead, |bytes| self.inbound.parse(bytes))? {
+            match input.parse(self.ahead, |bytes| self.inbound.parse(bytes))? {
                 Next::Item(frame) => self.state = State::Parsed(frame),
                 Next::Blocked => return Ok(Flow::Blocked),
                 Next::End => return Ok(Flow::Done),
@@ -73,13 +72,13 @@ impl FrameReader {
                 }
                 Some(state) => self.state = state,
                 None => {
-                    stream.acknowledge();
+                    input.stream.acknowledge();
                     return Ok(Flow::Blocked);
                 }
             }
         }
         if let State::Placing(placing) = &mut self.state {
-            if !placing.place(link, stream, input, self.ahead)? {
+            if !placing.place(link, input, self.ahead)? {
                 return Ok(Flow::Blocked);
             }
             placing.conclude(link, await_writers)?;
@@ -133,13 +132,7 @@ impl FrameReader {
 
 impl Placing {
     /// Returns whether the whole frame has been used.
-    fn place(
-        &mut self,
-        link: &Context,
-        stream: &Stream,
-        input: &mut Input,
-        ahead: usize,
-    ) -> Outcome<bool> {
+    fn place(&mut self, link: &Context, input: &mut Input, ahead: usize) -> Outcome<bool> {
         let Segment { len, last, .. } = self.segment;
         // The kernel's copy may store in any order, so a message's last bytes are stored by us.
         let body = if len < MIN_DIRECT_BYTES {
@@ -157,12 +150,12 @@ impl Placing {
                 targets
                     .extend(memory.targets(slice.offset, slice.len).ok_or_else(Fault::read_only)?);
             }
-            let Some(placed) = input.place(stream, targets, ahead)? else { return Ok(false) };
+            let Some(placed) = input.place(targets, ahead)? else { return Ok(false) };
             self.placed += placed;
             link.activity.progressed.raise();
         }
         let rest = len - body;
-        if !input.gather(stream, rest + self.trailer, ahead)? {
+        if !input.gather(rest + self.trailer, ahead)? {
             return Ok(false);
         }
         publish(cut(&self.target, body..len), &input.buffered()[..rest])?;
@@ -182,11 +175,8 @@ impl Placing {
             }
             Destination::Response(_) => answered(link)?,
             Destination::Receive { offset, solicited, immediate } => {
-                deliver(
-                    link,
-                    Delivery { kind: Completed::Receive, len: offset + len, immediate, solicited },
-                    await_writers,
-                );
+                let delivery = Delivery { immediate, solicited, ..Delivery::send(offset + len) };
+                deliver(link, delivery, await_writers);
             }
         }
         finish(link, self.ticket)

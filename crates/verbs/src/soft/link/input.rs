@@ -1,5 +1,7 @@
 //! Reading a stream: framing through a small buffer, and payload straight into its place.
 
+use std::sync::Arc;
+
 use pageferry_iwarp::{Parsed, Violation};
 use pageferry_memory::{IOV_MAX, Target};
 
@@ -14,8 +16,8 @@ pub(super) enum Next<T> {
     End,
 }
 
-#[derive(Default)]
 pub(super) struct Input {
+    pub stream: Arc<Stream>,
     buffer: Vec<u8>,
     start: usize,
     end: usize,
@@ -26,6 +28,11 @@ pub(super) struct Input {
 }
 
 impl Input {
+    pub(super) fn new(stream: Arc<Stream>) -> Self {
+        let (buffer, start, end, trust_short_reads, drained, received_bytes) = Default::default();
+        Self { stream, buffer, start, end, trust_short_reads, drained, received_bytes }
+    }
+
     /// Starts a turn. After a hang-up no further event comes, so the socket is read to its end.
     pub(super) fn begin_turn(&mut self, trust_short_reads: bool) {
         (self.trust_short_reads, self.drained) = (trust_short_reads, false);
@@ -47,7 +54,6 @@ impl Input {
     /// Reads until `parser` is content, and at most `ahead` bytes more.
     pub(super) fn parse<T>(
         &mut self,
-        stream: &Stream,
         ahead: usize,
         mut parser: impl FnMut(&[u8]) -> Result<Parsed<T>, Violation>,
     ) -> Outcome<Next<T>> {
@@ -57,22 +63,20 @@ impl Input {
                     self.consume(used);
                     return Ok(Next::Item(item));
                 }
-                Parsed::Need(len) => {
-                    match self.read(stream, len - self.buffered().len() + ahead)? {
-                        None => return Ok(Next::Blocked),
-                        Some(0) if self.buffered().is_empty() => return Ok(Next::End),
-                        Some(0) => return Err(Fault::cut_short()),
-                        Some(_) => {}
-                    }
-                }
+                Parsed::Need(len) => match self.read(len - self.buffered().len() + ahead)? {
+                    None => return Ok(Next::Blocked),
+                    Some(0) if self.buffered().is_empty() => return Ok(Next::End),
+                    Some(0) => return Err(Fault::cut_short()),
+                    Some(_) => {}
+                },
             }
         }
     }
 
     /// Whether `len` bytes are buffered, after reading at most `ahead` more than that.
-    pub(super) fn gather(&mut self, stream: &Stream, len: usize, ahead: usize) -> Outcome<bool> {
+    pub(super) fn gather(&mut self, len: usize, ahead: usize) -> Outcome<bool> {
         while self.buffered().len() < len {
-            match self.read(stream, len - self.buffered().len() + ahead)? {
+            match self.read(len - self.buffered().len() + ahead)? {
                 None => return Ok(false),
                 Some(0) => return Err(Fault::cut_short()),
                 Some(_) => {}
@@ -85,7 +89,6 @@ impl Input {
     /// are buffered in the same system call.
     pub(super) fn place<'a>(
         &'a mut self,
-        stream: &Stream,
         mut targets: Vec<Target<'a>>,
         ahead: usize,
     ) -> Outcome<Option<usize>> {
@@ -98,7 +101,7 @@ impl Input {
         let wanted: usize = targets.iter().map(Target::len).sum();
         self.make_room(ahead);
         targets.push((&mut self.buffer[..ahead]).into());
-        let Some(got) = stream.receive(&mut targets)? else { return Ok(None) };
+        let Some(got) = self.stream.receive(&mut targets)? else { return Ok(None) };
         if got == 0 {
             return Err(Fault::cut_short());
         }
@@ -107,12 +110,12 @@ impl Input {
         Ok(Some(got.min(wanted)))
     }
 
-    fn read(&mut self, stream: &Stream, len: usize) -> Outcome<Option<usize>> {
+    fn read(&mut self, len: usize) -> Outcome<Option<usize>> {
         if self.drained {
             return Ok(None);
         }
         self.make_room(len);
-        let got = stream.receive(&mut [(&mut self.buffer[self.end..][..len]).into()])?;
+        let got = self.stream.receive(&mut [(&mut self.buffer[self.end..][..len]).into()])?;
         if let Some(got @ 1..) = got {
             self.end += got;
             self.received_bytes += got;

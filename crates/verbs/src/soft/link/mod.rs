@@ -75,10 +75,11 @@ pub(super) fn assemble(
             Decoder::Batches(Box::new(BatchReader::new(index, decoder))),
         )
     });
-    let streams = streams.into_iter().zip([first].into_iter().chain(lanes)).enumerate();
+    let streams =
+        streams.into_iter().map(Arc::new).zip([first].into_iter().chain(lanes)).enumerate();
     let streams = streams.map(|(index, (stream, (encoder, decoder)))| Duplex {
+        reader: Mutex::new(Reader::new(index, stream.clone(), decoder)),
         stream,
-        reader: Mutex::new(Reader::new(index, decoder)),
         writer: Mutex::new(Writer::new(index, encoder)),
         sends_differences: AtomicBool::new(false),
         compresses: AtomicBool::new(false),
@@ -88,7 +89,6 @@ pub(super) fn assemble(
         streams: streams.collect(),
         generation,
         peer_timeout,
-        closing: AtomicBool::new(false),
         aborted: AtomicBool::new(false),
         handler: Mutex::new(Some(handler.clone())),
         _lanes_share: parts.lanes_share,

@@ -1,6 +1,6 @@
 //! The receiving half of a stream: from its socket, through a decoder, into memory.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Instant;
 
@@ -31,18 +31,12 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(index: usize, decoder: Decoder) -> Self {
-        Self { index, input: Input::default(), decoder, ended: false, fault: None }
+    pub(super) fn new(index: usize, stream: Arc<Stream>, decoder: Decoder) -> Self {
+        Self { index, input: Input::new(stream), decoder, ended: false, fault: None }
     }
 
     /// `await_writers` returns once each writer has reported what it has sent so far.
-    pub(super) fn turn(
-        &mut self,
-        link: &Context,
-        stream: &Stream,
-        closing: &AtomicBool,
-        await_writers: &dyn Fn(),
-    ) -> Outcome<Flow> {
+    pub(super) fn turn(&mut self, link: &Context, await_writers: &dyn Fn()) -> Outcome<Flow> {
         if self.ended {
             return Ok(Flow::Done);
         }
@@ -51,9 +45,9 @@ impl Reader {
         self.input.begin_turn(!link.dispatcher.task(self.index).saw_hangup());
         let mut flow = Flow::Again;
         for _ in 0..if lane_began.is_some() { 1 } else { FRAMES_IN_TURN } {
-            flow = match closing.load(Acquire) {
-                true => discard(link, stream)?,
-                false => self.step(link, stream, await_writers)?,
+            flow = match link.closing.load(Acquire) {
+                true => discard(link, &self.input.stream)?,
+                false => self.step(link, await_writers)?,
             };
             if flow != Flow::Again {
                 break;
@@ -77,11 +71,11 @@ impl Reader {
         Ok(flow)
     }
 
-    fn step(&mut self, link: &Context, stream: &Stream, await_writers: &dyn Fn()) -> Outcome<Flow> {
+    fn step(&mut self, link: &Context, await_writers: &dyn Fn()) -> Outcome<Flow> {
         self.fault.clone().map_or(Ok(()), Err)?;
         match &mut self.decoder {
-            Decoder::Frames(reader) => reader.step(link, stream, &mut self.input, await_writers),
-            Decoder::Batches(reader) => reader.step(link, stream, &mut self.input),
+            Decoder::Frames(reader) => reader.step(link, &mut self.input, await_writers),
+            Decoder::Batches(reader) => reader.step(link, &mut self.input),
         }
         .inspect_err(|fault| self.fault = Some(fault.clone()))
     }

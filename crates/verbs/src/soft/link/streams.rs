@@ -26,7 +26,7 @@ use crate::soft::stream::{Flow, Stream};
 use crate::{ConnectionError, ConnectionEvent};
 
 pub(super) struct Duplex {
-    pub stream: Stream,
+    pub stream: Arc<Stream>,
     pub reader: Mutex<Reader>,
     pub writer: Mutex<Writer>,
     /// What its writer's stages were last doing.
@@ -39,7 +39,6 @@ pub(in crate::soft) struct Link {
     pub(super) streams: Vec<Duplex>,
     pub(super) generation: Generation,
     pub(super) peer_timeout: Duration,
-    pub(super) closing: AtomicBool,
     /// Its streams are dropped without being drained.
     pub(super) aborted: AtomicBool,
     /// Taken when the end is reported.
@@ -82,21 +81,21 @@ impl Link {
 
     /// Reads for one turn, for the stream's own task.
     pub(super) fn read(&self, index: usize) -> Outcome<Flow> {
-        self.turn(index, &mut self.streams[index].reader.lock())
+        self.turn(&mut self.streams[index].reader.lock())
     }
 
-    fn turn(&self, index: usize, reader: &mut Reader) -> Outcome<Flow> {
+    fn turn(&self, reader: &mut Reader) -> Outcome<Flow> {
         // A writer reports what it has sent before it unlocks. So a Send completes before its reply.
         let await_writers = || self.streams.iter().for_each(|duplex| drop(duplex.writer.lock()));
-        reader.turn(&self.context, &self.streams[index].stream, &self.closing, &await_writers)
+        reader.turn(&self.context, &await_writers)
     }
 
     /// Once this returns, the link touches neither the program's memory nor its queues. Returns
     /// the fault that counts. The caller holds no lock.
     pub(in crate::soft) fn close(&self, fault: Option<Fault>) -> Option<Fault> {
-        let Context { dispatcher, queues, .. } = &self.context;
+        let Context { dispatcher, queues, closing, .. } = &self.context;
         let fault = dispatcher.shutdown.lock().close(fault);
-        self.closing.store(true, Release);
+        closing.store(true, Release);
         self.streams.iter().for_each(|duplex| drop(duplex.reader.lock()));
         let mut writers: Vec<_> = self.streams.iter().map(|duplex| duplex.writer.lock()).collect();
         let oldest_incomplete = queues.with_core(|core| core.oldest_incomplete());
@@ -113,22 +112,18 @@ impl Link {
 
     /// Closes and flushes, and tells the program at once. For the link's own tasks.
     pub(super) fn end(&self, fault: Option<Fault>) {
+        let Context { dispatcher, closing, .. } = &self.context;
         // Two lanes can fault at once, and the second must not cut the first one's Terminate off.
-        if self.closing.load(Acquire) && fault.as_ref().is_some_and(|fault| fault.tell.is_none()) {
+        if closing.load(Acquire) && fault.as_ref().is_some_and(|fault| fault.tell.is_none()) {
             self.close(fault.clone());
             self.aborted.store(true, Release);
-            self.context.dispatcher.wake_all();
+            dispatcher.wake_all();
         }
-        if !self.closing.load(Acquire) && self.loses_large_packets() {
-            self.context
-                .dispatcher
-                .shutdown
-                .lock()
-                .note_last_word(ConnectionError::PacketsLost.into());
+        if !closing.load(Acquire) && self.loses_large_packets() {
+            dispatcher.shutdown.lock().note_last_word(ConnectionError::PacketsLost.into());
         }
         self.drain(fault);
-        let error =
-            self.context.dispatcher.shutdown.lock().fault().map(|fault| fault.error.clone());
+        let error = dispatcher.shutdown.lock().fault().map(|fault| fault.error.clone());
         let handler = self.handler.lock().take();
         if let Some(handler) = handler {
             handler(ConnectionEvent::Ended(error));
@@ -203,7 +198,7 @@ impl Assist for Link {
         let Context { assistance, dispatcher, .. } = &self.context;
         assistance.note_poll();
         let reader = self.streams[FIRST_STREAM].reader.try_lock();
-        match reader.map(|mut reader| self.turn(FIRST_STREAM, &mut reader)) {
+        match reader.map(|mut reader| self.turn(&mut reader)) {
             None | Some(Ok(Flow::Blocked)) if assistance.is_in_dialogue() => {}
             // What is left may all be in our buffer, for which no event comes if this was the last poll.
             Some(Ok(Flow::Again)) if assistance.is_in_dialogue() => {

@@ -77,9 +77,8 @@ pub(super) fn prepare_request(config: &SoftConfig, request: &mut setup::Request)
 }
 
 pub(super) struct Policy {
-    peer: Peer,
-    is_encrypted: bool,
-    lanes: usize,
+    pub is_destination: bool,
+    summary: Summary,
     /// QEMU's receives that the core has not been given.
     receives: VecDeque<Receive<Slices>>,
     /// An initiator has one until its first message shows that it is the return path's reader.
@@ -101,10 +100,15 @@ impl Policy {
         if let Some(host) = device.config.qemu_host {
             host.recognised();
         }
+        let is_encrypted = device.config.security.key().is_some();
         Ok(Self {
-            peer,
-            is_encrypted: device.config.security.key().is_some(),
-            lanes: 0,
+            is_destination: peer.is_initiator,
+            summary: Summary {
+                peer: peer.addr,
+                is_encrypted,
+                lanes: 0,
+                counters: counters.clone(),
+            },
             receives: VecDeque::new(),
             source: (!peer.is_initiator)
                 .then(|| Source::new(device, keys, counters))
@@ -117,14 +121,10 @@ impl Policy {
     }
 
     pub(super) fn connect(&mut self, terms: Terms) {
-        self.lanes = terms.lanes;
+        self.summary.lanes = terms.lanes;
         if let Some(source) = &mut self.source {
             source.has_lanes = terms.lanes > 0;
         }
-    }
-
-    pub(super) fn is_destination(&self) -> bool {
-        self.peer.is_initiator
     }
 
     pub(super) fn is_source(&self) -> bool {
@@ -248,21 +248,12 @@ impl Policy {
     }
 
     /// The connection has ended. If it carried a guest, it leaves a line in QEMU's log.
-    pub(super) fn log_summary(&self, counters: &Counters) {
+    pub(super) fn log_summary(&self) {
         let is_source = self.source.as_ref().is_some_and(|source| source.blocks.is_some());
         if let Some(began) = self.first_sent_at.filter(|_| is_source || self.has_listed_blocks) {
-            let (peer, is_encrypted, lanes) = (self.peer.addr, self.is_encrypted, self.lanes);
             let is_unfinished = self.source.as_ref().is_some_and(|source| !source.has_finished);
-            let summary = Summary {
-                is_source,
-                is_unfinished,
-                peer,
-                is_encrypted,
-                lanes,
-                time: began.elapsed(),
-                counters,
-            };
-            tracing::warn!("pageferry: {}", summary.line());
+            let line = self.summary.line(is_source, is_unfinished, began.elapsed());
+            tracing::warn!("pageferry: {line}");
         }
     }
 }

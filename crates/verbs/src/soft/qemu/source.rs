@@ -57,7 +57,7 @@ pub(super) struct Source {
     host: Option<&'static dyn QemuHost>,
     counters: Arc<Counters>,
     /// Where all of the destination's messages arrive.
-    staging: (Registration, Slice),
+    staging: Registration,
     /// Messages for QEMU, whether the destination's or made here.
     pub inbox: VecDeque<Vec<u8>>,
     pub blocks: Option<(Blocks, Sample)>,
@@ -89,13 +89,12 @@ pub(super) struct Source {
 impl Source {
     pub(super) fn new(device: &Shared, keys: &Arc<Keys>, counters: &Arc<Counters>) -> Result<Self> {
         let memory = Arc::new(Memory::allocate(MAX_MESSAGE_LEN, Pages::Plain)?);
-        let registration =
+        let staging =
             keys.register(memory, DeviceAddr(0), Access::LOCAL_WRITE, device.regions.take()?)?;
-        let slice = registration.whole();
         Ok(Self {
             host: device.config.qemu_host,
             counters: counters.clone(),
-            staging: (registration, slice),
+            staging,
             inbox: VecDeque::new(),
             blocks: None,
             has_lanes: false,
@@ -124,7 +123,7 @@ impl Source {
     }
 
     fn listen(&self, core: &mut Core<Slices>) {
-        let buffer = Ok([self.staging.1.clone()].into());
+        let buffer = Ok([self.staging.whole()].into());
         core.post_receive(Receive { id: 0, len: MAX_MESSAGE_LEN, buffer });
     }
 
@@ -191,12 +190,8 @@ impl Source {
                 return Due::Ahead { paced_bytes: 0, is_counted: false };
             };
             let to = RemoteAddr { key: RemoteKey(key), addr: DeviceAddr(addr) };
-            return self.write(
-                core,
-                addr,
-                own(Operation::Write { to, immediate: None }, Local::Zeros, len),
-                None,
-            );
+            let work = own(Operation::Write { to, immediate: None }, Local::Zeros, len);
+            return self.write(core, addr, work, None);
         }
 
         let kind = Kind::of(&message);
@@ -270,7 +265,7 @@ impl Source {
     /// A message of `len` bytes has arrived from the destination.
     pub(super) fn receive(&mut self, core: &mut Core<Slices>, len: usize) -> Outcome {
         let mut message = Vec::new();
-        self.staging.1.part(0..len).append_to(&mut message)?;
+        self.staging.whole().part(0..len).append_to(&mut message)?;
         self.listen(core);
         match Kind::of(&message) {
             Kind::Ready => {

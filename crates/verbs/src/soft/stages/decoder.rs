@@ -12,6 +12,7 @@ use crate::soft::counters::{Counter, Counters};
 use crate::soft::fault::Outcome;
 use crate::soft::keys::Slice;
 
+#[derive(Default)]
 pub(in crate::soft) struct Decoder {
     pub(super) version: u8,
     /// Only the responder answers queries.

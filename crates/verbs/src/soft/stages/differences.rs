@@ -44,6 +44,7 @@ impl Answers {
 }
 
 /// Makes digests under the connection's secret, as a guest chooses its own bytes.
+#[derive(Default)]
 pub(super) struct Digester {
     hasher: SipHasher13,
     /// A private copy of the bytes at hand, which their owner may be changing.
@@ -98,6 +99,7 @@ pub(super) enum Plan {
 }
 
 /// The sender's side, on one lane.
+#[derive(Default)]
 pub(super) struct Differences {
     lanes: usize,
     pub digester: Digester,
@@ -118,19 +120,7 @@ pub(super) struct Differences {
 
 impl Differences {
     pub(super) fn new(lanes: usize, secret: &Secret, answers: Arc<Answers>) -> Self {
-        Self {
-            lanes,
-            digester: Digester::new(secret),
-            answers,
-            plans: VecDeque::new(),
-            pieces_sent: 0,
-            cursor: (0, 0),
-            unsent: BTreeMap::new(),
-            asked_bytes: 0,
-            open_queries: 0,
-            answer: Vec::new(),
-            answer_used: 0,
-        }
+        Self { lanes, digester: Digester::new(secret), answers, ..Self::default() }
     }
 
     /// Plans further pieces, and returns a query for those that need one. It must be sent before
