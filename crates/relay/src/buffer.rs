@@ -9,22 +9,27 @@ use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
-/// The values are KiB.
+/// A connection starts with a window of 64 KiB. A buffer that could not hold them would drop some,
+/// and the program would stand still for 200 ms.
+const LEAST_BUFFER_LEN: usize = 80 << 10;
+
+/// The values are the window in KiB.
 #[derive(Clone, Copy)]
 pub(crate) enum Buffer {
     /// For one of several streams that share a link which may be slow.
-    Small = 16,
+    Small = 32,
     /// For one that may be alone on it.
-    Medium = 32,
+    Medium = 64,
     /// For a fast link. A listener needs it too, as a window cannot outgrow its scale at the start.
-    Large = 128,
+    Large = 256,
 }
 
 impl Buffer {
+    /// Linux resets the window whenever the size of the packets changes, so apply it often.
     pub(crate) fn apply(self, socket: &Socket) -> io::Result<()> {
-        socket.set_recv_buffer_size((self as usize) << 10)?;
-        // Linux doubles that size, and leaves the window at what an earlier size allowed.
-        let window = 2 * ((self as libc::c_int) << 10);
+        // Linux doubles this size.
+        socket.set_recv_buffer_size(LEAST_BUFFER_LEN.max((self as usize) << 10) / 2)?;
+        let window = (self as libc::c_int) << 10;
         let (level, name) = (libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP);
         // SAFETY: the descriptor is open, and the kernel only reads the four bytes of `window`.
         let status = unsafe {

@@ -38,7 +38,6 @@ pub(crate) struct Watch {
     migration: Migration,
     reader: Reader,
     cursor: Cursor,
-    knows_link_fast: bool,
     /// The return path so far, while it is held.
     held: Option<Vec<u8>>,
     counted: Traffic,
@@ -48,7 +47,7 @@ pub(crate) struct Watch {
 impl Watch {
     pub(crate) fn new(migration: Migration) -> Self {
         let (reader, cursor, counted, compression) = Default::default();
-        Self { migration, reader, cursor, knows_link_fast: false, held: None, counted, compression }
+        Self { migration, reader, cursor, held: None, counted, compression }
     }
 
     /// The program's next bytes are in `range` of `memory`, and about to be sent on `connection`.
@@ -94,11 +93,9 @@ impl Watch {
         Ok(())
     }
 
-    /// True once, when the streams together have shown that the link is fast.
-    pub(crate) fn has_found_link_fast(&mut self) -> bool {
-        let is_news = !self.knows_link_fast && self.migration.0.lock().is_link_fast();
-        self.knows_link_fast |= is_news;
-        is_news
+    /// Whether the streams together have shown that the link is fast.
+    pub(crate) fn is_link_fast(&self) -> bool {
+        self.migration.0.lock().is_link_fast()
     }
 
     /// Takes the peer's bytes in `range` of `memory` if the program is not to get them yet.
