@@ -132,7 +132,7 @@ fn try_steps(
             Err(error) => Ending { error: Some(format!("{error:#}")), ..Ending::default() },
         };
         report.throttle_percent = ending.throttle_percent;
-        let verdict = verdict::after(&ending, &guest.uuid, hosts);
+        let verdict = verdict::after(ending.error.as_deref(), &guest.uuid, hosts);
         let error = ending.error.as_deref().unwrap_or("libvirt did not end it on the source");
         if verdict != (Outcome::Stayed, None) {
             let why = ending.cancelled.unwrap_or_else(|| error.into());

@@ -3,7 +3,6 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::attempt::Ending;
 use super::hosts::Hosts;
 use crate::migrate::Outcome;
 use crate::virsh::{State, Virsh};
@@ -31,11 +30,11 @@ pub(super) fn settled(host: &Virsh, uuid: &str, is_destination: bool) -> Option<
     }
 }
 
-/// Where the guest `uuid` is after an attempt.
-pub(super) fn after(ending: &Ending, uuid: &str, hosts: &Hosts) -> Verdict {
+/// Where the guest `uuid` is after a `virsh migrate` that has ended with `error`.
+pub(super) fn after(error: Option<&str>, uuid: &str, hosts: &Hosts) -> Verdict {
     let (source, destination) = (&hosts.source.virsh, &hosts.destination.virsh);
     let here = settled(source, uuid, false);
-    let Some(error) = &ending.error else {
+    let Some(error) = error else {
         return match here {
             Some(State::Absent) => (Outcome::Moved, None),
             _ => doubt(here, Some(State::Running), uuid),
