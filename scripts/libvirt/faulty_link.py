@@ -1,7 +1,8 @@
-"""usage: faulty_link.py lost|reset|down|silent
+"""usage: faulty_link.py lost|reset|down|silent|ended
 
 A link to the libvirt of the host b, for virsh's `ext` transport. It fails at the request that starts a guest there:
-that request is lost; or its answer is, and the link is reset, is reset and stays down, or falls silent.
+that request is lost; or its answer is, and the link is reset, is reset and stays down, or falls silent; or it is reset
+after the guest has been shut off there.
 """
 import os
 import subprocess
@@ -33,6 +34,8 @@ def pass_on(source: IO[bytes], sink: IO[bytes], fails: bool) -> None:
                 return
             if fault == "down":
                 DOWN.touch()
+            if fault == "ended":
+                subprocess.run(["ssh", "-n", "b", "virsh destroy web"], stdout=subprocess.DEVNULL, check=True)
             break
         sink.write(message)
         sink.flush()

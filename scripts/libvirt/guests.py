@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from hosts import CACHE, Host, wait_until
+from hosts import CACHE, HERE, Host, wait_until
 
 QEMU = "/usr/bin/qemu-system-x86_64"
 MODULES = ["virtio_blk", "failover", "net_failover", "virtio_net"]
@@ -41,6 +41,13 @@ def with_arguments(name: str, *words: str) -> str:
 
 def disk(path: str, target: str = "vda", more: str = "") -> str:
     return f"<disk type='file'><source file='{path}'/><target dev='{target}' bus='virtio'/>{more}</disk>"
+
+
+def busy(name: str, share: Path) -> str:
+    """A small guest that keeps rewriting 8 MiB with noise."""
+    link = ["-m32", "-nostdlib", "-static", "-Wl,-N,-Ttext=0x100000,--build-id=none,--no-warn-rwx-segments"]
+    subprocess.run(["gcc", *link, "-o", share / "busy", HERE / "busy.s"], check=True)
+    return small(name, boot="<kernel>/share/busy</kernel>")
 
 
 def prepare_linux(share: Path, folders: list[str], disk_mib: int) -> None:

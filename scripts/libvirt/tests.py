@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from guests import QEMU, ask, disk, linux, prepare_linux, small, with_arguments
+from guests import QEMU, ask, busy, disk, linux, prepare_linux, small, with_arguments
 from hosts import Host, two_hosts, wait_until
 
 WRAPPER = f"<emulator>/usr/local/lib/pageferry/wrap{QEMU}<"
@@ -303,6 +303,19 @@ class Evacuation(Case):
         self.assertEqual((outcomes_of(process), a.running(), b.running()), ((["stayed"], 1), ["web"], []))
 
     @slow
+    def test_a_busy_guest_is_throttled_until_it_moves(self) -> None:
+        a.add(busy("busy", a.share), "busy")
+        last_word = ["qemu-monitor-command", "--hmp", "busy", f"xp /1wx {(24 << 20) - 4}"]
+        for here, there, way in ((a, b, "relay"), (b, a, "direct")):
+            word = here.virsh(*last_word)
+            wait_until("it writes", lambda: here.virsh(*last_word) != word)
+            here.limit_link("80mbit")
+            guest = here.evacuate()["busy"]
+            print({name: guest[name] for name in ("way", "throttle_percent", "total_ms", "downtime_ms")})
+            self.assertEqual((guest["way"], there.running()), (way, ["busy"]))
+            self.assertGreater(guest["throttle_percent"], 0)
+
+    @slow
     def test_a_firewall_before_the_direct_way_is_met_only_once(self) -> None:
         for name in ("one", "two"):
             b.add(small(name), name)
@@ -337,7 +350,12 @@ class Handover(Case):
         self.assertEqual(a.virsh("list", "--all"), "")
         self.assert_has_secret(b, "web")
 
-    def test_that_holds_when_the_command_has_been_killed(self) -> None:
+    def test_the_source_is_not_resumed_after_the_guest_has_run_and_ended(self) -> None:
+        self.assertIn("do not resume", a.evacuate(*self.link("ended"), status=3)["web"]["notes"][0])
+        self.assertEqual(a.virsh("domstate", "--reason", "web"), "paused (migrating)")
+        self.assertEqual(a.virsh("migrate-getmaxdowntime", "web"), "300")
+
+    def test_the_move_is_finished_when_the_command_has_been_killed(self) -> None:
         process = begin_copy(*self.link("reset"))
         signal_evacuation("KILL")
         process.communicate()

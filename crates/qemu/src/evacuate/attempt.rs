@@ -23,13 +23,15 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const STALL: Duration = Duration::from_secs(60);
 /// How long a `virsh` that we have cancelled may go on while the source shows no migration.
 const GRACE: Duration = Duration::from_secs(2);
+const SILENT: &str = "the destination's libvirt does not answer";
 /// QEMU slows a guest down no further than this, in percent.
 const FULL_THROTTLE: u64 = 99;
 /// Passes over memory that a guest is given at full throttle.
 const PASSES_OF_GRACE: u64 = 30;
 
-/// Through the relay, QEMU takes the rate of compressed memory for that of the link. So until it has
-/// sent the busy pages once more, and knows their rate, it gets this share of its downtime limit.
+/// A QEMU that waits for no `switchover-ack` may take the rate of compressed memory for that of the
+/// link, and pause its guest before the relay can hold it back. So until it has sent the busy pages
+/// once more, and knows their rate, it gets this share of its downtime limit.
 const EARLY_SHARE: u32 = 8;
 /// The pass that follows the first one over busy pages.
 const INFORMED_PASS: u64 = 3;
@@ -125,10 +127,6 @@ pub(super) fn run(
     let mut ending = watch(&call, &guest.uuid, (early != limit).then_some(limit), context);
     ending.error =
         call.finish(Duration::ZERO).map_or_else(|it| Some(it.to_string()), |it| it.error);
-    if ending.error.is_some() && early != guest.max_downtime {
-        // This fails only if the guest or its libvirt is gone.
-        let _ = hosts.source.virsh.set_max_downtime(&guest.uuid, guest.max_downtime);
-    }
     Ok(ending)
 }
 
@@ -161,7 +159,7 @@ fn watch(
         if !job.is_migration() {
             // virsh waits for ever for a destination that takes its call and then says nothing.
             if now - last_seen >= if ending.cancelled.is_some() { GRACE } else { STALL } {
-                ending.cancelled.get_or_insert("the destination's libvirt does not answer".into());
+                ending.cancelled.get_or_insert(SILENT.into());
                 break;
             }
             continue;
@@ -178,7 +176,7 @@ fn watch(
             Order::GoOn => {}
             Order::Cancel(why) => _ = ending.cancelled.get_or_insert(why.into()),
             Order::Abandon => {
-                ending.cancelled = Some("the destination fell silent during the handover".into());
+                ending.cancelled = Some(SILENT.into());
                 break;
             }
         }
@@ -194,7 +192,7 @@ fn watch(
 enum Order {
     GoOn,
     Cancel(&'static str),
-    /// Kill `virsh`, which leaves the source paused.
+    /// Kill `virsh`. In the handover, that leaves the source paused.
     Abandon,
 }
 
@@ -228,6 +226,9 @@ impl Course {
         let has_stalled = now - self.last_progress >= STALL;
         if state == State::Migrating && job.is_copied() {
             if has_stalled { Order::Abandon } else { Order::GoOn }
+        } else if now - self.last_progress >= 2 * STALL {
+            // Cancelling does not reach a `virsh` that waits for the destination to start its QEMU.
+            Order::Abandon
         } else if has_stalled {
             Order::Cancel("nothing was sent for a minute")
         } else if self.sample.throttle_percent >= FULL_THROTTLE
@@ -271,5 +272,12 @@ mod tests {
         };
         assert_eq!(end(State::Running, throttled).unwrap().0, 129);
         assert_eq!(end(State::Migrating, |_| "memory_total: 9".into()), Some((60, Order::Abandon)));
+    }
+
+    #[test]
+    fn a_virsh_that_outlasts_its_cancelling_is_killed() {
+        let order = |now| Course::default().advance(now, State::Running, &Job::default());
+        assert!(matches!(order(STALL), Order::Cancel(_)));
+        assert_eq!(order(2 * STALL), Order::Abandon);
     }
 }

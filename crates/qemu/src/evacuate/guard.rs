@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | lacks the guest | passes the order on | resumes |
 //! | has received it | turns the order into a confirmation | ends its guest |
-//! | cannot be seen | hangs up | stays paused |
+//! | cannot be seen, or has run it and shut it off | hangs up | stays paused |
 //!
 //! The guard is a process of its own, so a migration ends well even if we are killed.
 
@@ -26,7 +26,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use tempfile::TempDir;
 
 use super::options::Options;
-use super::verdict::settled;
+use super::verdict::{may_have_run, settled};
 use crate::virsh::rpc::Message;
 use crate::virsh::{State, Virsh, private_folder, uri};
 
@@ -107,6 +107,9 @@ fn pass_orders(
         was_copied |= message.starts_the_copy();
         if was_copied && message.cancels() {
             match settled(destination, uuid, true) {
+                Some(State::Absent) if may_have_run(destination, uuid) => {
+                    bail!("the guest may have run on the destination")
+                }
                 Some(State::Absent) => {}
                 // Without the record of its arrival, somebody may have started it there anew.
                 Some(_) if destination.last_job(uuid)?.is_arrival() => message.confirm(),

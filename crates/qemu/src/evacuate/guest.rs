@@ -128,20 +128,21 @@ fn try_steps(
         report.take(step, &route, &guest.disks);
         let ending = match lend_limit(UNREACHABLE_LIMIT_KIB, guest, step, hosts) {
             Ok(()) => attempt::run(guest, step, &route, context)
-                .inspect_err(|_| _ = lend_limit(-1, guest, step, hosts))?,
+                .inspect_err(|_| restore(guest, step, hosts))?,
             Err(error) => Ending { error: Some(format!("{error:#}")), ..Ending::default() },
         };
         report.throttle_percent = ending.throttle_percent;
         let verdict = verdict::after(ending.error.as_deref(), &guest.uuid, hosts);
         let error = ending.error.as_deref().unwrap_or("libvirt did not end it on the source");
+        if verdict.0 != Outcome::Moved {
+            restore(guest, step, hosts);
+        }
         if verdict != (Outcome::Stayed, None) {
             let why = ending.cancelled.unwrap_or_else(|| error.into());
             report.reason = (verdict.0 != Outcome::Moved).then_some(why);
             report.notes.append(&mut setbacks);
             return Ok(verdict);
         }
-        // If this fails, the limit that stays is out of reach.
-        let _ = lend_limit(-1, guest, step, hosts);
         if let Some(why) = ending.cancelled {
             bail!(why);
         }
@@ -167,6 +168,13 @@ fn lend_limit(kib: impl Display, guest: &Subject, step: Step, hosts: &Hosts) -> 
         hosts.source.virsh.run(&["memtune", &guest.uuid, "--live", &limit])?;
     }
     Ok(())
+}
+
+/// Takes back what an attempt has changed on the source. That has to wait for the end of libvirt's
+/// job, which resets the downtime limit to ours. It fails only if the guest or its libvirt is gone.
+fn restore(guest: &Subject, step: Step, hosts: &Hosts) {
+    let _ = lend_limit(-1, guest, step, hosts);
+    let _ = hosts.source.virsh.set_max_downtime(&guest.uuid, guest.max_downtime);
 }
 
 fn setback(failed: Step, next: Step) -> &'static str {

@@ -30,6 +30,16 @@ pub(super) fn settled(host: &Virsh, uuid: &str, is_destination: bool) -> Option<
     }
 }
 
+/// Whether a guest that is absent from `destination` may have run there. Its disks would then be
+/// newer than the memory on the source.
+pub(super) fn may_have_run(destination: &Virsh, uuid: &str) -> bool {
+    match destination.last_job(uuid) {
+        Ok(job) => job.is_arrival(),
+        // libvirt has no record of a guest that it does not know.
+        Err(_) => destination.lists(uuid, &["--all"]).unwrap_or(true),
+    }
+}
+
 /// Where the guest `uuid` is after a `virsh migrate` that has ended with `error`.
 pub(super) fn after(error: Option<&str>, uuid: &str, hosts: &Hosts) -> Verdict {
     let (source, destination) = (&hosts.source.virsh, &hosts.destination.virsh);
@@ -45,7 +55,7 @@ pub(super) fn after(error: Option<&str>, uuid: &str, hosts: &Hosts) -> Verdict {
     }
     let there = || settled(destination, uuid, true);
     match here {
-        Some(State::Migrating) => resume_if_alone(source, there(), uuid),
+        Some(State::Migrating) => resume_if_alone(hosts, there(), uuid),
         // The guard lets libvirt resume it only if the destination lacks it.
         Some(State::Running) => (Outcome::Stayed, None),
         Some(State::Paused) => match there() {
@@ -61,8 +71,16 @@ pub(super) fn after(error: Option<&str>, uuid: &str, hosts: &Hosts) -> Verdict {
     }
 }
 
-fn resume_if_alone(source: &Virsh, there: Option<State>, uuid: &str) -> Verdict {
-    if there == Some(State::Absent) && source.run(&["resume", uuid]).is_ok() {
+fn resume_if_alone(hosts: &Hosts, there: Option<State>, uuid: &str) -> Verdict {
+    if there == Some(State::Absent) && may_have_run(&hosts.destination.virsh, uuid) {
+        let advice = format!(
+            "it is paused on the source, but may have run on the destination and been shut off. If \
+             so, its disks have changed: run `virsh destroy {uuid}` and `virsh undefine {uuid}` on \
+             the source, and do not resume it"
+        );
+        return (Outcome::InDoubt, Some(advice));
+    }
+    if there == Some(State::Absent) && hosts.source.virsh.run(&["resume", uuid]).is_ok() {
         return (Outcome::Stayed, None);
     }
     doubt(Some(State::Paused), there, uuid)
