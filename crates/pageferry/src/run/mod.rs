@@ -1,34 +1,19 @@
 //! `pageferry run`: becomes a program, with our RDMA library loaded into it.
 
 mod device;
-mod library;
-mod program;
 
-use std::env;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::process::CommandExt;
+use std::ffi::OsString;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Context;
+use pageferry_host::run;
 use pageferry_qemu::environment;
 use pageferry_units::input;
 use pageferry_verbs::{Policy, Security};
 
 use self::device::Choice;
-use self::library::Library;
 use crate::exit::Exit;
 use crate::security::SecurityArgs;
-
-/// Replaces libibverbs and librdmacm with the soft device.
-static SOFT_DEVICE: Library = Library::new("soft", pageferry_embed::cdylib!(pageferry_preload));
-/// Wraps registration in the real libibverbs.
-static TUNER: Library = Library::new("tuner", pageferry_embed::cdylib!(pageferry_tuner));
-
-/// The libraries, with the names under which [`run`] finds them beside this program.
-pub(crate) fn libraries() -> [(String, &'static [u8]); 2] {
-    [&SOFT_DEVICE, &TUNER].map(|library| (library.file_name(), library.bytes))
-}
 
 /// Arguments of `pageferry run`.
 #[derive(Debug, clap::Args)]
@@ -63,27 +48,9 @@ pub(crate) struct Args {
 
 /// Replaces this process with the program, and so returns only an error.
 pub(crate) fn run(args: Args) -> anyhow::Result<Exit> {
-    let (name, arguments) = args.command.split_first().context("no program was named")?;
-    let path = program::find(name)?;
-    program::check_preloadable(&path)?;
-    let mut command = Command::new(&path);
-    command.arg0(name).args(arguments);
-
+    let mut command = run::command(&args.command)?;
     pass_settings(&args, &mut command)?;
-    let (device, library) = if args.device.is_nic(args.security.key.is_some())? {
-        ("nic", &TUNER)
-    } else {
-        ("soft", &SOFT_DEVICE)
-    };
-    command.env(environment::DEVICE, device);
-    let library = library.install()?;
-    // Ours goes last, since sanitizers must come first and tracers want to see the calls before us.
-    command
-        .env("LD_PRELOAD", joined([env::var_os("LD_PRELOAD"), Some(library.path.clone().into())]));
-    // A linked sanitizer does come after us. That is harmless, as we replace no allocator.
-    let sanitizer = [Some("verify_asan_link_order=0".into()), env::var_os("ASAN_OPTIONS")];
-    command.env("ASAN_OPTIONS", joined(sanitizer));
-    Err(command.exec()).with_context(|| format!("cannot run {}", path.display()))
+    run::exec(command, args.device.is_nic(args.security.key.is_some())?)
 }
 
 fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
@@ -106,10 +73,4 @@ fn pass_settings(args: &Args, command: &mut Command) -> anyhow::Result<()> {
         command.env("PAGEFERRY_LANES", lanes.to_string());
     }
     Ok(())
-}
-
-/// A list with colons between its parts.
-fn joined(parts: [Option<OsString>; 2]) -> OsString {
-    let parts: Vec<_> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
-    parts.join(OsStr::new(":"))
 }

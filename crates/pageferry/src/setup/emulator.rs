@@ -6,8 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 use clap::Parser;
+use pageferry_host::config;
 
-use super::config;
+use super::relay::cause;
 use crate::exit::Exit;
 
 /// The arguments of `pageferry emulator`.
@@ -44,7 +45,7 @@ pub(super) fn settings(text: &str, command: Vec<OsString>) -> anyhow::Result<cra
     let options = config::parse(text).map_err(anyhow::Error::msg)?.into_iter().map(OsString::from);
     let run =
         Run::try_parse_from(options.chain(["--".into()]).chain(command)).map_err(|error| {
-            let cause = config::cause(&error);
+            let cause = cause(&error);
             anyhow!("{cause}; its settings are the options in `pageferry run --help`")
         })?;
     Ok(run.args)

@@ -1,23 +1,14 @@
-//! `pageferry setup`: installs the relay, and makes libvirt start QEMU under `pageferry run`, by an
-//! emulator wrapper.
+//! `pageferry setup`: its arguments, and those that it keeps in the host's settings.
 
-mod apparmor;
 mod args;
-pub mod config;
 pub mod emulator;
-mod files;
-mod install;
-mod layout;
 pub mod relay;
-mod remaining;
-mod report;
-mod undo;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use pageferry_host::config;
+use pageferry_host::setup::{self, Layout, Report, Request};
 
 pub use self::args::{Args, RelayArgs, Target};
-use self::layout::Layout;
-use self::report::Report;
 use crate::exit::Exit;
 
 /// Makes or takes back the changes, and prints them with what is left to do.
@@ -28,14 +19,28 @@ pub fn run(target: Target) -> anyhow::Result<Exit> {
     ensure!(is_root || !layout.is_this_host(), "setting up needs root: use sudo");
     let mut report = Report::new(common.dry_run);
     let result = match &target {
-        Target::Libvirt(args) if args.undo => undo::undo(&layout, &mut report),
-        Target::Libvirt(args) => install::install(args, &layout, &mut report),
-        Target::Relay(args) if args.undo => relay::undo(&layout, &mut report),
-        Target::Relay(args) => relay::install(args.options.clone(), &layout, &mut report),
+        Target::Libvirt(args) if args.undo => setup::undo(&layout, &mut report),
+        Target::Libvirt(args) => setup::install(request(args, &layout)?, &layout, &mut report),
+        Target::Relay(args) if args.undo => setup::relay::undo(&layout, &mut report),
+        Target::Relay(args) => setup::relay::install(
+            &relay::plan(args.options.clone(), &layout)?,
+            &layout,
+            &mut report,
+        ),
     };
     // After a failure too, the operator must see what was changed before it.
-    if result.is_ok() || !report.changes.is_empty() {
+    if result.is_ok() || report.has_changes() {
         common.format.print(&report)?;
     }
     result.map(|()| Exit::Done)
+}
+
+fn request<'a>(args: &'a Args, layout: &Layout) -> anyhow::Result<Request<'a>> {
+    let security = args.security.load()?;
+    let config = setup::configuration(&security, layout)?;
+    emulator::settings(&config, vec!["qemu".into()])
+        .with_context(|| format!("cannot use {}", layout.config()))?;
+    let options = config::parse(&config).map_err(anyhow::Error::msg)?;
+    let relay = relay::plan_for_libvirt(&args.security, &options, layout)?;
+    Ok(Request { security, config, guests: &args.guest, emulators: &args.emulator, relay })
 }

@@ -1,7 +1,7 @@
 //! Files of the kernel, of libvirt and of our own.
 
-use pageferry::setup::config;
-use pageferry::setup::relay::libvirt_ports;
+use pageferry_host::config;
+use pageferry_host::setup::relay::libvirt_ports;
 use pageferry_qemu::virsh;
 use pageferry_qemu::xml::{Confinement, Definition};
 use pageferry_verbs::Keyring;

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::process::Command;
 
-use pageferry::setup::config;
+use pageferry_host::config;
 use pageferry_lab::Machine;
 use pageferry_qemu::xml::{Confinement, Definition, UNREACHABLE_LIMIT_KIB};
 use proptest::prelude::*;

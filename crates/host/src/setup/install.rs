@@ -1,7 +1,7 @@
 //! Setting up: first the files, then the guests that use them.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::Context;
@@ -11,11 +11,11 @@ use pageferry_qemu::xml::Confinement;
 use pageferry_units::input::UsageError;
 use pageferry_verbs::Security;
 
-use super::args::Args;
 use super::files::{Manifest, Wanted};
 use super::layout::{Layout, can_wrap};
 use super::report::Report;
-use super::{config, emulator, relay, remaining};
+use super::{relay, remaining};
+use crate::config;
 
 const RULES: [(&str, &str); 3] = [
     ("apparmor-daemon", include_str!("rules/apparmor-daemon")),
@@ -23,14 +23,28 @@ const RULES: [(&str, &str); 3] = [
     ("pageferry.cil", include_str!("rules/pageferry.cil")),
 ];
 
-pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+/// How libvirt is to be set up.
+pub struct Request<'a> {
+    /// With a key, that is copied for QEMU.
+    pub security: Security,
+    /// From [`configuration`].
+    pub config: String,
+    /// The names of the guests to switch; with none, all.
+    pub guests: &'a [String],
+    /// QEMUs to wrap beside the usual ones.
+    pub emulators: &'a [PathBuf],
+    /// The relay that goes with it.
+    pub relay: relay::Plan,
+}
+
+/// Sets libvirt and the relay up.
+pub fn install(request: Request<'_>, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
-    let security = args.security.load()?;
-    let config = configuration(&security, layout)?;
+    let Request { security, config, relay, .. } = request;
     let confinement = Virsh::local().confinement()?;
     let all_guests = Virsh::local().guests()?;
-    let guests = chosen(&all_guests, &args.guest)?;
-    let emulators = emulators(args, layout, &guests)?;
+    let guests = chosen(&all_guests, request.guests)?;
+    let emulators = emulators(request.emulators, layout, &guests)?;
 
     let mut files = programs(layout)?;
     files.extend(key(&security, layout, &confinement)?);
@@ -42,13 +56,12 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
     }));
     // A guest that its confinement keeps from running the wrapper could not start.
     let missing_rules = remaining::rules(layout, &confinement);
-    let adopts = args.guest.is_empty() && missing_rules.is_none();
+    let adopts = request.guests.is_empty() && missing_rules.is_none();
     let invitation = |emulator: &str| wrapper::invitation(&layout.wrapper(emulator));
     files.extend(emulators.iter().filter(|_| adopts).map(|emulator| {
         let purpose = "tells other hosts to switch the guests that they send";
         Wanted::new(invitation(emulator), layout.script(emulator), 0o755, purpose)
     }));
-    let relay = relay::Plan::for_libvirt(&args.security, &options, layout)?;
     manifest.install(files.iter().chain(&relay.files), report)?;
     relay.start(layout, report)?;
     report.left_to_do.extend(remaining::for_old_settings(layout, &all_guests, report));
@@ -76,14 +89,14 @@ pub(super) fn install(args: &Args, layout: &Layout, report: &mut Report) -> anyh
 }
 
 /// The present configuration, or a new one, with the security that was asked for.
-fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<String> {
+pub fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<String> {
     let path = layout.config();
     let present = match fs::read_to_string(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
         read => Some(read.with_context(|| format!("cannot read {path}"))?),
     };
     let start = present.as_deref().unwrap_or(config::TEMPLATE);
-    let text = match security {
+    Ok(match security {
         Security::Key(_) => config::with_security(start, Some(&layout.key())),
         Security::Insecure => config::with_security(start, None),
         Security::LoopbackOnly => present.ok_or_else(|| {
@@ -92,9 +105,7 @@ fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<String>
                     .into(),
             )
         })?,
-    };
-    emulator::settings(&text, vec!["qemu".into()]).with_context(|| format!("cannot use {path}"))?;
-    Ok(text)
+    })
 }
 
 fn chosen<'a>(guests: &'a [Guest], names: &[String]) -> anyhow::Result<Vec<&'a Guest>> {
@@ -107,10 +118,14 @@ fn chosen<'a>(guests: &'a [Guest], names: &[String]) -> anyhow::Result<Vec<&'a G
 }
 
 /// Those that need a wrapper: the usual ones, the guests' own and any that were named.
-fn emulators(args: &Args, layout: &Layout, guests: &[&Guest]) -> anyhow::Result<BTreeSet<String>> {
+fn emulators(
+    named: &[PathBuf],
+    layout: &Layout,
+    guests: &[&Guest],
+) -> anyhow::Result<BTreeSet<String>> {
     let unwrapped = |path: &str| layout.wrapped(path).unwrap_or(path).to_owned();
     let mut emulators = BTreeSet::from_iter(layout.usual_emulators());
-    for path in &args.emulator {
+    for path in named {
         let usable = path.to_str().map(unwrapped).filter(|path| can_wrap(path));
         emulators.insert(usable.ok_or_else(|| {
             UsageError(format!(

@@ -6,11 +6,12 @@ use pageferry_qemu::virsh::Virsh;
 use pageferry_qemu::xml::Definition;
 use serde::Serialize;
 
+/// What was changed, and what is left to do.
 #[derive(Debug, Serialize)]
-pub(super) struct Report {
-    pub dry_run: bool,
-    pub changes: Vec<Change>,
-    pub left_to_do: Vec<String>,
+pub struct Report {
+    pub(super) dry_run: bool,
+    pub(super) changes: Vec<Change>,
+    pub(super) left_to_do: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -23,8 +24,14 @@ pub(super) struct Change {
 }
 
 impl Report {
-    pub(super) fn new(dry_run: bool) -> Self {
+    /// An empty one.
+    pub fn new(dry_run: bool) -> Self {
         Self { dry_run, changes: Vec::new(), left_to_do: Vec::new() }
+    }
+
+    /// Whether it lists a change.
+    pub fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
     }
 
     /// Makes a change, unless this is a dry run, and records it.

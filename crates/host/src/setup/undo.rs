@@ -9,7 +9,8 @@ use super::layout::Layout;
 use super::report::Report;
 use super::{relay, remaining};
 
-pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+/// Takes back all that was set up.
+pub fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
     let guests = if virsh::is_installed() { Virsh::local().guests()? } else { Vec::new() };
     for guest in &guests {

@@ -6,14 +6,15 @@ use std::path::{Component, Path};
 use anyhow::Context;
 use pageferry_qemu::wrapper;
 
-/// Paths are text here, as they go into XML, a script and JSON.
-pub(super) struct Layout {
+/// Where things are installed. Paths are text here, as they go into XML, a script and JSON.
+pub struct Layout {
     /// With no final slash, and so usually empty.
     root: String,
 }
 
 impl Layout {
-    pub(super) fn below(root: &Path) -> anyhow::Result<Self> {
+    /// Below `root`, which only for tests is not `/`.
+    pub fn below(root: &Path) -> anyhow::Result<Self> {
         let root = root.canonicalize().with_context(|| format!("cannot use {}", root.display()))?;
         Ok(Self {
             root: root.to_str().context("--root is not UTF-8")?.trim_end_matches('/').into(),
@@ -21,11 +22,12 @@ impl Layout {
     }
 
     /// False below `--root`, where the kernel must be left alone.
-    pub(super) fn is_this_host(&self) -> bool {
+    pub fn is_this_host(&self) -> bool {
         self.root.is_empty()
     }
 
-    pub(super) fn system(&self, path: &str) -> String {
+    /// The place of the system's file `path`.
+    pub fn system(&self, path: &str) -> String {
         format!("{}{path}", self.root)
     }
 
@@ -34,7 +36,8 @@ impl Layout {
         self.system("/var/lib/pageferry-setup.json")
     }
 
-    pub(super) fn config(&self) -> String {
+    /// The settings of libvirt's QEMUs.
+    pub fn config(&self) -> String {
         self.system("/etc/pageferry/libvirt.conf")
     }
 

@@ -82,11 +82,6 @@ pub fn with_line(text: &str, names: &[&str], line: String) -> String {
     lines.into_iter().chain(new).map(|line| line + "\n").collect()
 }
 
-/// What is wrong with a file's options, without the advice for a command line.
-pub fn cause(error: &clap::Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,4 +1,4 @@
-//! `pageferry setup relay`: installs the relay as a service. It touches no guest.
+//! Installs the relay as a service. It touches no guest.
 
 mod settings;
 mod systemd;
@@ -7,40 +7,36 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use pageferry_relay::{Peers, Rule};
+use pageferry_relay::{Peers, Rule, Settings};
 
-pub use self::settings::{host_options, is_set_up, libvirt_ports};
-use super::config;
+pub use self::settings::{CONFIG, is_set_up, libvirt_ports, read_libvirt_ports, read_settings};
 use super::files::{Manifest, Wanted};
 use super::layout::{Layout, quoted};
 use super::report::{Change, Report};
-use crate::relay::Options;
-use crate::security::SecurityArgs;
+use crate::config;
 
 /// A copy, as the service may not reach this program. SELinux lets services run from `libexec`.
 const PROGRAM: &str = "/usr/local/libexec/pageferry/pageferry";
-const KEY: &str = "/etc/pageferry/relay.key";
+/// The relay's copy of the key.
+pub const KEY: &str = "/etc/pageferry/relay.key";
 const RULE: &str = "/etc/pageferry/relay.nft";
-const LIBVIRT_SETTINGS: &str = "/etc/libvirt/qemu.conf";
 
 /// What setting up is going to do, checked as far as it can be beforehand.
-pub(super) struct Plan {
-    pub files: Vec<Wanted>,
+pub struct Plan {
+    pub(super) files: Vec<Wanted>,
     rule: Rule,
     relay_port: u16,
 }
 
 impl Plan {
-    /// For a relay with `given`, and otherwise the host's present settings.
-    pub(super) fn new(given: Options, layout: &Layout) -> anyhow::Result<Self> {
-        let path = layout.system(settings::CONFIG);
-        let (mut text, saved) = settings::read(Path::new(&path))?;
-        let ports = match given.ports.or(saved.ports) {
-            Some(ports) => ports,
-            None => settings::read_libvirt_ports(&layout.system(LIBVIRT_SETTINGS))?,
-        };
-        let given = Options { ports: Some(ports), ..given };
-        let (relay, rule) = given.clone().or(saved).resolve()?;
+    /// For a relay whose settings file has `text`, which comes to `relay` and `rule`. A new `key`
+    /// is copied to [`KEY`].
+    pub fn new(
+        text: String,
+        key: Option<&Path>,
+        (relay, rule): (Settings, Rule),
+        layout: &Layout,
+    ) -> anyhow::Result<Self> {
         if layout.is_this_host() {
             rule.check()?;
         }
@@ -51,39 +47,16 @@ impl Plan {
         };
         let program = fs::read("/proc/self/exe").context("cannot read this program")?;
         add(PROGRAM, program, 0o755, "a copy of this program, for the relay");
-        if let Some(key) = &given.security.key {
+        if let Some(key) = key {
             add(KEY, fs::read(key)?, 0o600, "a copy of the key, for the relay");
-            text = config::with_security(&text, Some(&layout.system(KEY)));
-        } else if given.security.insecure {
-            text = config::with_security(&text, None);
         }
-        let text = settings::with_options(text, &given);
         let options = config::parse(&text).map_err(anyhow::Error::msg)?;
-        add(settings::CONFIG, text.into(), 0o644, &options.join(" "));
+        add(CONFIG, text.into(), 0o644, &options.join(" "));
         add(RULE, rule.to_string().into(), 0o644, "turns migrations to the relay");
         if systemd::is_running(layout) {
             files.extend(systemd::units(layout, relay.stall_timeout));
         }
         Ok(Self { files, rule, relay_port: relay.port })
-    }
-
-    /// For a relay that covers libvirt's ports. Unless `security` is given or the relay has its
-    /// own, it takes that of `guest_options`, which are those of `pageferry run`.
-    pub(super) fn for_libvirt(
-        security: &SecurityArgs,
-        guest_options: &[String],
-        layout: &Layout,
-    ) -> anyhow::Result<Self> {
-        let (_, saved) = settings::read(Path::new(&layout.system(settings::CONFIG)))?;
-        let is_security = |word: &&String| word.starts_with("--key=") || *word == "--insecure";
-        let mut given =
-            settings::options(guest_options.iter().filter(is_security).cloned().collect())?;
-        if security.is_given() || saved.security.is_given() {
-            given.security = security.clone();
-        }
-        let needed = settings::read_libvirt_ports(&layout.system(LIBVIRT_SETTINGS))?;
-        given.ports = saved.ports.filter(|ports| ports.covers(needed)).or(Some(needed));
-        Self::new(given, layout)
     }
 
     /// Starts the relay, once its files are in place.
@@ -119,17 +92,17 @@ impl Plan {
     }
 }
 
-pub(super) fn install(given: Options, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+/// Installs the relay alone.
+pub fn install(plan: &Plan, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
-    let plan = Plan::new(given, layout)?;
     manifest.install(&plan.files, report)?;
     plan.start(layout, report)
 }
 
 /// Takes back the relay, and those folders that hold no other file of ours.
-pub(super) fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
+pub fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout.manifest())?;
-    let files = [PROGRAM, KEY, RULE, settings::CONFIG].map(|path| layout.system(path));
+    let files = [PROGRAM, KEY, RULE, CONFIG].map(|path| layout.system(path));
     let files = [&files[..], &systemd::unit_paths(layout)].concat();
     let stays = |path: &&Path| !path.is_dir() && files.iter().all(|file| Path::new(file) != *path);
     let staying: Vec<_> = manifest.paths().filter(stays).map(PathBuf::from).collect();

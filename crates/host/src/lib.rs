@@ -1,0 +1,7 @@
+//! What `setup` and `run` do to a host. It parses no arguments and prints nothing.
+
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+pub mod config;
+pub mod run;
+pub mod setup;

@@ -1,0 +1,92 @@
+//! The relay's options, as they are read from the host's settings and written to them.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use clap::Parser;
+use pageferry_host::config;
+use pageferry_host::setup::Layout;
+use pageferry_host::setup::relay::{CONFIG, KEY, Plan, read_libvirt_ports, read_settings};
+
+use crate::relay::Options;
+use crate::security::SecurityArgs;
+
+#[derive(Parser)]
+#[command(no_binary_name = true, disable_help_flag = true)]
+struct Saved {
+    #[command(flatten)]
+    options: Options,
+}
+
+/// The options in the file at `path`, or else in the host's settings if it has any.
+pub fn host_options(path: Option<&Path>) -> anyhow::Result<Options> {
+    if let Some(path) = path {
+        fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    Ok(read(path.unwrap_or(Path::new(CONFIG)))?.1)
+}
+
+/// The plan for a relay with `given`, and otherwise the host's present settings.
+pub(super) fn plan(given: Options, layout: &Layout) -> anyhow::Result<Plan> {
+    let (mut text, saved) = read(Path::new(&layout.system(CONFIG)))?;
+    let ports = given.ports.or(saved.ports).map_or_else(|| read_libvirt_ports(layout), Ok)?;
+    let given = Options { ports: Some(ports), ..given };
+    let key = given.security.key.as_deref();
+    if given.security.is_given() {
+        text = config::with_security(&text, key.and(Some(&layout.system(KEY))));
+    }
+    Plan::new(with_options(text, &given), key, given.clone().or(saved).resolve()?, layout)
+}
+
+/// The plan for a relay that covers libvirt's ports. Unless `security` is given or the relay has its
+/// own, it takes that of `guest_options`, which are those of `pageferry run`.
+pub(super) fn plan_for_libvirt(
+    security: &SecurityArgs,
+    guest_options: &[String],
+    layout: &Layout,
+) -> anyhow::Result<Plan> {
+    let (_, saved) = read(Path::new(&layout.system(CONFIG)))?;
+    let is_security = |word: &&String| word.starts_with("--key=") || *word == "--insecure";
+    let mut given = options(guest_options.iter().filter(is_security).cloned().collect())?;
+    if security.is_given() || saved.security.is_given() {
+        given.security = security.clone();
+    }
+    let needed = read_libvirt_ports(layout)?;
+    given.ports = saved.ports.filter(|ports| ports.covers(needed)).or(Some(needed));
+    plan(given, layout)
+}
+
+/// The text of a settings file, which need not exist, and its options.
+fn read(path: &Path) -> anyhow::Result<(String, Options)> {
+    let text = read_settings(path)?;
+    let options = config::parse(&text).map_err(anyhow::Error::msg).and_then(options);
+    Ok((text, options.with_context(|| format!("cannot use {}", path.display()))?))
+}
+
+fn options(words: Vec<String>) -> anyhow::Result<Options> {
+    let saved = Saved::try_parse_from(words).map_err(|error| {
+        anyhow!("{}; its settings are the options in `pageferry relay --help`", cause(&error))
+    });
+    Ok(saved?.options)
+}
+
+/// `text` with those of `options` that are given, but for the security.
+fn with_options(text: String, options: &Options) -> String {
+    let values = [
+        ("ports", options.ports.map(|ports| ports.to_string())),
+        ("peers", options.peers.as_ref().map(ToString::to_string)),
+        ("device", options.device.map(|device| device.to_string())),
+        ("relay-port", options.relay_port.map(|port| port.to_string())),
+        ("stall-timeout", options.stall_timeout.map(|time| format!("{}ms", time.as_millis()))),
+    ];
+    values.into_iter().fold(text, |text, (name, value)| match value {
+        Some(value) => config::with_line(&text, &[name], format!("{name} = {value}")),
+        None => text,
+    })
+}
+
+/// What is wrong with a file's options, without the advice for a command line.
+pub(super) fn cause(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
+}
