@@ -6,6 +6,8 @@ pub mod environment;
 pub mod evacuate;
 pub mod interrupt;
 pub mod migrate;
+mod network;
+mod process;
 pub mod qmp;
 pub mod virsh;
 pub mod wrapper;

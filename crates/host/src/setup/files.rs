@@ -64,6 +64,14 @@ impl Wanted {
     }
 }
 
+/// The text of a file; `None` if there is none.
+pub(super) fn read(path: impl AsRef<Path>) -> anyhow::Result<Option<String>> {
+    match fs::read_to_string(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => text.map(Some).with_context(|| format!("cannot read {}", path.as_ref().display())),
+    }
+}
+
 fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
@@ -74,14 +82,11 @@ fn change(action: &'static str, path: &Path, detail: &str) -> Change {
 
 impl Manifest {
     pub(super) fn load(path: String) -> anyhow::Result<Self> {
-        let manifest = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Ok(Self { format: FORMAT, created: BTreeSet::new(), path: PathBuf::new() })
-            }
-            read => read.and_then(|text| Ok(serde_json::from_slice(&text)?)),
+        let Some(text) = read(&path)? else {
+            return Ok(Self { format: FORMAT, created: BTreeSet::new(), path: path.into() });
         };
-        let manifest =
-            manifest.with_context(|| format!("cannot read {path}, the list of installed files"))?;
+        let manifest: Self = serde_json::from_str(&text)
+            .with_context(|| format!("cannot read {path}, the list of installed files"))?;
         ensure!(manifest.format == FORMAT, "{path} is from a newer pageferry: use that one");
         Ok(Self { path: path.into(), ..manifest })
     }

@@ -1,8 +1,8 @@
 //! Setting up: first the files, then the guests that use them.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use anyhow::Context;
 use pageferry_qemu::virsh::{Guest, Virsh};
@@ -11,7 +11,7 @@ use pageferry_qemu::xml::Confinement;
 use pageferry_units::input::UsageError;
 use pageferry_verbs::Security;
 
-use super::files::{Manifest, Wanted};
+use super::files::{Manifest, Wanted, read};
 use super::layout::{Layout, can_wrap};
 use super::report::Report;
 use super::{relay, remaining};
@@ -90,11 +90,7 @@ pub fn install(request: Request<'_>, layout: &Layout, report: &mut Report) -> an
 
 /// The present configuration, or a new one, with the security that was asked for.
 pub fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<String> {
-    let path = layout.config();
-    let present = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        read => Some(read.with_context(|| format!("cannot read {path}"))?),
-    };
+    let present = read(layout.config())?;
     let start = present.as_deref().unwrap_or(config::TEMPLATE);
     Ok(match security {
         Security::Key(_) => config::with_security(start, Some(&layout.key())),

@@ -24,9 +24,7 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
             .with_context(|| UsageError(format!("cannot write the plot to {}", path.display())))?;
     }
     let interrupt = Interrupt::catch()?;
-    let progress = Progress::new(args.progress);
-    let (mut report, samples) = migrate(&options, &interrupt, &progress);
-    progress.finish();
+    let (mut report, samples) = migrate(&options, &interrupt, &Progress::new(args.progress));
 
     // From here on the exit status says where the guest is, whatever else goes wrong.
     let plot = args.plot.as_ref().filter(|_| !samples.is_empty());

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use pageferry_lab::plot::{self, Axis, Line, Panel};
 use pageferry_qemu::evacuate::printable;
 use pageferry_qemu::migrate::{Sample, Watcher};
@@ -25,6 +25,7 @@ pub(crate) enum Style {
     None,
 }
 
+/// Its bar goes when it is dropped.
 pub(crate) struct Progress {
     style: Style,
     /// Its name, if it is one of several.
@@ -44,16 +45,12 @@ impl Progress {
         Self { style, guest: None, bar, latest: RefCell::default() }
     }
 
-    /// That of one guest among several. Its bar goes when it is dropped.
+    /// That of one guest among several.
     pub(crate) fn among(style: Style, bars: &MultiProgress, guest: &str) -> Self {
         let alone = Self::new(style);
         let bar = if style == Style::Bar { bars.add(alone.bar) } else { alone.bar };
-        let bar = bar.with_prefix(printable(guest) + " ").with_finish(ProgressFinish::AndClear);
+        let bar = bar.with_prefix(printable(guest) + " ");
         Self { guest: Some(guest.into()), bar, ..alone }
-    }
-
-    pub(super) fn finish(self) {
-        self.bar.finish_and_clear();
     }
 }
 

@@ -4,11 +4,10 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
-use clap::Parser;
+use anyhow::Context;
 use pageferry_host::config;
 
-use super::relay::cause;
+use super::saved;
 use crate::exit::Exit;
 
 /// The arguments of `pageferry emulator`.
@@ -20,13 +19,6 @@ pub struct Args {
     /// QEMU and its arguments
     #[arg(required = true, last = true)]
     command: Vec<OsString>,
-}
-
-#[derive(Parser)]
-#[command(no_binary_name = true, disable_help_flag = true)]
-struct Run {
-    #[command(flatten)]
-    args: crate::run::Args,
 }
 
 /// Becomes QEMU, and so returns only an error.
@@ -43,10 +35,5 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 /// The arguments with which a configuration runs `command`.
 pub(super) fn settings(text: &str, command: Vec<OsString>) -> anyhow::Result<crate::run::Args> {
     let options = config::parse(text).map_err(anyhow::Error::msg)?.into_iter().map(OsString::from);
-    let run =
-        Run::try_parse_from(options.chain(["--".into()]).chain(command)).map_err(|error| {
-            let cause = cause(&error);
-            anyhow!("{cause}; its settings are the options in `pageferry run --help`")
-        })?;
-    Ok(run.args)
+    saved::parse("run", options.chain(["--".into()]).chain(command))
 }

@@ -3,6 +3,7 @@
 mod args;
 pub mod emulator;
 pub mod relay;
+mod saved;
 
 use anyhow::{Context, ensure};
 use pageferry_host::config;

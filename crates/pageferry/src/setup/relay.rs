@@ -3,21 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
-use clap::Parser;
+use anyhow::Context;
 use pageferry_host::config;
 use pageferry_host::setup::Layout;
 use pageferry_host::setup::relay::{CONFIG, KEY, Plan, read_libvirt_ports, read_settings};
 
+use super::saved;
 use crate::relay::Options;
 use crate::security::SecurityArgs;
-
-#[derive(Parser)]
-#[command(no_binary_name = true, disable_help_flag = true)]
-struct Saved {
-    #[command(flatten)]
-    options: Options,
-}
 
 /// The options in the file at `path`, or else in the host's settings if it has any.
 pub fn host_options(path: Option<&Path>) -> anyhow::Result<Options> {
@@ -48,7 +41,7 @@ pub(super) fn plan_for_libvirt(
 ) -> anyhow::Result<Plan> {
     let (_, saved) = read(Path::new(&layout.system(CONFIG)))?;
     let is_security = |word: &&String| word.starts_with("--key=") || *word == "--insecure";
-    let mut given = options(guest_options.iter().filter(is_security).cloned().collect())?;
+    let mut given: Options = saved::parse("relay", guest_options.iter().filter(is_security))?;
     if security.is_given() || saved.security.is_given() {
         given.security = security.clone();
     }
@@ -60,15 +53,9 @@ pub(super) fn plan_for_libvirt(
 /// The text of a settings file, which need not exist, and its options.
 fn read(path: &Path) -> anyhow::Result<(String, Options)> {
     let text = read_settings(path)?;
-    let options = config::parse(&text).map_err(anyhow::Error::msg).and_then(options);
+    let options =
+        config::parse(&text).map_err(anyhow::Error::msg).and_then(|it| saved::parse("relay", it));
     Ok((text, options.with_context(|| format!("cannot use {}", path.display()))?))
-}
-
-fn options(words: Vec<String>) -> anyhow::Result<Options> {
-    let saved = Saved::try_parse_from(words).map_err(|error| {
-        anyhow!("{}; its settings are the options in `pageferry relay --help`", cause(&error))
-    });
-    Ok(saved?.options)
 }
 
 /// `text` with those of `options` that are given, but for the security.
@@ -84,9 +71,4 @@ fn with_options(text: String, options: &Options) -> String {
         Some(value) => config::with_line(&text, &[name], format!("{name} = {value}")),
         None => text,
     })
-}
-
-/// What is wrong with a file's options, without the advice for a command line.
-pub(super) fn cause(error: &clap::Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
 }

@@ -17,7 +17,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -27,6 +27,7 @@ use tempfile::TempDir;
 
 use super::options::Options;
 use super::verdict::{may_have_run, settled};
+use crate::process::Owned;
 use crate::virsh::rpc::Message;
 use crate::virsh::{State, Virsh, private_folder, uri};
 
@@ -35,7 +36,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A running `pageferry guard`, which ends when this is dropped.
 pub(super) struct Guard {
-    process: Child,
+    _process: Owned,
     _folder: TempDir,
     /// The source's libvirt behind the guard, for one connection.
     pub uri: String,
@@ -50,7 +51,7 @@ impl Guard {
         })?;
         let folder = private_folder().context("cannot make a folder in /tmp")?;
         let socket = folder.path().join("libvirt");
-        let process = Command::new("/proc/self/exe")
+        let _process = Command::new("/proc/self/exe")
             .arg0("pageferry")
             .args(["guard", "--", &options.to, uuid])
             .stdin(OwnedFd::from(UnixListener::bind(&socket)?))
@@ -59,16 +60,10 @@ impl Guard {
             // A signal to our process group must leave it alive.
             .process_group(0)
             .spawn()
+            .map(Owned)
             .context("cannot start the guard of its handover")?;
         let bare = options.connect.split('?').next().unwrap_or_default();
-        Ok(Self { process, uri: format!("{bare}?socket={}", socket.display()), _folder: folder })
-    }
-}
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        Ok(Self { _process, uri: format!("{bare}?socket={}", socket.display()), _folder: folder })
     }
 }
 

@@ -1,7 +1,7 @@
 //! The two hosts and their guests, as they are when the evacuation begins.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 use std::thread;
 
@@ -9,6 +9,7 @@ use anyhow::{Context, ensure};
 use pageferry_units::input::{Address, UsageError};
 
 use super::options::Options;
+use crate::qmp::Version;
 use crate::virsh::{Virsh, parse_list, parse_qemu_version, uri};
 
 /// A guest in a host's list.
@@ -22,7 +23,7 @@ pub(super) struct Entry {
 pub(super) struct Host {
     pub virsh: Virsh,
     pub name: String,
-    pub qemu: Option<[u32; 3]>,
+    pub qemu: Option<Version>,
     pub guests: Vec<Entry>,
 }
 
@@ -115,10 +116,7 @@ impl Hosts {
 }
 
 fn address(options: &Options, own_name: &str) -> anyhow::Result<IpAddr> {
-    // IPv4 first: QEMU refuses IPv6 on a RoCE NIC.
-    let resolve = |host: Address| {
-        host.resolve().ok()?.into_iter().min_by_key(SocketAddr::is_ipv6).map(|it| it.ip())
-    };
+    let resolve = |host: Address| crate::network::resolve(&host).ok().map(|it| it.ip());
     if let Some(given) = &options.address {
         return resolve(given.clone()).with_context(|| format!("cannot find the host {given}"));
     }

@@ -1,17 +1,11 @@
 //! The ways in which a guest can be sent, best first, and what it is when it arrives.
 
-use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering;
 
 use super::hosts::Hosts;
 use super::route::Route;
 use crate::wrapper;
 use crate::xml::Definition;
-
-/// Earlier releases open no return path over `rdma:`, and libvirt always asks for one.
-const FIRST_WITH_RETURN_PATH: [u32; 3] = [8, 0, 0];
-/// These corrupt their heap when they listen on `rdma:`.
-const CANNOT_LISTEN: RangeInclusive<[u32; 3]> = [8, 2, 0]..=[8, 2, 2];
 
 /// What a guest is on the destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,9 +66,10 @@ fn can_go_direct(uuid: &str, guest: &Definition, hosts: &Hosts, route: &Route) -
     let (Some(source), Some(destination)) = (hosts.source.qemu, hosts.destination.qemu) else {
         return false;
     };
-    source.min(destination) >= FIRST_WITH_RETURN_PATH
+    // libvirt always asks for a return path.
+    source.min(destination).has_return_path_over_rdma()
         && !hosts.direct_way_is_shut.load(Ordering::Relaxed)
-        && !CANNOT_LISTEN.contains(&destination)
+        && destination.can_listen_on_rdma()
         && (guest.hard_limit_kib.is_some() || guest.takes_our_hard_limit())
         // A QEMU that was started before the key was set may have a NIC, which the relay does not cover.
         && (!route.is_encrypted || wrapper::has_key(uuid))

@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Display};
 use std::net::IpAddr;
-use std::time::Duration;
 
 use pageferry_units::human;
 use serde::Serialize;
@@ -12,7 +11,7 @@ use super::options::Options;
 use super::plan::{Arrival, Step};
 use super::route::Route;
 use super::verdict::Verdict;
-use crate::migrate::Outcome;
+use crate::migrate::{Outcome, span};
 
 /// Raised when a field is removed or changes its meaning.
 const SCHEMA: u32 = 1;
@@ -130,10 +129,6 @@ impl GuestReport {
     }
 }
 
-fn span(ms: f64) -> String {
-    human::duration(Duration::from_secs_f64(ms / 1e3))
-}
-
 impl Report {
     pub(super) fn new(options: &Options, hosts: &Hosts) -> Self {
         let shut_off =
@@ -157,8 +152,7 @@ impl Report {
 
     /// The worst outcome: in doubt, then stayed, then moved.
     pub fn outcome(&self) -> Outcome {
-        let occurs = |outcome: &Outcome| self.guests.iter().any(|it| it.outcome == Some(*outcome));
-        [Outcome::InDoubt, Outcome::Stayed].into_iter().find(occurs).unwrap_or(Outcome::Moved)
+        self.guests.iter().filter_map(|it| it.outcome).max().unwrap_or(Outcome::Moved)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Whether the relays would carry a migration, and on which ports.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -11,6 +10,7 @@ use pageferry_verbs::Security;
 
 use super::hosts::Hosts;
 use super::options::Options;
+use crate::network::is_own;
 
 /// What lies between the hosts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,19 +61,6 @@ impl Route {
             Err(error) => Err(error.into()),
         }
     }
-}
-
-/// Connecting a UDP socket sends nothing, but shows the address that the kernel would send from.
-fn is_own(address: IpAddr) -> bool {
-    let address = address.to_canonical();
-    let any = if address.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        IpAddr::from(Ipv6Addr::UNSPECIFIED)
-    };
-    let sender =
-        UdpSocket::bind((any, 0)).and_then(|it| it.connect((address, 9)).and(it.local_addr()));
-    address.is_loopback() || address.is_unspecified() || sender.is_ok_and(|it| it.ip() == address)
 }
 
 /// The ports of our running migrations. We choose them, since a port that the destination's

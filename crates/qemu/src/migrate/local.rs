@@ -7,7 +7,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
@@ -105,8 +104,7 @@ impl LocalQemu {
 
     /// Whether the process has ended. Its sockets close a little earlier, so this waits for a moment.
     pub(super) fn has_exited(&self) -> bool {
-        let limit = Timespec { tv_sec: 1, tv_nsec: 0 };
-        poll(&mut [PollFd::new(&self.handle, PollFlags::IN)], Some(&limit)) == Ok(1)
+        crate::process::ends_within(&self.handle, Duration::from_secs(1))
     }
 
     fn situation(&self) -> Option<Situation> {

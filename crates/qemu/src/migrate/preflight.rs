@@ -110,14 +110,12 @@ pub(super) fn explain_refusal(side: &mut Side<'_>, uri: &str) -> String {
             "that the port is free, that the address is its own, and --key or --insecure",
         ),
     };
-    if !side.uses_device {
-        format!("the {role} cannot {action} {uri}")
-    } else if says("RAM discard") {
+    if side.uses_device && says("RAM discard") {
         format!(
             "the {role} has a device that discards memory, with which QEMU refuses rdma:; use --way tcp"
         )
-    } else if device_error.is_some() {
-        // The report gives the device's own words.
+    } else if !side.uses_device || device_error.is_some() {
+        // The report gives QEMU's or the device's own words.
         format!("the {role} cannot {action} {uri}")
     } else if says("event channel") || says("CM channel") {
         format!(

@@ -1,7 +1,7 @@
 //! What the network of the calling thread has between it and a destination: a relay, a firewall, a smaller MTU.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -28,18 +28,11 @@ pub(super) struct Relay {
 pub(super) fn relay_to(target: SocketAddr) -> Result<Relay, String> {
     let status = Status::ask().map_err(|error| error.to_string())?;
     status.carries_to(target.ip()).map_err(|error| error.to_string())?;
-    if source_for(target).is_ok_and(|ours| ours.ip() == target.ip()) {
+    if crate::network::is_own(target.ip()) {
         return Err("it carries nothing to an address of the source's own; use 127.0.0.1".into());
     }
     let ports = status.rule.ports;
     Ok(Relay { ports: ports.first()..=ports.last(), has_key: status.rule.keyed })
-}
-
-/// The address from which packets to `target` would come. Connecting a UDP socket sends nothing.
-fn source_for(target: SocketAddr) -> io::Result<SocketAddr> {
-    let socket = Socket::new(Domain::for_address(target), Type::DGRAM, None)?;
-    socket.connect(&target.into())?;
-    UdpSocket::from(socket).local_addr()
 }
 
 /// What is wrong with a path.

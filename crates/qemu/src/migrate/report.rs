@@ -12,8 +12,8 @@ use super::route::Way;
 /// Raised when a field is removed or changes its meaning.
 const SCHEMA: u32 = 1;
 
-/// Where the guest is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+/// Where the guest is, from best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     /// On the destination.
@@ -142,13 +142,16 @@ impl Report {
     }
 }
 
+pub(crate) fn span(ms: f64) -> String {
+    human::duration(Duration::from_secs_f64(ms / 1e3))
+}
+
 impl Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", self.headline())?;
         let mut row = |name: &str, value: Option<String>| {
             value.map_or(Ok(()), |value| writeln!(out, "  {name:<12} {value}"))
         };
-        let span = |ms: f64| human::duration(Duration::from_secs_f64(ms / 1e3));
         row("reason", self.reason.clone())?;
         for (role, side) in [("source", &self.source), ("destination", &self.destination)] {
             let errors: Vec<_> = side.device_error.iter().chain(&side.error).collect();

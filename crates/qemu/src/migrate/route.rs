@@ -17,7 +17,6 @@ use super::probe::Relay;
 use super::settings::Settings;
 use super::shape::Shape;
 use super::side::Side;
-use super::workarounds;
 
 /// The ports to choose from where no relay says which.
 const PORTS: RangeInclusive<u16> = 4444..=4507;
@@ -170,7 +169,7 @@ fn obstacle(
             "the firmware tables differ in size, as with other -acpitable files, and rdma: cannot resize them".to_owned(),
         ),
         (
-            workarounds::corrupts_its_heap(sides[1]),
+            !sides[1].monitor.version().can_listen_on_rdma(),
             "the destination is one of QEMU 8.2.0 to 8.2.2, which corrupt their heap when they listen on rdma:".to_owned(),
         ),
     ];
@@ -223,16 +222,10 @@ fn address_by_ssh(destination: &mut Side<'_>) -> anyhow::Result<Address> {
 }
 
 fn numeric(address: &Address) -> anyhow::Result<(Address, SocketAddr)> {
-    let unknown = || format!("cannot find the host {}", address.host);
     // An interface's name means nothing on this host.
     let (bare, zone) = address.host.split_at(address.host.find('%').unwrap_or(address.host.len()));
-    let candidates =
-        Address { host: bare.to_owned(), port: address.port.or(Some(*PORTS.start())) }.resolve();
-    // IPv4 first: QEMU refuses IPv6 on a RoCE NIC.
-    let found = candidates
-        .with_context(unknown)?
-        .into_iter()
-        .min_by_key(SocketAddr::is_ipv6)
-        .with_context(unknown)?;
+    let bare = Address { host: bare.to_owned(), port: address.port.or(Some(*PORTS.start())) };
+    let found = crate::network::resolve(&bare)
+        .with_context(|| format!("cannot find the host {}", address.host))?;
     Ok((Address { host: format!("{}{zone}", found.ip()), port: address.port }, found))
 }

@@ -27,8 +27,6 @@ const UNWANTED: [&str; 12] = [
 ];
 /// Bytes a second. Beyond any link, and small enough for QEMU's arithmetic.
 const UNLIMITED: u64 = 1 << 40;
-/// Earlier releases fail when asked for a return path over `rdma:`.
-const FIRST_WITH_RETURN_PATH: Version = Version::new(8, 0);
 
 /// Some or all of one QEMU's migration settings.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -141,7 +139,7 @@ pub(super) fn wanted(
     if !is_rdma {
         // Without it, `completed` would only mean that a socket has taken the stream.
         both = both.with("return-path", true).with("switchover-ack", both_have("switchover-ack"));
-    } else if oldest < FIRST_WITH_RETURN_PATH || !both_have("return-path") {
+    } else if !oldest.has_return_path_over_rdma() || !both_have("return-path") {
         // Over `rdma:` the handover needs none, but devices may. It works only if both sides expect it.
         both = both.with("return-path", false).with("switchover-ack", false);
     }

@@ -2,11 +2,12 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use serde_json::json;
 
 use super::settings::Settings;
+use crate::process::Owned;
 
 /// Its input ends with our process. QEMU refuses capabilities until the copy has ended, and drops the commands of a
 /// client that has gone, hence the pauses.
@@ -21,7 +22,7 @@ pub(super) fn lines(undo: &Settings) -> Vec<String> {
 }
 
 /// A shell that shares our connection to the source's monitor, until this is dropped.
-pub(super) struct Watchdog(Child);
+pub(super) struct Watchdog(Owned);
 
 impl Watchdog {
     /// `None` if there are no `lines` to write to `monitor`, or no shell can be started.
@@ -35,18 +36,11 @@ impl Watchdog {
         child
             .inspect_err(|error| tracing::warn!("pageferry: cannot start a watchdog: {error}"))
             .ok()
-            .map(Self)
+            .map(|child| Self(Owned(child)))
     }
 
     /// Has it write its lines now.
     pub(super) fn set_off(mut self) {
-        let _ = self.0.wait();
-    }
-}
-
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.0.0.wait();
     }
 }

@@ -24,11 +24,6 @@ pub(super) fn moves_suspended_guests(source: &Side<'_>) -> bool {
     source.monitor.version() >= FIRST_TO_MOVE_SUSPENDED_GUESTS
 }
 
-/// These releases use an address after they have freed it when they listen on `rdma:`.
-pub(super) fn corrupts_its_heap(destination: &Side<'_>) -> bool {
-    matches!(destination.monitor.version(), Version { major: 8, minor: 2, micro: 0..=2 })
-}
-
 /// Waits until QEMU has cleaned up after its last migration. It reports the end earlier, and can crash if the next
 /// one begins in between.
 pub(super) fn await_cleanup(side: &mut Side<'_>) -> bool {

@@ -22,6 +22,16 @@ impl Version {
     pub const fn new(major: u32, minor: u32) -> Self {
         Self { major, minor, micro: 0 }
     }
+
+    /// Earlier releases fail when asked for a return path over `rdma:`.
+    pub(crate) fn has_return_path_over_rdma(self) -> bool {
+        self >= Self::new(8, 0)
+    }
+
+    /// The others use an address after they have freed it, and so corrupt their heap.
+    pub(crate) fn can_listen_on_rdma(self) -> bool {
+        !matches!(self, Self { major: 8, minor: 2, micro: 0..=2 })
+    }
 }
 
 impl std::fmt::Display for Version {

@@ -63,7 +63,7 @@ pub struct Ticket(u64);
 #[derive(Debug)]
 pub struct Monitor {
     socket: OwnedFd,
-    _ssh: Option<ssh::Ssh>,
+    _ssh: Option<crate::process::Owned>,
     name: String,
     unread: Vec<u8>,
     events: Vec<(Event, Instant)>,

@@ -6,12 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use pageferry_units::input::QmpAddress;
-use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_domain, socket_peercred};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::process::Pid;
+use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::ssh::{self, Ssh};
+use super::ssh;
 use crate::interrupt::Interrupt;
+use crate::process::Owned;
 
 /// The process at the other end, if this is a Unix socket.
 pub(crate) fn peer_of(socket: impl AsFd) -> Option<Pid> {
@@ -23,23 +25,18 @@ pub(super) fn open(
     address: &QmpAddress,
     patience: Duration,
     interrupt: &Interrupt,
-) -> io::Result<(OwnedFd, Option<Ssh>)> {
+) -> io::Result<(OwnedFd, Option<Owned>)> {
     let socket = match address {
         QmpAddress::Ssh(address) => {
             return ssh::open(address, patience, interrupt)
                 .map(|(socket, ssh)| (socket, Some(ssh)));
         }
         QmpAddress::Unix(path) => {
-            let socket = rustix::net::socket_with(
-                AddressFamily::UNIX,
-                SocketType::STREAM,
-                SocketFlags::CLOEXEC,
-                None,
-            )?;
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
             // Also bounds `connect`, which waits while the backlog of a busy monitor is full.
-            set_socket_timeout(&socket, Timeout::Send, Some(patience))?;
-            rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-            socket
+            socket.set_write_timeout(Some(patience))?;
+            socket.connect(&SockAddr::unix(path)?)?;
+            socket.into()
         }
         QmpAddress::Tcp(address) => {
             let mut outcome = Err(io::ErrorKind::NotFound.into());

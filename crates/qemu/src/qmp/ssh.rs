@@ -6,12 +6,13 @@
 use std::io::{self, ErrorKind, IsTerminal, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use pageferry_units::input::SshAddress;
 
 use crate::interrupt::Interrupt;
+use crate::process::Owned;
 
 /// The number rises with any change that an earlier release could misread.
 pub(crate) const READY: &str = "pageferry-agent 1\n";
@@ -25,22 +26,11 @@ const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 /// The exit status of a shell that finds no such command, and of a pageferry that lacks the subcommand.
 const NO_AGENT: [i32; 2] = [127, 2];
 
-/// A running `ssh`, which ends when this is dropped.
-#[derive(Debug)]
-pub(super) struct Ssh(Child);
-
-impl Drop for Ssh {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 pub(super) fn open(
     address: &SshAddress,
     patience: Duration,
     interrupt: &Interrupt,
-) -> io::Result<(OwnedFd, Ssh)> {
+) -> io::Result<(OwnedFd, Owned)> {
     let ((mut ours, theirs), mut complaints) = (UnixStream::pair()?, tempfile::tempfile()?);
     writeln!(ours, "{}", serde_json::to_string(&address.path)?)?;
     let child = Command::new("/bin/sh")
@@ -52,7 +42,7 @@ pub(super) fn open(
         .stdout(OwnedFd::from(theirs))
         .stderr(complaints.try_clone()?)
         .spawn();
-    let mut ssh = Ssh(child?);
+    let mut ssh = Owned(child?);
     let login = if io::stdin().is_terminal() { PATIENCE_AT_A_TERMINAL } else { Duration::ZERO };
     if await_agent(&ours, Instant::now() + login + patience * 2, interrupt)? {
         ours.set_write_timeout(Some(patience))?;

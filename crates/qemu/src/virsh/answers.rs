@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::qmp::Version;
+
 /// The numbers that libvirt gives an incoming and an outgoing migration.
 const MIGRATION_IN: u64 = 4;
 const MIGRATION_OUT: u64 = 5;
@@ -91,10 +93,11 @@ pub fn parse_list(text: &str) -> Vec<(String, String)> {
 }
 
 /// The release of the host's usual QEMU, from `version`.
-pub fn parse_qemu_version(text: &str) -> Option<[u32; 3]> {
+pub fn parse_qemu_version(text: &str) -> Option<Version> {
     let number = text.lines().find_map(|line| line.strip_prefix("Running hypervisor: QEMU "))?;
     let parts: Option<Vec<_>> = number.trim().split('.').map(|part| part.parse().ok()).collect();
-    parts?.try_into().ok()
+    let [major, minor, micro] = parts?.try_into().ok()?;
+    Some(Version { major, minor, micro })
 }
 
 /// Each `name=value` of `domstats`, after the name of its guest.

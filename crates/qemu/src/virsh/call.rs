@@ -5,11 +5,9 @@ use std::io::{Read, Seek};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 
 pub(super) const NOT_INSTALLED: &str =
@@ -62,14 +60,7 @@ impl Call {
     }
 
     pub(crate) fn ends_within(&self, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
-        loop {
-            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-            match poll(&mut [PollFd::new(&self.handle, PollFlags::IN)], left.as_ref()) {
-                Err(Errno::INTR) => {}
-                ready => return ready == Ok(1),
-            }
-        }
+        crate::process::ends_within(&self.handle, patience)
     }
 
     /// Kills it, with its ssh, unless it ends within `patience`.

@@ -1,11 +1,11 @@
 //! The relay's settings on a host, and the ports that libvirt's settings name.
 
 use std::path::Path;
-use std::{fs, io};
 
 use anyhow::Context;
 use pageferry_relay::Ports;
 
+use crate::setup::files::read;
 use crate::setup::layout::Layout;
 
 /// The relay's settings.
@@ -22,22 +22,15 @@ pub fn is_set_up() -> bool {
     Path::new(CONFIG).exists()
 }
 
-fn read_or(path: &Path, absent: &str) -> anyhow::Result<String> {
-    match fs::read_to_string(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(absent.into()),
-        read => read.with_context(|| format!("cannot read {}", path.display())),
-    }
-}
-
 /// The text of a settings file, which need not exist.
 pub fn read_settings(path: &Path) -> anyhow::Result<String> {
-    read_or(path, TEMPLATE)
+    Ok(read(path)?.unwrap_or(TEMPLATE.into()))
 }
 
 /// The migration ports of this host's libvirt, which need not have a `qemu.conf`.
 pub fn read_libvirt_ports(layout: &Layout) -> anyhow::Result<Ports> {
     let path = layout.system("/etc/libvirt/qemu.conf");
-    libvirt_ports(&read_or(Path::new(&path), "")?).with_context(|| {
+    libvirt_ports(&read(&path)?.unwrap_or_default()).with_context(|| {
         format!("migration_port_min and migration_port_max in {path} are no range of ports")
     })
 }
