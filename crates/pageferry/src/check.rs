@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
+use pageferry_host::doctor::Summary;
 use pageferry_relay::{CHECK_TIMEOUT, Depth, Path, Settings, Status, check_path};
 use pageferry_units::human;
 use pageferry_units::input::Address;
@@ -12,7 +13,7 @@ use serde::Serialize;
 
 use crate::exit::Exit;
 use crate::output::Format;
-use crate::relay::{Options, Summary};
+use crate::relay::Options;
 use crate::security::SecurityArgs;
 use crate::setup::relay::host_options;
 

@@ -1,4 +1,4 @@
-//! The arguments and output of the `pageferry` command, as a library for its own tests and fuzzers. Not a stable API.
+//! The arguments and output of the `pageferry` command, as a library for its own tests. Not a stable API.
 //!
 //! Each subcommand is a module with an `Args` type and a `run` function, listed in [`cli`].
 

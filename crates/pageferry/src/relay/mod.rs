@@ -2,7 +2,6 @@
 
 mod line;
 mod options;
-mod summary;
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -14,7 +13,6 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::line::Line;
 pub use self::options::Options;
-pub(crate) use self::summary::Summary;
 use crate::exit::Exit;
 use crate::output::{Format, note};
 

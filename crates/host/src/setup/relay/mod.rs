@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use pageferry_relay::{Peers, Rule, Settings};
 
-pub use self::settings::{CONFIG, is_set_up, libvirt_ports, read_libvirt_ports, read_settings};
+pub(crate) use self::settings::is_set_up;
+pub use self::settings::{CONFIG, libvirt_ports, read_libvirt_ports, read_settings};
 use super::files::{Manifest, Wanted};
 use super::layout::{Layout, quoted};
 use super::report::{Change, Report};

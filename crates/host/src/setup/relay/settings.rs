@@ -18,7 +18,7 @@ format = 1
 ";
 
 /// Whether this host has settings for a relay.
-pub fn is_set_up() -> bool {
+pub(crate) fn is_set_up() -> bool {
     Path::new(CONFIG).exists()
 }
 

@@ -11,14 +11,15 @@ use super::host::{DeviceFacts, Host, Memlock};
 use super::process::{Examined, Mapping};
 use super::ways::Ways;
 
+/// All that was found.
 #[derive(Debug, Serialize)]
-pub(super) struct Report {
+pub struct Report {
     #[serde(flatten)]
-    pub host: Host,
+    pub(super) host: Host,
     #[serde(flatten)]
-    pub ways: Ways,
-    pub process: Option<Examined>,
-    pub advice: Vec<String>,
+    pub(super) ways: Ways,
+    pub(super) process: Option<Examined>,
+    pub(super) advice: Vec<String>,
 }
 
 fn time(milliseconds: f64) -> String {

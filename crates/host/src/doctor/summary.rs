@@ -5,8 +5,9 @@ use std::fmt;
 use pageferry_relay::Status;
 use serde::Serialize;
 
+/// Its release, its rule and its port.
 #[derive(Debug, Serialize)]
-pub(crate) struct Summary {
+pub struct Summary {
     release: String,
     ports: String,
     peers: String,

@@ -4,12 +4,12 @@ use std::fmt::{self, Display, Formatter};
 use std::fs;
 use std::path::Path;
 
-use pageferry_host::setup::relay::is_set_up;
 use pageferry_qemu::environment::Settings;
 use pageferry_relay::{CheckError, Peers, Status};
 use serde::Serialize;
 
-use crate::relay::Summary;
+use super::summary::Summary;
+use crate::setup::relay::is_set_up;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Ways {
