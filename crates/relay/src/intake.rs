@@ -62,7 +62,7 @@ impl Intake {
         let listen = || {
             let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
             socket.set_reuse_address(true)?;
-            Buffer::Large.apply(&socket)?;
+            Buffer::start_small(&socket)?;
             socket.set_tcp_mss(SEGMENT_LEN)?;
             socket.bind(&addr.into())?;
             socket.listen(BACKLOG)?;
@@ -79,7 +79,6 @@ impl Intake {
     /// The next connection, and where it is meant to go. `None` if it came here by itself.
     pub(crate) fn accept(&self) -> io::Result<Option<(Socket, SocketAddr)>> {
         let (socket, caller) = self.socket.accept()?;
-        Buffer::Small.apply(&socket)?;
         let status = match &self.destination {
             Destination::Fixed(destination) => return Ok(Some((socket, *destination))),
             Destination::Original { status } => status,

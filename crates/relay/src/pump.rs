@@ -41,8 +41,8 @@ enum Flow {
 
 pub(crate) struct Pump {
     socket: Socket,
-    /// The socket's, while the link may be slow.
-    buffer: Buffer,
+    /// Whether the socket has the buffer for a fast link.
+    is_widened: bool,
     link: Link,
     stall_timeout: Duration,
     last_turn: Instant,
@@ -62,7 +62,7 @@ pub(crate) struct Pump {
 
 impl Pump {
     /// `socket` does not block, and [resets on close](reset_on_close).
-    pub(crate) fn new(socket: Socket, buffer: Buffer, link: Link, migration: Migration) -> Self {
+    pub(crate) fn new(socket: Socket, link: Link, migration: Migration) -> Self {
         Self {
             outbound: Outbound::new(link.staging().len(), link.peer_ring_len()),
             inbound: Inbound::new(link.ring().len()),
@@ -70,7 +70,7 @@ impl Pump {
             watch: Watch::new(migration),
             stall_timeout: link.stall_timeout(),
             socket,
-            buffer,
+            is_widened: false,
             link,
             last_turn: Instant::now(),
             sending: Flow::Open,
@@ -216,8 +216,10 @@ impl Pump {
             if len > 0 {
                 let staged = room.staging_offset..room.staging_offset + len;
                 self.watch.handle_outbound(self.link.staging(), staged, self.link.connection())?;
-                let buffer = if self.watch.is_link_fast() { Buffer::Large } else { self.buffer };
-                buffer.apply(&self.socket)?;
+                if !self.is_widened && self.watch.is_link_fast() {
+                    self.is_widened = true;
+                    Buffer::Large.apply(&self.socket)?;
+                }
                 self.pace.handle_write(Instant::now(), self.outbound.unfreed_len(), len);
                 self.link.write(room, len, self.outbound.post(len))?;
             }

@@ -152,12 +152,7 @@ impl Opening {
         let outcome = opened.and_then(|(socket, link, device)| {
             report.device = Some(device.attributes().name.clone());
             let Some(socket) = socket else { return probe::answer(link) };
-            let buffer = match (report.direction, width) {
-                (Direction::Outgoing, Width::Narrow) => Buffer::Small,
-                (Direction::Outgoing, Width::Wide) => Buffer::Medium,
-                (Direction::Incoming, _) => Buffer::Large,
-            };
-            let mut pump = Pump::new(socket, buffer, link, migration);
+            let mut pump = Pump::new(socket, link, migration);
             let outcome = pump.run();
             (report.sent_bytes, report.received_bytes) = (pump.sent_bytes(), pump.received_bytes());
             report.wire_bytes = pump.wire_bytes();
@@ -178,6 +173,7 @@ fn dial(
     settings: &Settings,
 ) -> Opened {
     prepare(&socket)?;
+    if width == Width::Wide { Buffer::Medium } else { Buffer::Small }.apply(&socket)?;
     let purpose = |ring| Purpose::Stream { port: destination.port(), ring };
     let (link, _, device) = call(destination, &devices, width, purpose, settings)?;
     Ok((Some(socket), link, device))
