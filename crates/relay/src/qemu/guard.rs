@@ -19,8 +19,9 @@ const TOLERANCE: f64 = 1.25;
 const UNSEEN_ZEROS: u64 = 16 << 20;
 /// So do later blocks up to this length. They are video memory and firmware, and mostly zeros.
 const DEVICE_BLOCK: u64 = 128 << 20;
-/// After a pass this brief, so little is dirty that QEMU's rate does not matter.
-const BRIEF_PASS: Duration = Duration::from_millis(5);
+/// After an iteration this brief, so little is dirty that QEMU's rate does not matter. A longer wait
+/// would only pile up empty ones for the destination to work through in the pause.
+const BRIEF_ITERATION: Duration = Duration::from_millis(5);
 /// If no page comes for this long, QEMU waits for something that the relay holds.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// In bytes a second: twice what a gigabit link carries.
@@ -61,9 +62,9 @@ pub(super) struct Guard {
     /// How far the first pass has come.
     front: u64,
     passes_ended: u64,
-    /// When the first pass ended, and the latest.
-    pass_ends: Option<(Instant, Instant)>,
-    was_pass_brief: bool,
+    first_pass_end: Option<Instant>,
+    /// When the latest iteration began, if that was after the first pass.
+    iteration_start: Option<Instant>,
     /// `None` if the streams are not QEMU's.
     last_news: Option<Instant>,
     has_ack: bool,
@@ -83,7 +84,7 @@ pub(super) struct Guard {
 impl Guard {
     pub(super) fn handle_sight(&mut self, now: Instant, cursor: &mut Cursor, sight: Sight<'_>) {
         // A page of a block that was never listed cannot end a pass, so it must not prolong the wait.
-        if !matches!(sight, Sight::Block(_) | Sight::Page(_)) {
+        if !matches!(sight, Sight::Iteration | Sight::Block(_) | Sight::Page(_)) {
             self.last_news = Some(now);
         }
         match sight {
@@ -95,6 +96,10 @@ impl Guard {
                 if is_first || len > DEVICE_BLOCK {
                     self.brink = self.memory_len.saturating_sub(UNSEEN_ZEROS);
                 }
+            }
+            Sight::Iteration => {
+                self.is_open |= self.iteration_start.is_some_and(|at| now - at < BRIEF_ITERATION);
+                self.iteration_start = self.first_pass_end.and(Some(now));
             }
             Sight::Block(name) => cursor.block_start = self.block_starts.get(name).copied(),
             Sight::Page(offset) => self.handle_page(now, cursor, offset),
@@ -116,8 +121,7 @@ impl Guard {
         if passes_ended > self.passes_ended {
             tracing::trace!(passes_ended, "QEMU has ended a pass");
             self.passes_ended = passes_ended;
-            self.was_pass_brief = self.pass_ends.is_some_and(|(_, last)| now - last < BRIEF_PASS);
-            self.pass_ends.get_or_insert((now, now)).1 = now;
+            self.first_pass_end.get_or_insert(now);
             self.resent = Bytes { taken: self.resent.taken / 2.0, sent: self.resent.sent / 2.0 };
         }
     }
@@ -150,11 +154,11 @@ impl Guard {
 
     /// Whether the source may hear its destination, and so pause the guest if it waits for an ack.
     pub(super) fn is_open(&mut self, now: Instant) -> bool {
-        let is_informed = self.pass_ends.is_some_and(|(first, _)| {
+        let is_informed = self.first_pass_end.is_some_and(|end| {
             let sees_the_link =
                 self.sent_within(now, QEMU_MEMORY).taken <= TOLERANCE * self.most_sent;
-            let sees_busy_pages = self.passes_ended > 1 && now - first > QEMU_MEMORY;
-            sees_the_link || sees_busy_pages || self.was_pass_brief
+            let sees_busy_pages = self.passes_ended > 1 && now - end > QEMU_MEMORY;
+            sees_the_link || sees_busy_pages
         });
         self.is_open |= is_informed || self.last_news.is_some_and(|at| now - at > PATIENCE);
         self.is_open

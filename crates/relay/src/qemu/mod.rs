@@ -68,7 +68,7 @@ impl Watch {
             memory.read_at(range.start, bytes)?;
             range.start += bytes.len();
             self.reader.read(bytes, |sight| {
-                if !matches!(sight, Sight::Page(_) | Sight::Block(_)) {
+                if !matches!(sight, Sight::Iteration | Sight::Block(_) | Sight::Page(_)) {
                     tracing::debug!(?sight, "in QEMU's stream");
                 }
                 if sight == Sight::Main {

@@ -49,6 +49,8 @@ pub enum Sight<'a> {
         /// Its length in bytes.
         len: u64,
     },
+    /// QEMU starts to send dirty pages, for 50 ms or until there are none.
+    Iteration,
     /// The pages that follow are of the block with this name.
     Block(&'a [u8]),
     /// The page at this offset.
@@ -177,7 +179,10 @@ impl Reader {
             return Some(1 + bytes[1..].iter().take_while(|&&byte| byte != FOOTER).count());
         };
         match kind {
-            SECTION_PART if *id == self.ram_section_id => self.enter(State::Records, 10),
+            SECTION_PART if *id == self.ram_section_id => {
+                see(Sight::Iteration);
+                self.enter(State::Records, 10)
+            }
             SECTION_END if *id == self.ram_section_id => self.end(Sight::Switchover, see),
             COMMAND if id[0] == 0 && SWITCHOVER_COMMANDS.contains(&id[1]) => {
                 self.end(Sight::Switchover, see)

@@ -63,6 +63,7 @@ fn migrate(case: &Case, is_guarded: bool) -> Option<Outcome> {
             }
         }
         let iteration_end = now + 0.05;
+        guard.handle_sight(at(now), &mut cursor, Sight::Iteration);
         now += 0.001;
         while now < iteration_end
             && let Some(&index) = dirty.range(next..).next().or(dirty.first())
@@ -145,4 +146,11 @@ fn only_pages_that_can_end_a_pass_keep_the_ack_held() {
         }
         assert_eq!(guard.is_open(at(10)), !is_held);
     }
+}
+
+#[test]
+fn an_idle_guest_hardly_waits_for_its_ack() {
+    let case = Case { link: 60e6, limit: 0.03, has_ack: true, memory: vec![(256, 5.0, false)] };
+    let [guarded, plain] = [true, false].map(|is_guarded| migrate(&case, is_guarded).unwrap());
+    assert!(guarded.total < plain.total + 0.01, "{guarded:?} against {plain:?}");
 }
