@@ -19,6 +19,9 @@ const PERIOD: Duration = Duration::from_millis(20);
 const TIMING_INTERVAL: Duration = Duration::from_millis(500);
 /// The Write that measures it.
 const TIMED_LEN: usize = 4 << 10;
+/// The soft device compresses only once it has seen a full link, which takes several of its batches.
+/// So this much may be sent with the whole window.
+const UNPACED_LEN: u64 = 3 << 20;
 
 /// Measuring the round trip takes an empty way, or our own queue would count as distance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +52,6 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// It starts with all of `max_window`, as the soft device compresses only once it has seen a
-    /// full link.
     pub(crate) fn new(max_window: usize, origin: Instant) -> Self {
         Self {
             window: max_window,
@@ -97,7 +98,8 @@ impl Pace {
         self.was_held |= self.write_len(unfreed).is_none();
         let round_trip = self.round_trips[0].min(self.round_trips[1]);
         let (began, freed_before) = self.period;
-        if self.phase != Phase::Flowing || now - began < PERIOD.max(2 * round_trip) {
+        let is_starting = position + (self.max_window as u64) < UNPACED_LEN;
+        if self.phase != Phase::Flowing || is_starting || now - began < PERIOD.max(2 * round_trip) {
             return;
         }
         self.period = (now, position);
