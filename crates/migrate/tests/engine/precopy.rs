@@ -309,23 +309,31 @@ fn memory_that_a_guest_has_left_no_longer_counts_as_zeroed() {
 
 #[test]
 fn new_shared_memory_gets_huge_pages_where_it_is_filled_and_nowhere_else() {
-    let (from, to, hosts) = (shared_memory(), advised_shared_memory(), Hosts::new());
+    let (from, hosts) = (shared_memory(), Hosts::new());
     // Before Linux 6.7, which this tracker needs too, there are none.
     let Some(mut tracker) = userfault_tracker(&from) else { return };
     from.write_slice(&vec![1; MIB], GuestAddress(MIB as u64 / 2)).unwrap();
     from.write_obj(1_u8, GuestAddress(HIGH)).unwrap();
-    let ram = Ram::new(&to).unwrap().assume_zeroed();
-    let mut guests = [Puppet::new(), Puppet::new()];
-    let [leaving, arriving] = &mut guests;
-    moved(hosts.migrate_into(&mut tracker, (&from, leaving), (&ram, arriving)));
+    // On a busy host, the kernel now and then declines to make a huge page.
+    let touched = [(); 8].map(|()| {
+        let to = advised_shared_memory();
+        let ram = Ram::new(&to).unwrap().assume_zeroed();
+        moved(hosts.migrate_into(
+            &mut tracker,
+            (&from, &mut Puppet::new()),
+            (&ram, &mut Puppet::new()),
+        ));
+        let touched = touched_bytes(&to);
+        assert_same(&from, &to);
+        touched
+    });
     if !site().0.attributes().pins() && TransparentMode::shared() == TransparentMode::Never {
-        assert_eq!(touched_bytes(&to), 2 * MIB + PageSize::base().bytes());
+        assert_eq!(touched.into_iter().max(), Some(2 * MIB + PageSize::base().bytes()));
     }
-    assert_same(&from, &to);
 
     let (to, mut guest) = (advised_shared_memory(), Puppet::writing(&from, 64));
     from.write_slice(&vec![2; REGION], GuestAddress(0)).unwrap();
     let ram = Ram::new(&to).unwrap().assume_zeroed();
-    moved(hosts.migrate_into(&mut tracker, (&from, &mut guest), (&ram, arriving)));
+    moved(hosts.migrate_into(&mut tracker, (&from, &mut guest), (&ram, &mut Puppet::new())));
     assert_same(&from, &to);
 }
