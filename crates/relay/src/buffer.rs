@@ -1,7 +1,7 @@
 //! How much the socket from a program holds.
 //!
 //! The program's send buffer grows with this one, and what both hold at switchover is downtime.
-//! A small one costs processor time, though: a third of all on a fast link.
+//! A small one costs processor time, though: up to a third of all on a fast link.
 //!
 //! A buffer may only grow. One that shrank would drop packets for which it has offered room, and
 //! the program would stand still for 200 ms.
