@@ -9,12 +9,13 @@ use tempfile::TempDir;
 use super::uri;
 
 /// libvirt runs this in place of `ssh`. Sharing that the user has set up is left alone. The login
-/// ends a second after its last connection, or when it has been silent for as long as libvirt allows.
+/// ends soon after its last connection, or when it has been silent for as long as libvirt allows.
+/// ssh counts that in whole seconds, so with 1 it could end before its first connection.
 const SCRIPT: &str = r#"#!/bin/sh
 login=${0%/*}/login
 [ -S "$login" ] || case $(ssh -G "$@" 2>/dev/null) in *"
 controlpath "*) exec ssh "$@" ;; esac
-exec ssh -S "$login" -oControlMaster=auto -oControlPersist=1 \
+exec ssh -S "$login" -oControlMaster=auto -oControlPersist=4 \
     -oServerAliveInterval=5 -oServerAliveCountMax=6 "$@"
 "#;
 
