@@ -33,6 +33,8 @@ const PASSES_OF_GRACE: u64 = 30;
 /// link, and pause its guest before the relay can hold it back. So until it has sent the busy pages
 /// once more, and knows their rate, it gets this share of its downtime limit.
 const EARLY_SHARE: u32 = 8;
+/// Then it gets this share. What waits in its socket comes on top, and on a slow link that is as much again.
+const STREAM_SHARE: u32 = 2;
 /// The pass that follows the first one over busy pages.
 const INFORMED_PASS: u64 = 3;
 
@@ -119,7 +121,8 @@ pub(super) fn run(
     let guard = Guard::start(&guest.uuid, context.options)?;
     tracing::debug!("virsh {words:?}");
     let limit = context.options.max_downtime.unwrap_or(guest.max_downtime);
-    let early = if step.is_direct { limit } else { limit / EARLY_SHARE };
+    let (early, limit) =
+        if step.is_direct { (limit, limit) } else { (limit / EARLY_SHARE, limit / STREAM_SHARE) };
     if early != guest.max_downtime {
         hosts.source.virsh.set_max_downtime(&guest.uuid, early)?;
     }
