@@ -264,8 +264,12 @@ impl Departure<'_> {
         // The answer shows where the memory's time ends and the state's begins.
         self.writer.start_sync()?;
         let state = if was_paused { Message::PausedState(&state) } else { Message::State(&state) };
-        self.writer.send(&state.to_bytes())?;
-        Ok(self.writer.finish_sync()?)
+        let sent = self.writer.send(&state.to_bytes()).and_then(|()| self.writer.finish_sync());
+        // The guest is about to run again, and the state must not arrive with what it writes then.
+        if sent.is_err() && self.writer.is_reading() {
+            self.writer.channel().disconnect();
+        }
+        Ok(sent?)
     }
 
     fn expect(&mut self, message: &Message<'_>) -> Result<()> {

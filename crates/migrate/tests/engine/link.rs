@@ -3,12 +3,16 @@
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use pageferry_migrate::verbs::{Device, SoftConfig};
-use pageferry_migrate::{BitmapTracker, DirtyPages, DirtyTracker, Failure};
+use pageferry_migrate::vm_memory::{Bytes, GuestAddress};
+use pageferry_migrate::{BitmapTracker, Cancel, DirtyPages, DirtyTracker, Failure};
 
-use crate::fixture::{Hosts, Puppet, assert_same, empty_memory, filled_memory, moved, stayed};
+use crate::fixture::{
+    Hosts, MIB, Puppet, REGION, assert_same, empty_memory, filled_memory, moved, stayed,
+};
 use crate::relay::Relay;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -99,4 +103,37 @@ fn a_retry_has_the_pages_of_a_log_that_was_read_and_lost() {
         (&to, &mut Puppet::new()),
     ));
     assert_same(&from, &to);
+}
+
+/// A destination that has the state may end in doubt, and its copy may then be all that is left.
+#[test]
+fn a_state_never_arrives_with_what_the_guest_wrote_after_it_was_resumed() {
+    // The first fits into the sockets, and the second is still being read when the source gives up.
+    for (len, arrives) in [(MIB / 8, true), (REGION, false)] {
+        let (mut hosts, relay) = hosts_behind_relay(u32::MAX);
+        hosts.source.cancel = Cancel::default();
+        let (from, to) = (empty_memory(), empty_memory());
+        from.write_slice(&vec![3; len], GuestAddress(0)).unwrap();
+        let (guest, cancel) = (from.clone(), hosts.source.cancel.clone());
+        let mut leaving = Puppet::scripted(move |hook| {
+            let fill = if hook == "resume" { 2 } else { 1 };
+            guest.write_slice(&vec![fill; len], GuestAddress(0))?;
+            if hook == "save" {
+                relay.stick_for(Duration::from_millis(900));
+                let cancel = cancel.clone();
+                thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(500));
+                    cancel.cancel();
+                });
+            }
+            Ok(())
+        });
+        let mut arriving = Puppet::new();
+        let (departure, _) = hosts.migrate((&from, &mut leaving), (&to, &mut arriving));
+        assert!(matches!(departure, Err(Failure::Stayed(_))), "{departure:?}");
+        let mut copy = vec![0; len];
+        to.read_slice(&mut copy, GuestAddress(0)).unwrap();
+        assert!(!copy.contains(&2), "a byte of the resumed guest arrived, of {len}");
+        assert_eq!(arriving.calls == ["load"], arrives);
+    }
 }

@@ -1,4 +1,4 @@
-//! A link on loopback that can be slow, silent or cut.
+//! A link on loopback that can be slow, stuck, silent or cut.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -39,6 +39,11 @@ impl Relay {
             }
         });
         relay
+    }
+
+    /// Carries nothing for `time`, and then goes on.
+    pub(crate) fn stick_for(&self, time: Duration) {
+        *self.shared.free_at.lock().unwrap() = Instant::now() + time;
     }
 
     /// Loses everything from now on, and tells nobody.

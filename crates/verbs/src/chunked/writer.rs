@@ -129,8 +129,8 @@ impl<'a> Writer<'a> {
     }
 
     /// Starts copying `range` of memory `part`. It is read some time before the next
-    /// [`sync`](Self::sync) returns, and may change meanwhile. After a failure the peer may still
-    /// get what it holds later, even once the writer is dropped: a socket may have the pages on loan.
+    /// [`sync`](Self::sync) returns, and may change meanwhile. Until [`freeze`](Self::freeze), a
+    /// socket may have the pages on loan: after a failure the peer may get what they hold later.
     pub fn write(&mut self, part: usize, range: Range<usize>) -> Result<()> {
         let pieces = self.terms.split(part, range)?;
         if std::mem::take(&mut self.must_pin_all) {
@@ -179,6 +179,11 @@ impl<'a> Writer<'a> {
         self.wait_until(|writer| !writer.awaits_sync && writer.in_flight.is_empty())
     }
 
+    /// Whether the device may still read the memories.
+    pub fn is_reading(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
     /// From now on Writes carry copies of the bytes, and this end registers no more chunks.
     ///
     /// A NIC keeps reading a pinned page after the program has discarded it and written to its
@@ -203,8 +208,9 @@ impl<'a> Writer<'a> {
     }
 
     /// From now on neither end registers or releases anything: what falls outside the registered
-    /// chunks is copied through the channel. Call it before pausing a guest.
+    /// chunks is copied through the channel. No more pages are lent. Call it before pausing a guest.
     pub fn freeze(&mut self) -> Result<()> {
+        self.channel.queue_pair().lend_pages(false);
         self.ledger.freeze();
         (self.must_pin_all, self.workers) = (false, ZeroWorkers::ALONE);
         self.wait_until(|writer| writer.asked == 0)
