@@ -12,8 +12,8 @@ use super::shared::{MAX_QUEUE_PAIRS, MAX_REGIONS};
 pub(super) struct Shared {
     pub config: SoftConfig,
     pub counters: Arc<Counters>,
-    pub regions: Arc<Quota>,
-    pub queue_pairs: Arc<Quota>,
+    pub regions: Quota,
+    pub queue_pairs: Quota,
     pub last_queue_pair: AtomicU32,
     pub dials: Arc<HandshakeOrder>,
 }

@@ -37,8 +37,8 @@ pub(super) struct Dispatcher {
     pub controls: Mutex<Vec<Control>>,
     pub shutdown: Mutex<Shutdown>,
     pub counters: Arc<Counters>,
-    /// Whether sockets may go on reading the program's memory after a job has left it. Only QEMU's
-    /// policy sets it, for pages that are sent again if they change.
+    /// Whether sockets may go on reading the program's memory after a job has left it. Only a
+    /// migration sets it, for pages that are sent again if they change.
     pub lends_pages: AtomicBool,
     /// The streams that have new work and have not been woken for it.
     unwoken: AtomicU32,
@@ -68,6 +68,11 @@ impl Dispatcher {
 
     pub(super) fn task(&self, stream: usize) -> &Arc<Task> {
         &self.streams[stream].1
+    }
+
+    /// Never on the first stream, whose Sends come from buffers that are used again at once.
+    pub(super) fn lends_on(&self, stream: usize) -> bool {
+        stream != FIRST_STREAM && self.lends_pages.load(Acquire)
     }
 
     pub(super) fn wake(&self, streams: Streams) {
@@ -120,11 +125,13 @@ impl Dispatcher {
         self.unwoken.load(Acquire) != 0
     }
 
-    /// Wakes the streams that have new work. With `may_send`, one may be left to the caller instead.
+    /// Wakes the streams that have new work. With `may_send`, one may be left to the caller instead,
+    /// unless it lends pages: that can raise SIGPIPE, which only our own threads are sure to block.
     pub(super) fn wake_writers(&self, may_send: bool) -> Option<usize> {
         let streams = self.unwoken.swap(0, AcqRel);
         let direct = members(streams)
             .last()
+            .filter(|&stream| !self.lends_on(stream))
             .filter(|_| may_send && count_up(&self.direct_sends, MAX_DIRECT_SENDS));
         let others = streams & !direct.map_or(0, |stream| 1 << stream);
         self.counters.add(Counter::WriterWakeups, others.count_ones() as usize);

@@ -82,7 +82,7 @@ impl backend::QueuePair for QueuePair {
 
     fn lend_pages(&self, may: bool) {
         if let Some(link) = self.binding.link() {
-            link.context.lanes_lend.store(may, SeqCst);
+            link.context.dispatcher.lends_pages.store(may, SeqCst);
         }
     }
 

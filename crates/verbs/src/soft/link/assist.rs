@@ -6,9 +6,9 @@
 //!
 //! A program that trades Writes spins on its memory and makes no call. It reads in the call that posts.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use crate::soft::quota::{Quota, Share};
@@ -23,7 +23,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_micros(250);
 const MAX_TRADED_WRITES: u32 = 16_384;
 
 /// More threads than this cannot be spinning, and a poll of many queues must stay cheap.
-static ASSISTED: LazyLock<Arc<Quota>> =
+static ASSISTED: LazyLock<Quota> =
     LazyLock::new(|| Quota::new("assisted links", reactor::width().into()));
 
 #[derive(Default)]

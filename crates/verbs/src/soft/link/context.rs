@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::activity::Activity;
 use super::assist::Assistance;
-use crate::soft::core::{FIRST_STREAM, Terms};
+use crate::soft::core::Terms;
 use crate::soft::counters::Counter;
 use crate::soft::dispatch::Dispatcher;
 use crate::soft::fault::{Fault, Outcome};
@@ -42,8 +42,6 @@ impl Tail {
 pub(in crate::soft) struct Context {
     pub terms: Terms,
     pub dispatcher: Arc<Dispatcher>,
-    /// Whether lanes may lend pages to their sockets. A chunked transfer sets it.
-    pub lanes_lend: AtomicBool,
     pub(super) closing: AtomicBool,
     pub(super) queues: Arc<Queues>,
     pub(super) activity: Activity,
@@ -58,7 +56,6 @@ impl Context {
         Self {
             terms,
             dispatcher: Arc::new(dispatcher),
-            lanes_lend: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             queues,
             activity: Activity::default(),
@@ -66,11 +63,6 @@ impl Context {
             sequencer: Mutex::new(Sequencer::new(terms.lanes)),
             effective: AtomicU64::new(0),
         }
-    }
-
-    /// Never on the first stream, whose Sends come from buffers that are used again at once.
-    pub(super) fn lends_on(&self, stream: usize) -> bool {
-        stream != FIRST_STREAM && self.lanes_lend.load(Acquire)
     }
 
     /// All incoming tickets below this one have taken effect.

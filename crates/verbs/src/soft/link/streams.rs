@@ -51,10 +51,6 @@ impl Link {
     pub(in crate::soft) fn kick(&self) {
         let dispatcher = &self.context.dispatcher;
         let Some(index) = dispatcher.wake_writers(true) else { return };
-        // Lending can raise SIGPIPE, which only our own threads are sure to block.
-        if self.context.lends_on(index) {
-            return dispatcher.task(index).wake();
-        }
         dispatcher.counters.count(Counter::DirectSends);
         let writer = self.streams[index].writer.try_lock();
         if writer.map(|mut writer| self.step(index, &mut writer)) != Some(Flow::Blocked) {

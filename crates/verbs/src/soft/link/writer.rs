@@ -1,7 +1,5 @@
 //! The sending half of a stream: from its outbox, through an encoder, to its socket.
 
-use std::sync::atomic::Ordering::Acquire;
-
 use pageferry_iwarp::{Message, Outbound, Termination};
 use pageferry_memory::Source;
 
@@ -75,8 +73,7 @@ impl Writer {
         if self.output.is_empty() {
             return self.idle(stream);
         }
-        let may_lend = link.dispatcher.lends_pages.load(Acquire) || link.lends_on(self.index);
-        let lends = may_lend && self.output.has_long_borrowed_part();
+        let lends = link.dispatcher.lends_on(self.index) && self.output.has_long_borrowed_part();
         let send = |sources: &[Source<'_>]| {
             if lends { stream.lend(sources) } else { stream.send(sources) }
         };

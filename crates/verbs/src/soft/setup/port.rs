@@ -47,7 +47,7 @@ struct Port {
     /// The handler runs under this lock, so it never runs after listening has stopped.
     program: Mutex<Option<(Handler<Caller>, Arc<OpenPort>)>>,
     invited: Mutex<HashMap<Secret, JoinedLanes>>,
-    callers: Arc<Quota>,
+    callers: Quota,
     warned: Mutex<Option<Instant>>,
 }
 

@@ -1,6 +1,6 @@
 //! What both halves of the handshake ask for and agree on.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use pageferry_iwarp::lane::MAX_LANES_OF_VERSION_1;
@@ -14,7 +14,7 @@ use crate::soft::quota::{Quota, Share};
 use crate::soft::shared::MAX_READS;
 use crate::{ConnectionError, Greeting};
 
-static CONNECTIONS_WITH_LANES: LazyLock<Arc<Quota>> =
+static CONNECTIONS_WITH_LANES: LazyLock<Quota> =
     LazyLock::new(|| Quota::new("connections with lanes", MAX_CONNECTIONS_WITH_LANES));
 
 /// The most lanes that this end takes for a new connection.
