@@ -31,16 +31,10 @@ pub(crate) trait Device: Send + Sync {
     fn gids(&self) -> Result<Vec<Gid>>;
     fn domain(&self) -> Result<Arc<dyn Domain>>;
     fn completion_channel(&self) -> Result<Arc<dyn CompletionChannel>>;
-    fn completion_queue(
-        &self,
-        entries: u32,
-        channel: Arc<dyn CompletionChannel>,
-        tag: u64,
-    ) -> Result<Arc<dyn CompletionQueue>>;
     fn bind(&self, addr: SocketAddr, scope: Scope) -> Result<Box<dyn Endpoint>>;
 }
 
-pub(crate) trait Domain: Any + Send + Sync {
+pub(crate) trait Domain: Send + Sync {
     /// One step of a plan. A refusal that another step might get round is an [`Error::Io`].
     fn register(
         &self,
@@ -71,7 +65,8 @@ pub(crate) trait Region: Send + Sync {
     fn keys(&self) -> (LocalKey, RemoteKey);
 }
 
-pub(crate) trait CompletionChannel: Any + AsFd + Send + Sync {
+pub(crate) trait CompletionChannel: AsFd + Send + Sync {
+    fn queue(self: Arc<Self>, entries: u32, tag: u64) -> Result<Arc<dyn CompletionQueue>>;
     fn try_next(&self) -> Result<Option<u64>>;
 }
 
@@ -115,13 +110,14 @@ pub(crate) trait Endpoint: Send + Sync {
     fn local_addr(&self) -> SocketAddr;
     /// Listens until the returned guard is dropped.
     fn listen(self: Box<Self>, handler: Handler<ConnectRequest>) -> Result<Box<dyn Send + Sync>>;
-    fn connect(
-        self: Box<Self>,
-        queue_pair: Arc<dyn QueuePair>,
-        peer: SocketAddr,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
-    ) -> Result<Box<dyn Connection>>;
+    fn connect(self: Box<Self>, end: LocalEnd, peer: SocketAddr) -> Result<Box<dyn Connection>>;
+}
+
+/// What this end brings to a connection, whether it calls or answers.
+pub(crate) struct LocalEnd {
+    pub queue_pair: Arc<dyn QueuePair>,
+    pub greeting: Greeting,
+    pub handler: Handler<ConnectionEvent>,
 }
 
 /// A peer that wants to connect. Dropping it refuses.
@@ -137,12 +133,7 @@ pub struct ConnectRequest {
 
 /// Dropping it unanswered refuses the peer.
 pub(crate) trait Caller: Send + Sync {
-    fn accept(
-        self: Box<Self>,
-        queue_pair: Arc<dyn QueuePair>,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
-    ) -> Result<Box<dyn Connection>>;
+    fn accept(self: Box<Self>, end: LocalEnd) -> Result<Box<dyn Connection>>;
     fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()>;
 }
 

@@ -6,54 +6,38 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::backend::{self, Handler};
-use crate::{Compression, ConnectionError, ConnectionEvent, Error, Greeting, Result, Traffic};
-
-#[derive(Default)]
-struct History {
-    greeting: Option<Greeting>,
-    end: Option<Result<(), ConnectionError>>,
-}
-
-#[derive(Default)]
-struct Observer {
-    history: Mutex<History>,
-    changed: Condvar,
-}
-
-impl Observer {
-    fn record(&self, event: ConnectionEvent) {
-        let mut history = self.history.lock();
-        match event {
-            ConnectionEvent::Established(greeting) => history.greeting = Some(greeting),
-            ConnectionEvent::Failed(error) => history.end = Some(Err(error)),
-            ConnectionEvent::Ended(error) => history.end = Some(error.map_or(Ok(()), Err)),
-        }
-        self.changed.notify_all();
-    }
-}
+use crate::ConnectionEvent::{self, Ended, Established, Failed};
+use crate::backend::{self, LocalEnd};
+use crate::{Compression, ConnectionError, Error, Greeting, QueuePair, Result, Traffic};
 
 /// A queue pair's link to its peer. Dropping it disconnects.
 pub struct Connection {
     backend: Box<dyn backend::Connection>,
-    observer: Arc<Observer>,
+    /// The events so far, and word of each new one.
+    history: Arc<(Mutex<Vec<ConnectionEvent>>, Condvar)>,
     peer: SocketAddr,
 }
 
 impl Connection {
     /// Runs `start` with a handler that feeds both `handler` and the waiting methods.
-    pub(crate) fn observe(
+    pub(crate) fn start(
+        queue_pair: &QueuePair,
         peer: SocketAddr,
+        greeting: Greeting,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
-        start: impl FnOnce(Handler<ConnectionEvent>) -> Result<Box<dyn backend::Connection>>,
+        start: impl FnOnce(LocalEnd) -> Result<Box<dyn backend::Connection>>,
     ) -> Result<Self> {
-        let observer = Arc::new(Observer::default());
-        let recorder = observer.clone();
-        let backend = start(Arc::new(move |event: ConnectionEvent| {
+        let greeting = greeting.fit(queue_pair.device.attributes())?;
+        let history = Arc::new((Mutex::new(Vec::new()), Condvar::new()));
+        let recorded = history.clone();
+        let handler = Arc::new(move |event: ConnectionEvent| {
             handler(event.clone());
-            recorder.record(event);
-        }))?;
-        Ok(Self { backend, observer, peer })
+            let (events, added) = &*recorded;
+            events.lock().push(event);
+            added.notify_all();
+        });
+        let end = LocalEnd { queue_pair: queue_pair.backend.clone(), greeting, handler };
+        Ok(Self { backend: start(end)?, history, peer })
     }
 
     /// This end's address.
@@ -78,23 +62,25 @@ impl Connection {
 
     /// Waits until the connection is up. The device gives up on a silent peer by itself.
     pub fn wait_established(&self) -> Result<Greeting> {
-        let mut history = self.observer.history.lock();
-        loop {
-            match (&history.greeting, &history.end) {
-                (Some(greeting), _) => return Ok(greeting.clone()),
-                (None, Some(end)) => {
-                    return Err(end.clone().err().unwrap_or(ConnectionError::Abandoned).into());
-                }
-                (None, None) => self.observer.changed.wait(&mut history),
-            }
+        let (mut events, added) = (self.history.0.lock(), &self.history.1);
+        added.wait_while(&mut events, |events| events.is_empty());
+        match events[0].clone() {
+            Established(greeting) => Ok(greeting),
+            Failed(error) | Ended(Some(error)) => Err(error.into()),
+            Ended(None) => Err(ConnectionError::Abandoned.into()),
         }
     }
 
     /// Waits up to `timeout` for the connection to end; an error says why it ended badly.
     pub fn wait_ended(&self, timeout: Duration) -> Result<()> {
-        let mut history = self.observer.history.lock();
-        self.observer.changed.wait_while_for(&mut history, |seen| seen.end.is_none(), timeout);
-        Ok(history.end.clone().ok_or(Error::TimedOut(timeout))??)
+        let (mut events, added) = (self.history.0.lock(), &self.history.1);
+        let goes_on = |events: &mut Vec<_>| matches!(events[..], [] | [Established(_)]);
+        added.wait_while_for(&mut events, goes_on, timeout);
+        match events.last().cloned() {
+            None | Some(Established(_)) => Err(Error::TimedOut(timeout)),
+            Some(Failed(error) | Ended(Some(error))) => Err(error.into()),
+            Some(Ended(None)) => Ok(()),
+        }
     }
 
     /// Flushes what has not completed, and starts closing. What has completed still arrives.

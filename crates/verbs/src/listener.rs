@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    ConnectParams, ConnectRequest, Connection, ConnectionEvent, Device, Mailbox, QueuePair, Result,
+    ConnectRequest, Connection, ConnectionEvent, Device, Greeting, Mailbox, QueuePair, Result,
     Scope, backend,
 };
 
@@ -21,14 +21,6 @@ impl Device {
         self.0.bind(addr, scope).map(Endpoint)
     }
 
-    /// Reserves any local address from which `peer` can be reached.
-    fn bind_for(&self, peer: SocketAddr) -> Result<Endpoint> {
-        self.bind(match peer {
-            SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
-            SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
-        })
-    }
-
     /// Listens on `addr`.
     pub fn listen(&self, addr: SocketAddr) -> Result<Listener> {
         self.bind(addr)?.listen()
@@ -41,8 +33,11 @@ impl Device {
         peer: SocketAddr,
         private_data: &[u8],
     ) -> Result<Connection> {
-        let params = ConnectParams::new(private_data);
-        self.bind_for(peer)?.connect_with(queue_pair, peer, &params, |_| {})
+        let any = match peer {
+            SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+            SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+        };
+        self.bind(any)?.connect_with(queue_pair, peer, Greeting::new(private_data), |_| {})
     }
 }
 
@@ -79,13 +74,10 @@ impl Endpoint {
         self,
         queue_pair: &QueuePair,
         peer: SocketAddr,
-        params: &ConnectParams<'_>,
+        greeting: Greeting,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
     ) -> Result<Connection> {
-        let params = params.fit(queue_pair.device.attributes())?;
-        Connection::observe(peer, handler, |handler| {
-            self.0.connect(queue_pair.backend.clone(), peer, params, handler)
-        })
+        Connection::start(queue_pair, peer, greeting, handler, |end| self.0.connect(end, peer))
     }
 }
 
@@ -122,7 +114,7 @@ impl AsFd for Listener {
 impl ConnectRequest {
     /// Connects the peer to `queue_pair`, which takes requests from here on.
     pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<Connection> {
-        self.accept_with(queue_pair, &ConnectParams::new(private_data), |_| {})
+        self.accept_with(queue_pair, Greeting::new(private_data), |_| {})
     }
 
     /// Like [`accept`](Self::accept), and reports to `handler`. On the soft device, the event
@@ -130,13 +122,11 @@ impl ConnectRequest {
     pub fn accept_with(
         self,
         queue_pair: &QueuePair,
-        params: &ConnectParams<'_>,
+        greeting: Greeting,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
     ) -> Result<Connection> {
-        let params = params.fit(queue_pair.device.attributes())?;
-        Connection::observe(self.peer_addr, handler, |handler| {
-            self.caller.accept(queue_pair.backend.clone(), params, handler)
-        })
+        let Self { caller, peer_addr, .. } = self;
+        Connection::start(queue_pair, peer_addr, greeting, handler, |end| caller.accept(end))
     }
 
     /// Refuses the peer, which gets `private_data`.

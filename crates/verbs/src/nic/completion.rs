@@ -37,6 +37,15 @@ impl AsFd for Channel {
 }
 
 impl backend::CompletionChannel for Channel {
+    fn queue(self: Arc<Self>, entries: u32, tag: u64) -> Result<Arc<dyn backend::CompletionQueue>> {
+        let Context { lib, raw: context, .. } = &*self.context;
+        let entries = c_int::try_from(entries).unwrap_or(c_int::MAX);
+        // SAFETY: the context and the channel exist, and the tag is never followed.
+        let raw = unsafe { (lib.ibv_create_cq)(context.0, entries, tag as _, self.raw.0, 0) };
+        let raw = created(raw).map_err(refused("a completion queue of this size"))?;
+        Ok(Arc::new(Queue { raw, channel: self }))
+    }
+
     fn try_next(&self) -> Result<Option<u64>> {
         let (lib, mut queue, mut tag) = (self.context.lib, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel exists, and a queue cannot be destroyed before its event is acked.
@@ -62,18 +71,6 @@ impl Drop for Channel {
 pub(super) struct Queue {
     pub(super) raw: Raw<*mut ibv_cq>,
     pub(super) channel: Arc<Channel>,
-}
-
-impl Queue {
-    pub(super) fn new(channel: Arc<Channel>, entries: u32, tag: u64) -> Result<Self> {
-        let Context { lib, raw: context, .. } = &*channel.context;
-        let entries = c_int::try_from(entries).unwrap_or(c_int::MAX);
-        // SAFETY: the context and the channel exist, and the tag is never followed.
-        let raw =
-            created(unsafe { (lib.ibv_create_cq)(context.0, entries, tag as _, channel.raw.0, 0) })
-                .map_err(refused("a completion queue of this size"))?;
-        Ok(Self { raw, channel })
-    }
 }
 
 impl backend::CompletionQueue for Queue {

@@ -18,7 +18,7 @@ use super::context::Context;
 use super::events::{self, Watch};
 use super::ffi::{RETRIES, RNR_PAUSE};
 use super::queue_pair::{self, CONNECT_TIMEOUT, QueuePair};
-use crate::backend::{self, Handler, own};
+use crate::backend::{self, Handler, LocalEnd, own};
 use crate::{ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport};
 
 /// InfiniBand's reason for a rejection when nobody listens.
@@ -36,9 +36,7 @@ enum Stage {
 pub(super) struct Link {
     state: Mutex<State>,
     handler: Handler<ConnectionEvent>,
-    private_data: Vec<u8>,
-    /// The peer's Reads that we serve at once, and ours in flight.
-    depths: (u8, u8),
+    ours: Greeting,
     context: Arc<Context>,
 }
 
@@ -74,12 +72,10 @@ fn lost(error: io::Error) -> ConnectionError {
 impl Link {
     pub(super) fn new(
         context: &Arc<Context>,
-        queue_pair: Arc<dyn backend::QueuePair>,
+        end: LocalEnd,
         local_addr: SocketAddr,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
     ) -> Result<Arc<Self>> {
-        let queue_pair: Arc<QueuePair> = own(queue_pair)?;
+        let queue_pair: Arc<QueuePair> = own(end.queue_pair)?;
         context.check_owns(queue_pair.context())?;
         context.watch_events()?;
         let link = Arc::new(Self {
@@ -92,9 +88,8 @@ impl Link {
                 deadline: None,
                 dialled: false,
             }),
-            handler,
-            private_data: params.private_data,
-            depths: (params.responder_resources, params.initiator_depth),
+            handler: end.handler,
+            ours: end.greeting,
             context: context.clone(),
         });
         queue_pair.claim(Some(Arc::<Self>::downgrade(&link)))?;
@@ -110,8 +105,8 @@ impl Link {
 
     pub(super) fn answer(self: &Arc<Self>, id: Id) {
         self.start(id, |step| {
-            step.make_ready(self.depths)?;
-            step.id.accept(step.terms()?, &self.private_data).map_err(lost)?;
+            step.make_ready(self.ours.initiator_depth)?;
+            step.id.accept(step.terms()?, &self.ours.private_data).map_err(lost)?;
             step.queue_pair()?.mark_connected();
             Ok(())
         });
@@ -167,11 +162,10 @@ impl Step<'_> {
         match (kind, self.state.stage) {
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) => self.find_route(),
             (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => {
-                self.id.connect(self.terms()?, &self.link.private_data).map_err(lost)
+                self.id.connect(self.terms()?, &self.link.ours.private_data).map_err(lost)
             }
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Stage::Opening) => {
-                let (served, in_flight) = self.link.depths;
-                self.make_ready((served, in_flight.min(greeting.initiator_depth)))?;
+                self.make_ready(self.link.ours.initiator_depth.min(greeting.initiator_depth))?;
                 self.id.establish().map_err(lost)?;
                 self.come_up(greeting)
             }
@@ -217,8 +211,8 @@ impl Step<'_> {
     fn terms(&self) -> Result<rdma_conn_param, ConnectionError> {
         let queue_pair = self.queue_pair()?;
         Ok(rdma_conn_param {
-            responder_resources: self.link.depths.0,
-            initiator_depth: self.link.depths.1,
+            responder_resources: self.link.ours.responder_resources,
+            initiator_depth: self.link.ours.initiator_depth,
             flow_control: 1,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,
@@ -229,14 +223,15 @@ impl Step<'_> {
     }
 
     /// Takes the queue pair to RTS. An iWARP driver does that by itself.
-    fn make_ready(&self, (served, in_flight): (u8, u8)) -> Outcome {
+    fn make_ready(&self, reads_in_flight: u8) -> Outcome {
         if self.is_iwarp() {
             return Ok(());
         }
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attr, mask) = self.id.attributes_for(state).map_err(lost)?;
             // The mask picks those that count in each state.
-            (attr.max_dest_rd_atomic, attr.max_rd_atomic) = (served, in_flight);
+            attr.max_dest_rd_atomic = self.link.ours.responder_resources;
+            attr.max_rd_atomic = reads_in_flight;
             attr.min_rnr_timer = RNR_PAUSE;
             self.queue_pair()?.modify(attr, mask).map_err(lost)?;
         }

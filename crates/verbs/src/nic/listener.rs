@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use super::cm::Id;
 use super::connection::Link;
 use super::context::Context;
-use crate::backend::{self, Handler};
+use crate::backend::{self, Handler, LocalEnd};
 use crate::greeting::check_private_data;
-use crate::{ConnectRequest, ConnectionEvent, Error, Greeting, Result};
+use crate::{ConnectRequest, Error, Result};
 
 pub(super) struct Endpoint {
     id: Id,
@@ -61,12 +61,10 @@ impl backend::Endpoint for Endpoint {
 
     fn connect(
         self: Box<Self>,
-        queue_pair: Arc<dyn backend::QueuePair>,
+        end: LocalEnd,
         peer: SocketAddr,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
-        let link = Link::new(&self.context, queue_pair, self.addr, params, handler)?;
+        let link = Link::new(&self.context, end, self.addr)?;
         link.dial(self.id, peer);
         Ok(Box::new(link))
     }
@@ -93,17 +91,11 @@ struct Caller {
 }
 
 impl backend::Caller for Caller {
-    fn accept(
-        mut self: Box<Self>,
-        queue_pair: Arc<dyn backend::QueuePair>,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
-    ) -> Result<Box<dyn backend::Connection>> {
-        let initiator_depth = params.initiator_depth.min(self.initiator_depth);
-        let params = Greeting { initiator_depth, ..params };
+    fn accept(mut self: Box<Self>, mut end: LocalEnd) -> Result<Box<dyn backend::Connection>> {
+        end.greeting.initiator_depth = end.greeting.initiator_depth.min(self.initiator_depth);
         let local = self.id.as_ref().and_then(|id| id.addresses()[0]);
         let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;
-        let link = Link::new(&self.context, queue_pair, local, params, handler)?;
+        let link = Link::new(&self.context, end, local)?;
         self.id.take().into_iter().for_each(|id| link.answer(id));
         Ok(Box::new(link))
     }

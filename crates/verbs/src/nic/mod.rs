@@ -22,8 +22,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use self::context::Context;
-use crate::backend::{self, own};
-use crate::{DeviceAttributes, Error, Gid, NoNic, Result, Scope, Traffic};
+use crate::{DeviceAttributes, Error, Gid, NoNic, Result, Scope, Traffic, backend};
 
 pub(crate) struct Device(Arc<Context>);
 
@@ -70,17 +69,6 @@ impl backend::Device for Device {
 
     fn completion_channel(&self) -> Result<Arc<dyn backend::CompletionChannel>> {
         Ok(Arc::new(completion::Channel::new(&self.0)?))
-    }
-
-    fn completion_queue(
-        &self,
-        entries: u32,
-        channel: Arc<dyn backend::CompletionChannel>,
-        tag: u64,
-    ) -> Result<Arc<dyn backend::CompletionQueue>> {
-        let channel: Arc<completion::Channel> = own(channel)?;
-        self.0.check_owns(&channel.context)?;
-        Ok(Arc::new(completion::Queue::new(channel, entries, tag)?))
     }
 
     fn bind(&self, addr: SocketAddr, scope: Scope) -> Result<Box<dyn backend::Endpoint>> {

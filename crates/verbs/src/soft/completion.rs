@@ -25,6 +25,10 @@ pub(super) trait Assist: Send + Sync {
 pub(super) type Channel = Mailbox<(u64, u64)>;
 
 impl backend::CompletionChannel for Channel {
+    fn queue(self: Arc<Self>, _: u32, tag: u64) -> Result<Arc<dyn backend::CompletionQueue>> {
+        Ok(Arc::new(Queue::new(self, tag)))
+    }
+
     fn try_next(&self) -> Result<Option<u64>> {
         Ok(self.try_pop().map(|(_, tag)| tag))
     }

@@ -61,10 +61,9 @@ use self::binding::Binding;
 use self::device::Shared;
 use self::queues::Queues;
 use self::shared::{MAX_PRIVATE_DATA, MAX_QUEUE_PAIRS, MAX_READS, MAX_REGIONS};
-use crate::backend::{self, own};
 use crate::{
     Abilities, Access, DeviceAddr, DeviceAttributes, Gid, LocalSlice, OnDemand, Result, Scope,
-    Traffic, Transport,
+    Traffic, Transport, backend,
 };
 
 pub(crate) struct Device {
@@ -122,15 +121,6 @@ impl backend::Device for Device {
 
     fn completion_channel(&self) -> Result<Arc<dyn backend::CompletionChannel>> {
         Ok(Arc::new(completion::Channel::new()?))
-    }
-
-    fn completion_queue(
-        &self,
-        _entries: u32,
-        channel: Arc<dyn backend::CompletionChannel>,
-        tag: u64,
-    ) -> Result<Arc<dyn backend::CompletionQueue>> {
-        Ok(Arc::new(completion::Queue::new(own(channel)?, tag)))
     }
 
     fn bind(&self, addr: SocketAddr, scope: Scope) -> Result<Box<dyn backend::Endpoint>> {

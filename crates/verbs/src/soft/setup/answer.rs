@@ -1,6 +1,5 @@
 //! The responder's half of the handshake, from the program's decision on.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use pageferry_iwarp::setup::{Invitation, Offer, Reply, Verdict};
@@ -10,7 +9,7 @@ use super::handshake::Handshake;
 use super::port::Caller;
 use super::socket::keep_alive;
 use super::terms::{self, claim_lanes, greeting, milliseconds};
-use crate::backend::{self, Handler};
+use crate::backend::{self, LocalEnd};
 use crate::greeting::check_private_data;
 use crate::soft::binding::{Binding, Connection};
 use crate::soft::fault::{Fault, Outcome};
@@ -21,15 +20,10 @@ use crate::soft::shared::{MAX_PRIVATE_DATA, random};
 use crate::{ConnectionEvent, Greeting, Result};
 
 impl backend::Caller for Caller {
-    fn accept(
-        self: Box<Self>,
-        queue_pair: Arc<dyn backend::QueuePair>,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
-    ) -> Result<Box<dyn backend::Connection>> {
+    fn accept(self: Box<Self>, end: LocalEnd) -> Result<Box<dyn backend::Connection>> {
         let device = self.port.device().clone();
         let qemu = qemu::Peer::recognise(&device.config, &self.request.terms, self.peer_addr, true);
-        let attempt = Binding::of(queue_pair, &device)?.begin(qemu, handler)?;
+        let attempt = Binding::of(end.queue_pair, &device)?.begin(qemu, end.handler)?;
         let connection = Connection(attempt.clone(), self.local_addr);
         let handshake = Handshake::new(&attempt.task, &device);
         attempt.task.clone().start(async move {
@@ -38,7 +32,7 @@ impl backend::Caller for Caller {
                 established = true;
                 (attempt.handler)(ConnectionEvent::Established(greeting));
             };
-            let parts = self.answer(&handshake, &params, report).await;
+            let parts = self.answer(&handshake, &end.greeting, report).await;
             if let Err(fault) = parts.and_then(|parts| attempt.start_link(parts, None)) {
                 attempt.fail(fault, established);
             }

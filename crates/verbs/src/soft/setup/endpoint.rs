@@ -10,11 +10,11 @@ use super::handshake::Handshake;
 use super::port::{self, Caller};
 use super::socket::{inet, new_socket};
 use super::terms::greeting;
-use crate::backend::{self, Handler};
+use crate::backend::{self, Handler, LocalEnd};
 use crate::soft::binding::{Binding, Connection};
 use crate::soft::device::Shared;
 use crate::soft::qemu;
-use crate::{ConnectRequest, ConnectionEvent, Error, Greeting, Result, Scope};
+use crate::{ConnectRequest, Error, Result, Scope};
 
 pub(in crate::soft) struct Endpoint {
     device: Arc<Shared>,
@@ -65,10 +65,8 @@ impl backend::Endpoint for Endpoint {
 
     fn connect(
         self: Box<Self>,
-        queue_pair: Arc<dyn backend::QueuePair>,
+        LocalEnd { queue_pair, greeting: params, handler }: LocalEnd,
         peer: SocketAddr,
-        params: Greeting,
-        handler: Handler<ConnectionEvent>,
     ) -> Result<Box<dyn backend::Connection>> {
         let Self { device, socket, addr, .. } = *self;
         device.config.security.permit("connect to", peer)?;
