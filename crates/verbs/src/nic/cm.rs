@@ -1,20 +1,20 @@
 //! Safe calls of librdmacm, and the delivery of its events.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::{io, ptr, slice};
 
 use pageferry_abi::*;
 use parking_lot::Mutex;
+use rustix::net::SocketAddrAny;
 use socket2::SockAddr;
 
 use super::events;
-use super::ffi::{Raw, created, note_leak, set_nonblocking, succeeded, text};
+use super::ffi::{Raw, created, note_leak, succeeded, text};
 use crate::NoNic;
 use crate::{Greeting, Result};
 
@@ -36,9 +36,8 @@ type Receiver = Arc<dyn Fn(Event) + Send + Sync>;
 pub(super) struct Channel {
     lib: &'static LibCm,
     raw: Raw<*mut rdma_event_channel>,
-    /// By the token in each id's context. Never held while a receiver runs or is dropped.
-    receivers: Mutex<HashMap<usize, Receiver>>,
-    tokens: AtomicUsize,
+    /// By id. Never held while a receiver runs or is dropped.
+    receivers: Mutex<BTreeMap<Raw<*mut rdma_cm_id>, Receiver>>,
     watch: Mutex<Option<events::Watch>>,
 }
 
@@ -48,29 +47,20 @@ impl Channel {
         // SAFETY: it takes no argument.
         let raw = created(unsafe { (lib.rdma_create_event_channel)() })
             .map_err(NoNic::ConnectionManager)?;
-        let (receivers, tokens, watch) = Default::default();
-        Ok(Arc::new(Self { lib, raw, receivers, tokens, watch }))
+        Ok(Arc::new(Self { lib, raw, receivers: Mutex::default(), watch: Mutex::default() }))
     }
 
-    fn watch_events(self: &Arc<Self>) -> io::Result<()> {
-        // SAFETY: the descriptor is open as long as the channel.
-        let fd = unsafe { BorrowedFd::borrow_raw((*self.raw.0).fd) };
-        set_nonblocking(fd)?;
-        let weak = Arc::downgrade(self);
-        let deliver = move || Weak::upgrade(&weak).iter().for_each(Self::deliver_one);
-        *self.watch.lock() = Some(events::watch(fd, deliver)?);
-        Ok(())
-    }
-
+    /// Only this makes further ids on the channel, so no other can have taken the address of the
+    /// one that an event names.
     fn deliver_one(self: &Arc<Self>) {
         let mut raw = ptr::null_mut();
         // SAFETY: the event, its ids and its private data are valid until the ack. A caller's id
-        // is ours, and only this thread reads its context.
-        let (token, event) = unsafe {
+        // is ours.
+        let (subject, event) = unsafe {
             if (self.lib.rdma_get_cm_event)(self.raw.0, &mut raw) != 0 {
                 return;
             }
-            let rdma_cm_event { id, event: kind, status, conn, .. } = *raw;
+            let rdma_cm_event { id, listen_id, event: kind, status, conn, .. } = *raw;
             let data = (!conn.private_data.is_null()).then(|| {
                 slice::from_raw_parts(conn.private_data.cast(), conn.private_data_len.into())
             });
@@ -79,25 +69,15 @@ impl Channel {
                 responder_resources: conn.responder_resources,
                 initiator_depth: conn.initiator_depth,
             };
-            let token = (*id).context.addr();
-            let caller = (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| self.adopt(id));
+            let is_call = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
+            let caller = is_call.then(|| Id { raw: Raw(id), channel: self.clone() });
             (self.lib.rdma_ack_cm_event)(raw);
-            (token, Event { kind, status, greeting, caller })
+            (Raw(if is_call { listen_id } else { id }), Event { kind, status, greeting, caller })
         };
-        let receiver = self.receivers.lock().get(&token).cloned();
-        match (receiver, &event.caller) {
-            (Some(receiver), _) => receiver(event),
-            (None, Some(caller)) => _ = caller.reject(&[]),
-            (None, None) => {}
+        let receiver = self.receivers.lock().get(&subject).cloned();
+        if let Some(receiver) = receiver {
+            receiver(event);
         }
-    }
-
-    /// Takes over `id`, which must be new and on this channel.
-    unsafe fn adopt(self: &Arc<Self>, id: *mut rdma_cm_id) -> Id {
-        let token = self.tokens.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: nobody else uses the id yet.
-        unsafe { (*id).context = ptr::without_provenance_mut(token) };
-        Id { raw: Raw(id), token, channel: self.clone() }
     }
 }
 
@@ -109,10 +89,10 @@ impl Drop for Channel {
     }
 }
 
-/// A connection id, which never has a queue pair of its own.
+/// A connection id, which never has a queue pair of its own. The kernel rejects a caller whose id
+/// is dropped unanswered.
 pub(super) struct Id {
     raw: Raw<*mut rdma_cm_id>,
-    token: usize,
     channel: Arc<Channel>,
 }
 
@@ -127,22 +107,18 @@ macro_rules! call {
 impl Id {
     pub(super) fn new() -> Result<Self> {
         let (channel, mut raw) = (Channel::new()?, ptr::null_mut());
-        channel.watch_events()?;
+        // SAFETY: the descriptor is open as long as the channel.
+        let fd = unsafe { BorrowedFd::borrow_raw((*channel.raw.0).fd) };
+        *channel.watch.lock() = Some(events::watch(fd, &channel, Channel::deliver_one)?);
+        let create = channel.lib.rdma_create_id;
         // SAFETY: the channel exists, and on success `raw` is a new id on it.
-        unsafe {
-            succeeded((channel.lib.rdma_create_id)(
-                channel.raw.0,
-                &mut raw,
-                ptr::null_mut(),
-                RDMA_PS_TCP,
-            ))?;
-            Ok(channel.adopt(raw))
-        }
+        succeeded(unsafe { create(channel.raw.0, &mut raw, ptr::null_mut(), RDMA_PS_TCP) })?;
+        Ok(Self { raw: Raw(raw), channel })
     }
 
     /// Sends this id's events to `receiver`, on the event thread.
     pub(super) fn subscribe(&self, receiver: impl Fn(Event) + Send + Sync + 'static) {
-        self.channel.receivers.lock().insert(self.token, Arc::new(receiver));
+        self.channel.receivers.lock().insert(self.raw, Arc::new(receiver));
     }
 
     pub(super) fn bind(&self, addr: SocketAddr) -> io::Result<()> {
@@ -212,14 +188,9 @@ impl Id {
         // SAFETY: the id exists.
         let both = unsafe { (*self.raw.0).route.addr };
         [both.src_storage, both.dst_storage].map(|storage| {
-            // SAFETY: the storage is copied whole, with its family, into one of the same type.
-            let copied = unsafe {
-                SockAddr::try_init(|into, _| {
-                    into.cast::<libc::sockaddr_storage>().write(storage);
-                    Ok(())
-                })
-            };
-            copied.ok()?.1.as_socket()
+            let len = size_of_val(&storage).try_into().ok()?;
+            // SAFETY: all of the storage is initialised.
+            unsafe { SocketAddrAny::read((&raw const storage).cast(), len) }.try_into().ok()
         })
     }
 }
@@ -232,7 +203,7 @@ fn with_data(terms: rdma_conn_param, data: &[u8]) -> io::Result<rdma_conn_param>
 
 impl Drop for Id {
     fn drop(&mut self) {
-        let _receiver = self.channel.receivers.lock().remove(&self.token);
+        let _receiver = self.channel.receivers.lock().remove(&self.raw);
         note_leak("a connection id", call!(self, rdma_destroy_id));
     }
 }

@@ -9,7 +9,7 @@ use std::{io, ptr};
 use pageferry_abi::*;
 
 use super::context::Context;
-use super::ffi::{Raw, created, note_leak, refused, set_nonblocking, succeeded};
+use super::ffi::{Raw, created, note_leak, refused, succeeded};
 use super::work;
 use crate::{Completion, ConnectionError, Error, Result, Status, Wake, backend};
 
@@ -24,7 +24,7 @@ impl Channel {
         let raw = created(unsafe { (context.lib.ibv_create_comp_channel)(context.raw.0) })
             .map_err(refused("a completion channel"))?;
         let channel = Self { raw, context: context.clone() };
-        set_nonblocking(channel.as_fd())?;
+        rustix::io::ioctl_fionbio(&channel, true)?;
         Ok(channel)
     }
 }

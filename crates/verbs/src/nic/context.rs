@@ -9,7 +9,7 @@ use std::{io, ptr};
 use pageferry_abi::*;
 use parking_lot::Mutex;
 
-use super::ffi::{Raw, created, note_leak, set_nonblocking, text};
+use super::ffi::{Raw, created, note_leak, text};
 use super::query::{self, Description};
 use super::{events, tuned};
 use crate::NoNic;
@@ -95,15 +95,12 @@ impl Context {
         if watch.is_none() {
             // SAFETY: the descriptor is open as long as the context.
             let fd = unsafe { BorrowedFd::borrow_raw((*self.raw.0).async_fd) };
-            set_nonblocking(fd)?;
-            let weak = Arc::downgrade(self);
-            let drain = move || weak.upgrade().iter().for_each(|context| context.drain_events());
-            *watch = Some(events::watch(fd, drain)?);
+            *watch = Some(events::watch(fd, self, Self::drain_events)?);
         }
         Ok(())
     }
 
-    fn drain_events(&self) {
+    fn drain_events(self: &Arc<Self>) {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open.
         while unsafe { (self.lib.ibv_get_async_event)(self.raw.0, &mut event) } == 0 {

@@ -28,11 +28,16 @@ pub(super) struct Watch {
     token: u64,
 }
 
-/// Runs `action` on the event thread whenever `fd` is readable.
-pub(super) fn watch(
+/// Makes `fd` non-blocking, and runs `action` on the event thread whenever it is readable, for as
+/// long as `owner` lives.
+pub(super) fn watch<T: Send + Sync + 'static>(
     fd: BorrowedFd<'_>,
-    action: impl Fn() + Send + Sync + 'static,
+    owner: &Arc<T>,
+    action: fn(&Arc<T>),
 ) -> io::Result<Watch> {
+    rustix::io::ioctl_fionbio(fd, true)?;
+    let owner = Arc::downgrade(owner);
+    let action = move || owner.upgrade().iter().for_each(action);
     Watch::new(fd.try_clone_to_owned()?, EventFlags::IN, Arc::new(action))
 }
 

@@ -3,7 +3,6 @@
 
 use std::ffi::{c_char, c_int};
 use std::io;
-use std::os::fd::BorrowedFd;
 
 use crate::Error;
 
@@ -56,8 +55,4 @@ pub(super) fn note_leak(what: &str, outcome: io::Result<()>) {
 pub(super) fn text(field: &[c_char]) -> String {
     let bytes = field.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
-}
-
-pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
-    Ok(rustix::io::ioctl_fionbio(fd, true)?)
 }

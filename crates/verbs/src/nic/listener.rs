@@ -49,8 +49,7 @@ impl backend::Endpoint for Endpoint {
             let ours = id.device_name().is_some_and(|name| name == context.attributes.name);
             let greeting = event.greeting;
             let initiator_depth = greeting.initiator_depth;
-            let caller =
-                Box::new(Caller { id: Some(id), initiator_depth, context: context.clone() });
+            let caller = Box::new(Caller { id, initiator_depth, context: context.clone() });
             if let Some(handler) = handler.lock().as_ref().filter(|_| ours) {
                 handler(ConnectRequest { caller, greeting, local_addr, peer_addr });
             }
@@ -83,32 +82,24 @@ impl Drop for Listening {
 }
 
 struct Caller {
-    /// Taken by the answer.
-    id: Option<Id>,
+    id: Id,
     /// The Reads that the peer lets this end have in flight.
     initiator_depth: u8,
     context: Arc<Context>,
 }
 
 impl backend::Caller for Caller {
-    fn accept(mut self: Box<Self>, mut end: LocalEnd) -> Result<Box<dyn backend::Connection>> {
+    fn accept(self: Box<Self>, mut end: LocalEnd) -> Result<Box<dyn backend::Connection>> {
         end.greeting.initiator_depth = end.greeting.initiator_depth.min(self.initiator_depth);
-        let local = self.id.as_ref().and_then(|id| id.addresses()[0]);
+        let [local, _] = self.id.addresses();
         let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;
         let link = Link::new(&self.context, end, local)?;
-        self.id.take().into_iter().for_each(|id| link.answer(id));
+        link.answer(self.id);
         Ok(Box::new(link))
     }
 
-    fn reject(mut self: Box<Self>, private_data: &[u8]) -> Result<()> {
+    fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data, self.context.attributes.max_private_data)?;
-        Ok(self.id.take().map_or(Ok(()), |id| id.reject(private_data))?)
-    }
-}
-
-impl Drop for Caller {
-    fn drop(&mut self) {
-        // If this fails, the caller has given up already.
-        let _ = self.id.as_ref().map(|id| id.reject(&[]));
+        Ok(self.id.reject(private_data)?)
     }
 }

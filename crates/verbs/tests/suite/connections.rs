@@ -32,6 +32,16 @@ fn a_rejection_carries_private_data() {
 }
 
 #[test]
+fn a_request_that_is_dropped_is_rejected() {
+    let device = device();
+    let (client, listener) = (End::new(&device), device.listen(address()).unwrap());
+    let dialled = device.connect(&client.queue_pair, listener.local_addr(), b"").unwrap();
+    drop(listener.next(PATIENCE).unwrap());
+    let error = dialled.wait_established().unwrap_err();
+    assert!(matches!(error, Error::Connection(ConnectionError::Rejected { .. })), "{error}");
+}
+
+#[test]
 fn a_closed_listener_refuses_and_frees_its_port() {
     // A child that another test starts would hold the socket until its `exec`.
     if !crate::alone::runs_alone() {
