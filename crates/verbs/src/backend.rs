@@ -42,8 +42,8 @@ pub(crate) trait Domain: Send + Sync {
         addr: DeviceAddr,
         access: Access,
     ) -> Result<Box<dyn Region>>;
-    /// Maps a piece of an on-demand region, and waits for that. Its length fits 32 bits.
-    fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()>;
+    /// Maps `slice` of an on-demand region, and waits for that.
+    fn prefetch(&self, slice: LocalSlice, intent: Intent) -> Result<()>;
     fn queue_pair(&self, config: &QueuePairParts) -> Result<Arc<dyn QueuePair>>;
     fn shared_receive_queue(&self, depth: u32, slices: u32) -> Result<Arc<dyn SharedReceiveQueue>>;
 }

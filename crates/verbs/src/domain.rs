@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use pageferry_memory::{Intent, Layout, Memory, MemoryError, Pages};
+use pageferry_memory::{Intent, Memory, Pages};
 
-use crate::registration::{RegionRequest, Registrar, execute, prefetch_pieces};
+use crate::registration::Registrar;
 use crate::{
     Access, Device, DeviceAddr, Error, LocalSlice, Policy, QueuePair, QueuePairConfig, Region,
     Result, SharedReceiveQueue, backend, tuned,
@@ -72,9 +72,18 @@ impl Domain {
             return Err(Error::Invalid("the region would pass the end of the address space"));
         }
         let (device, len) = (self.device.attributes(), memory.len());
-        let request = RegionRequest { device, len, access, policy: self.policy };
-        let (backend, registration) =
-            execute(&Placement { domain: self, memory: &memory, addr }, &request)?;
+        let registrar = Registrar {
+            device,
+            len,
+            access,
+            policy: self.policy,
+            layout: &|| Ok(Cow::Borrowed(memory.layout())),
+            register: &|access| self.backend.register(memory.clone(), addr, access),
+            prefetch: &|region, intent| {
+                self.prefetch(LocalSlice { addr, len, key: region.keys().0 }, intent)
+            },
+        };
+        let (backend, registration) = registrar.execute()?;
         let access = registration.strategy.apply(access);
         let nic_page_sizes = device.pins().then_some(device.page_sizes);
         Ok(Region { memory, backend, nic_page_sizes, addr, access, registration })
@@ -82,7 +91,7 @@ impl Domain {
 
     /// Maps `slice` of an on-demand region now, so that the device need not fault later.
     pub fn prefetch(&self, slice: LocalSlice, intent: Intent) -> Result<()> {
-        prefetch_pieces(slice).try_for_each(|piece| self.backend.prefetch(piece, intent))
+        if slice.len == 0 { Ok(()) } else { self.backend.prefetch(slice, intent) }
     }
 
     /// Creates a reliable-connection queue pair.
@@ -107,30 +116,5 @@ impl Domain {
         let limits = self.device.attributes();
         Error::check_limit("the queue's depth", depth.into(), limits.max_queue_depth.into())?;
         Error::check_limit("the number of slices", slices.into(), limits.max_slices.into())
-    }
-}
-
-/// Memory on its way into a domain.
-struct Placement<'a> {
-    domain: &'a Domain,
-    memory: &'a Arc<Memory>,
-    addr: DeviceAddr,
-}
-
-impl Registrar for Placement<'_> {
-    type Region = Box<dyn backend::Region>;
-
-    fn layout(&self) -> Result<Cow<'_, Layout>, MemoryError> {
-        Ok(Cow::Borrowed(self.memory.layout()))
-    }
-
-    #[inline]
-    fn register(&self, access: Access) -> Result<Self::Region> {
-        self.domain.backend.register(self.memory.clone(), self.addr, access)
-    }
-
-    fn prefetch(&self, region: &Self::Region, intent: Intent) -> Result<()> {
-        let whole = LocalSlice { addr: self.addr, len: self.memory.len(), key: region.keys().0 };
-        self.domain.prefetch(whole, intent)
     }
 }

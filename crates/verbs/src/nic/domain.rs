@@ -38,9 +38,9 @@ impl backend::Domain for Domain {
         Ok(Box::new(Region { raw, memory: Some(memory), pd: self.0.clone() }))
     }
 
-    fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()> {
+    fn prefetch(&self, slice: LocalSlice, intent: Intent) -> Result<()> {
         // SAFETY: the domain is allocated.
-        Ok(unsafe { tuned::prefetch(self.0.context.lib, self.0.raw, piece, intent) }?)
+        Ok(unsafe { tuned::prefetch(self.0.context.lib, self.0.raw, slice, intent) }?)
     }
 
     fn queue_pair(&self, config: &backend::QueuePairParts) -> Result<Arc<dyn backend::QueuePair>> {

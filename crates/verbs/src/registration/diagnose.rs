@@ -2,26 +2,26 @@
 
 use pageferry_memory::{HugePool, Layout, Mapping, PageSize, Process};
 
-use super::plan::RegionRequest;
 use crate::error::decisive;
 use crate::{Access, Refusal, RegisterError, Strategy};
 
 /// Finds the cause behind `refusals`.
 pub(super) fn diagnose(
-    request: &RegionRequest<'_>,
+    len: usize,
+    access: Access,
     layout: &Layout,
     refusals: Vec<Refusal>,
 ) -> RegisterError {
-    let writes = request.access.contains(Access::LOCAL_WRITE);
+    let writes = access.contains(Access::LOCAL_WRITE);
     let mappings = || layout.mappings().iter();
     let cause = match decisive(&refusals).map(|refusal| (refusal.strategy, refusal.errno)) {
-        Some((Strategy::Pinned, libc::ENOMEM | libc::EPERM)) => over_memlock(request.len, layout),
+        Some((Strategy::Pinned, libc::ENOMEM | libc::EPERM)) => over_memlock(len, layout),
         Some((_, libc::EFAULT)) => (mappings().find_map(|mapping| protected(mapping, writes)))
             .or_else(|| mappings().find_map(empty_pool))
             .or_else(|| mappings().find_map(shared_file).filter(|_| writes)),
         _ => None,
     };
-    cause.unwrap_or(RegisterError::Refused { len: request.len, refusals })
+    cause.unwrap_or(RegisterError::Refused { len, refusals })
 }
 
 fn over_memlock(len: usize, layout: &Layout) -> Option<RegisterError> {

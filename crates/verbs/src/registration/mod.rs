@@ -7,8 +7,7 @@ mod execute;
 mod plan;
 mod report;
 
-pub(crate) use execute::{Registrar, execute, prefetch_pieces};
-pub(crate) use plan::RegionRequest;
+pub(crate) use execute::Registrar;
 pub use plan::{Policy, plan};
 pub(crate) use report::entry_size;
 pub use report::{Reason, RegionReport, Registration};

@@ -41,14 +41,6 @@ impl FromStr for Policy {
     }
 }
 
-/// What is to be registered, and where.
-pub(crate) struct RegionRequest<'a> {
-    pub(crate) device: &'a DeviceAttributes,
-    pub(crate) len: usize,
-    pub(crate) access: Access,
-    pub(crate) policy: Policy,
-}
-
 impl Strategy {
     /// `access` with the paging flags of this strategy in place of its own.
     pub fn apply(self, access: Access) -> Access {

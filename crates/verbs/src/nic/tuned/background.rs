@@ -57,34 +57,18 @@ fn lock() -> MutexGuard<'static, Queue> {
 }
 
 /// Whether the thread runs, or could be started.
-fn start(queue: &mut Queue) -> bool {
+pub(super) fn start() -> bool {
+    let mut queue = lock();
     queue.has_thread = queue.has_thread || spawn_quiet("pf-release", serve).is_ok();
     queue.has_thread
 }
 
-/// Starts the thread ahead of the first release, which a paused guest may be waiting for.
-pub(super) fn prepare() {
-    start(&mut lock());
-}
-
-/// Queues `job`, or gives it back if no thread can be started.
-pub(super) fn hand_over<F>(job: F, long: Option<LongRelease>) -> Result<Ticket, F>
-where
-    F: FnOnce() -> io::Result<()> + Send + 'static,
-{
+/// Queues `job`. The thread must run, as it does if any release is pending.
+pub(super) fn hand_over(job: Job, long: Option<LongRelease>) -> Ticket {
     let (releases, mut queue) = (RELEASES.get(), lock());
-    if !start(&mut queue) {
-        return Err(job);
-    }
-    queue.jobs.push_back((Box::new(job), long));
+    queue.jobs.push_back((job, long));
     releases.added.notify_all();
-    Ok(Ticket(releases.issued.fetch_add(1, Ordering::Release) + 1))
-}
-
-pub(super) fn hand_over_or_run(
-    job: impl FnOnce() -> io::Result<()> + Send + 'static,
-) -> io::Result<()> {
-    hand_over(job, None).map_or_else(|job| job(), |_| Ok(()))
+    Ticket(releases.issued.fetch_add(1, Ordering::Release) + 1)
 }
 
 /// Has the releases up to `ticket` start now.

@@ -14,10 +14,14 @@ use crate::nic::ffi::Raw;
 /// Taken before the lock of the releases, and never held while a region is released.
 static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
 
+/// The domains whose regions a queue pair can reach: its own, and that of its shared receives.
+pub(super) type Domains = [Raw<*mut ibv_pd>; 2];
+
 #[derive(Default)]
 pub(super) struct Ledger {
-    domains: BTreeMap<Raw<*mut ibv_pd>, DomainEntry>,
-    regions: BTreeMap<Raw<*mut ibv_mr>, RegionEntry>,
+    pub(super) domains: BTreeMap<Raw<*mut ibv_pd>, DomainEntry>,
+    /// Small ones are not listed.
+    pub(super) regions: BTreeMap<Raw<*mut ibv_mr>, RegionEntry>,
     queue_pairs: BTreeMap<Raw<*mut ibv_qp>, QueuePairEntry>,
     /// The process has queue pairs that are not listed here.
     pub(super) has_unlisted_queue_pairs: bool,
@@ -34,8 +38,6 @@ pub(super) struct DomainEntry {
     /// has destroyed the queue pair, and it runs no guest whose pages were still arriving.
     serves_qemu: bool,
     context: Raw<*mut ibv_context>,
-    /// Those that are listed: small ones are not.
-    regions: usize,
     /// Those that have not been seen in the error state since they were last changed.
     alive: BTreeSet<Raw<*mut ibv_qp>>,
     /// Calls under way that create, modify or destroy one.
@@ -64,12 +66,12 @@ pub(super) struct RegionEntry {
 
 pub(super) struct QueuePairEntry {
     pub(super) number: u32,
-    pub(super) domains: [Raw<*mut ibv_pd>; 2],
+    pub(super) domains: Domains,
 }
 
 /// While it lives, no release in its domains is deferred. Dropping it takes the ledger's lock.
 pub(super) struct Change {
-    domains: [Raw<*mut ibv_pd>; 2],
+    domains: Domains,
     pub(super) last_release: Ticket,
 }
 
@@ -92,7 +94,7 @@ impl Ledger {
         LEDGER.get().lock()
     }
 
-    fn each(&mut self, domains: [Raw<*mut ibv_pd>; 2], mut update: impl FnMut(&mut DomainEntry)) {
+    fn each(&mut self, domains: Domains, mut update: impl FnMut(&mut DomainEntry)) {
         for pd in domains {
             self.domains.get_mut(&pd).map(&mut update);
         }
@@ -106,13 +108,9 @@ impl Ledger {
         self.domains.values().any(|entry| !entry.device.on_demand.is_empty())
     }
 
-    pub(super) fn add_domain(&mut self, pd: Raw<*mut ibv_pd>, entry: DomainEntry) {
-        self.domains.insert(pd, entry);
-    }
-
     /// `None` if the domain is unknown, or so plainly in use that the kernel will say `EBUSY`.
     pub(super) fn remove_unused_domain(&mut self, pd: Raw<*mut ibv_pd>) -> Option<DomainEntry> {
-        let busy = self.domains.get(&pd)?.regions > 0
+        let busy = self.regions.values().any(|entry| entry.domain == pd)
             || self.queue_pairs.values().any(|entry| entry.domains.contains(&pd));
         if busy { None } else { self.domains.remove(&pd) }
     }
@@ -123,19 +121,6 @@ impl Ledger {
         domains.retain(|_, entry| entry.context != context);
         regions.retain(|_, entry| domains.contains_key(&entry.domain));
         queue_pairs.retain(|_, entry| domains.contains_key(&entry.domains[0]));
-    }
-
-    pub(super) fn add_region(&mut self, mr: Raw<*mut ibv_mr>, entry: RegionEntry) {
-        self.domain(entry.domain).into_iter().for_each(|domain| domain.regions += 1);
-        self.regions.insert(mr, entry);
-    }
-
-    pub(super) fn remove_region(&mut self, mr: Raw<*mut ibv_mr>) -> Option<RegionEntry> {
-        let entry = self.regions.remove(&mr)?;
-        if let Some(domain) = self.domain(entry.domain) {
-            domain.regions = domain.regions.saturating_sub(1);
-        }
-        Some(entry)
     }
 
     /// Lists `qp` as alive, whatever was known of it.
@@ -181,7 +166,7 @@ impl Ledger {
     }
 
     /// `None` if a domain is unknown: a parent domain, or an imported one, aliases another.
-    pub(super) fn begin_change(&mut self, domains: [Raw<*mut ibv_pd>; 2]) -> Option<Change> {
+    pub(super) fn begin_change(&mut self, domains: Domains) -> Option<Change> {
         let [own, shared] = domains.map(|pd| self.domains.get(&pd).map(|entry| entry.last_release));
         let last_release = own?.max(shared?);
         self.each(domains, |entry| entry.changes += 1);
@@ -211,17 +196,15 @@ impl Ledger {
 
 impl DomainEntry {
     pub(super) fn new(context: Raw<*mut ibv_context>, device: Arc<DeviceAttributes>) -> Self {
-        let (last_release, alive) = (Ticket::default(), BTreeSet::new());
         Self {
             device,
-            last_release,
+            last_release: Ticket::default(),
             has_had_queue_pairs: false,
             is_tainted: false,
             paging: Paging::Possible,
             serves_qemu: false,
             context,
-            regions: 0,
-            alive,
+            alive: BTreeSet::new(),
             changes: 0,
         }
     }

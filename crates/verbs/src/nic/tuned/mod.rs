@@ -24,7 +24,7 @@ use pageferry_abi::*;
 use pageferry_iwarp::qemu;
 
 pub use self::fork_marks::fork_init;
-use self::ledger::{DomainEntry, Ledger, QueuePairEntry};
+use self::ledger::{Change, DomainEntry, Domains, Ledger, QueuePairEntry};
 pub use self::paging::{attributes_for_paging, terms_for_paging};
 pub use self::register::reg_mr;
 pub(super) use self::register::{prefetch, register_once};
@@ -55,7 +55,7 @@ pub unsafe fn alloc_pd(lib: &LibVerbs, context: *mut ibv_context) -> Result<*mut
     let device = unsafe { query::describe(lib, context) }?.attributes;
     // SAFETY: the caller's promise.
     let pd = created(unsafe { (lib.ibv_alloc_pd)(context) })?;
-    Ledger::lock().add_domain(pd, DomainEntry::new(Raw(context), device));
+    Ledger::lock().domains.insert(pd, DomainEntry::new(Raw(context), device));
     Ok(pd.0)
 }
 
@@ -70,9 +70,10 @@ pub unsafe fn dealloc_pd(lib: &'static LibVerbs, pd: *mut ibv_pd) -> io::Result<
     // The entry goes first, because another thread may be given the same pointer at once.
     let Some(entry) = Ledger::lock().remove_unused_domain(pd) else { return dealloc() };
     if background::is_pending(entry.last_release) {
-        return background::hand_over_or_run(dealloc);
+        background::hand_over(Box::new(dealloc), None);
+        return Ok(());
     }
-    dealloc().inspect_err(|_| Ledger::lock().add_domain(pd, entry))
+    dealloc().inspect_err(|_| _ = Ledger::lock().domains.insert(pd, entry))
 }
 
 /// `ibv_close_device`, behind all pending releases.
@@ -85,10 +86,10 @@ pub unsafe fn close_device(lib: &'static LibVerbs, context: *mut ibv_context) ->
     // SAFETY: the caller's promise.
     let close = move || succeeded(unsafe { (lib.ibv_close_device)(context.get()) });
     if background::is_pending(background::latest()) {
-        background::hand_over_or_run(close)
-    } else {
-        close()
+        background::hand_over(Box::new(close), None);
+        return Ok(());
     }
+    close()
 }
 
 /// `ibv_create_qp`.
@@ -102,8 +103,9 @@ pub unsafe fn create_qp(
 ) -> io::Result<*mut ibv_qp> {
     // SAFETY: the caller's promise.
     unsafe {
-        let change = begin_change(pd, (*init).srq, (*init).qp_type)?;
-        admit(change.as_ref(), domains(pd, (*init).srq), (*init).qp_type)?;
+        let domains = domains(pd, (*init).srq);
+        let change = begin_change(domains, (*init).qp_type)?;
+        admit(change.as_ref(), domains, (*init).qp_type)?;
         let qp = created((lib.ibv_create_qp)(pd, init))?;
         Ledger::lock().add_queue_pair(qp, entry_of(qp.0));
         Ok(qp.0)
@@ -122,12 +124,13 @@ pub unsafe fn modify_qp(
 ) -> io::Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        let change = begin_change((*qp).pd, (*qp).srq, (*qp).qp_type)?;
+        let entry = entry_of(qp);
+        let change = begin_change(entry.domains, (*qp).qp_type)?;
         // Ending a queue pair needs no wait, and programs often disconnect a second time.
         if mask & IBV_QP_STATE == 0 || (*attr).qp_state != IBV_QPS_ERR {
-            admit(change.as_ref(), domains((*qp).pd, (*qp).srq), (*qp).qp_type)?;
+            admit(change.as_ref(), entry.domains, (*qp).qp_type)?;
         }
-        Ledger::lock().add_queue_pair(Raw(qp), entry_of(qp));
+        Ledger::lock().add_queue_pair(Raw(qp), entry);
         succeeded((lib.ibv_modify_qp)(qp, attr, mask))
     }
 }
@@ -155,17 +158,13 @@ pub fn before_connecting(number: u32, private_data: &[u8]) -> io::Result<()> {
 }
 
 /// Waits until a queue pair of this `kind` may come to life, or refuses where that is unsafe.
-fn admit(
-    change: Option<&ledger::Change>,
-    domains: [Raw<*mut ibv_pd>; 2],
-    kind: c_uint,
-) -> io::Result<()> {
+fn admit(change: Option<&Change>, domains: Domains, kind: c_uint) -> io::Result<()> {
     if kind != IBV_QPT_RC {
         paging::bar(domains)?;
     }
     change.map(|change| background::wait_for(change.last_release)).transpose()?;
     // If a deferred release has failed, only dead queue pairs keep peers from its region.
-    if change.is_some_and(ledger::Change::is_tainted) {
+    if change.is_some_and(Change::is_tainted) {
         boundary::complain(
             "the device would not release a region of this domain, so it gets no more live queue \
              pairs: use a new domain",
@@ -175,8 +174,7 @@ fn admit(
     Ok(())
 }
 
-/// The domains whose regions a queue pair can reach: its own, and that of its shared receives.
-unsafe fn domains(pd: *mut ibv_pd, srq: *mut ibv_srq) -> [Raw<*mut ibv_pd>; 2] {
+unsafe fn domains(pd: *mut ibv_pd, srq: *mut ibv_srq) -> Domains {
     // SAFETY: the callers pass null, or a queue that exists.
     [Raw(pd), Raw(if srq.is_null() { pd } else { unsafe { (*srq).pd } })]
 }
@@ -187,19 +185,13 @@ unsafe fn entry_of(qp: *mut ibv_qp) -> QueuePairEntry {
 }
 
 /// Stops releases in a queue pair's domains from being deferred.
-unsafe fn begin_change(
-    pd: *mut ibv_pd,
-    srq: *mut ibv_srq,
-    kind: c_uint,
-) -> io::Result<Option<ledger::Change>> {
+unsafe fn begin_change(domains: Domains, kind: c_uint) -> io::Result<Option<Change>> {
     // Other kinds, such as XRC and DC, reach regions through queues that we do not track.
     let ordinary = matches!(kind, IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_UD);
-    // SAFETY: the callers' promise.
-    let change =
-        ordinary.then(|| Ledger::lock().begin_change(unsafe { domains(pd, srq) })).flatten();
+    let change = ordinary.then(|| Ledger::lock().begin_change(domains)).flatten();
     if change.is_none() {
         // SAFETY: the domain is null, as for an XRC receiver, or has an open context.
-        if let Some(pd) = unsafe { pd.as_ref() } {
+        if let Some(pd) = unsafe { domains[0].0.as_ref() } {
             // SAFETY: as above.
             unsafe { sharing::announce(pd.context) };
         }

@@ -8,9 +8,9 @@ use std::io;
 
 use pageferry_abi::*;
 
-use super::ledger::{Ledger, Paging};
+use super::ledger::{Domains, Ledger, Paging};
 use crate::Policy;
-use crate::nic::ffi::{RETRIES, RNR_PAUSE, Raw};
+use crate::nic::ffi::{RETRIES, RNR_PAUSE};
 
 fn may_page(policy: Policy) -> bool {
     policy != Policy::Pinned && Ledger::lock().has_device_that_pages()
@@ -30,7 +30,7 @@ pub fn attributes_for_paging(attr: ibv_qp_attr, policy: Policy) -> ibv_qp_attr {
 }
 
 /// Keeps paged regions and queue pairs of other kinds than RC apart: those drop what faults.
-pub(super) fn bar(domains: [Raw<*mut ibv_pd>; 2]) -> io::Result<()> {
+pub(super) fn bar(domains: Domains) -> io::Result<()> {
     let mut ledger = Ledger::lock();
     for pd in domains {
         let Some(domain) = ledger.domain(pd) else { continue };

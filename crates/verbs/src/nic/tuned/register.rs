@@ -3,18 +3,21 @@
 use std::borrow::Cow;
 use std::ffi::{c_uint, c_void};
 use std::io;
-use std::mem::ManuallyDrop;
 
 use pageferry_abi::*;
-use pageferry_memory::{HostAddr, HostRange, Intent, Layout, MemoryError};
+use pageferry_memory::{HostAddr, HostRange, Intent, Layout};
+use scopeguard::{ScopeGuard, guard};
 
 use super::ledger::{Ledger, RegionEntry};
 use super::release::{MIN_DEFERRED_BYTES, release};
 use super::{background, fork_marks};
 use crate::nic::ffi::{Raw, created, succeeded};
 use crate::nic::query;
-use crate::registration::{RegionRequest, Registrar, execute, prefetch_pieces};
+use crate::registration::Registrar;
 use crate::{Access, DeviceAddr, Error, LocalKey, LocalSlice, Policy, Result};
+
+/// The length in a prefetch has 32 bits. This one also suits every size of huge page.
+const PREFETCH_PIECE_BYTES: u32 = 1 << 30;
 
 /// `ibv_reg_mr_iova2`, by the plan for `policy`.
 ///
@@ -40,11 +43,27 @@ pub unsafe fn reg_mr(
         // SAFETY: a domain's context is open.
         None => unsafe { query::describe(lib, (*pd).context) }?.attributes,
     };
-    let request =
-        RegionRequest { device: &device, len, access: Access::from_bits_retain(access), policy };
-    let (region, got) =
-        execute(&ProgramRange { lib, pd, range, addr: DeviceAddr(iova) }, &request)?;
-    if got.strategy.apply(request.access).difference(request.access).contains(Access::ON_DEMAND)
+    let (addr, asked) = (DeviceAddr(iova), Access::from_bits_retain(access));
+    // SAFETY: the program has not been given the region.
+    let give_up = |mr| _ = unsafe { release(lib, mr, None) };
+    let registrar = Registrar {
+        device: &device,
+        len,
+        access: asked,
+        policy,
+        layout: &|| Layout::of(range).map(Cow::Owned),
+        // SAFETY: the caller's promises.
+        register: &|access| unsafe {
+            Ok(guard(register_once(lib, Raw(pd), range, addr, access)?, give_up))
+        },
+        // SAFETY: the domain is allocated, and the region is registered.
+        prefetch: &|mr, intent| unsafe {
+            let whole = LocalSlice { addr, len, key: LocalKey((*mr.0).lkey) };
+            Ok(prefetch(lib, Raw(pd), whole, intent)?)
+        },
+    };
+    let (region, got) = registrar.execute()?;
+    if got.strategy.apply(asked).difference(asked).contains(Access::ON_DEMAND)
         && !Ledger::lock().start_paging(Raw(pd))
     {
         // Another thread has made a queue pair meanwhile that would not survive a fault.
@@ -52,50 +71,7 @@ pub unsafe fn reg_mr(
         // SAFETY: the same arguments, with the same promises.
         return unsafe { reg_mr(lib, pd, (start, len), iova, access, Policy::Pinned) };
     }
-    Ok(ManuallyDrop::new(region).mr.0)
-}
-
-/// The arguments of [`reg_mr`], with its caller's promises.
-struct ProgramRange {
-    lib: &'static LibVerbs,
-    pd: *mut ibv_pd,
-    range: HostRange,
-    addr: DeviceAddr,
-}
-
-/// A region that the program has not been given yet.
-struct Candidate {
-    lib: &'static LibVerbs,
-    mr: Raw<*mut ibv_mr>,
-}
-
-impl Drop for Candidate {
-    fn drop(&mut self) {
-        // SAFETY: nobody else has the region.
-        let _ = unsafe { release(self.lib, self.mr, None) };
-    }
-}
-
-impl Registrar for ProgramRange {
-    type Region = Candidate;
-
-    fn layout(&self) -> Result<Cow<'_, Layout>, MemoryError> {
-        Layout::of(self.range).map(Cow::Owned)
-    }
-
-    fn register(&self, access: Access) -> Result<Candidate> {
-        // SAFETY: the promises of `reg_mr`'s caller.
-        let mr = unsafe { register_once(self.lib, Raw(self.pd), self.range, self.addr, access) }?;
-        Ok(Candidate { lib: self.lib, mr })
-    }
-
-    fn prefetch(&self, region: &Candidate, intent: Intent) -> Result<()> {
-        // SAFETY: a candidate is registered.
-        let key = LocalKey(unsafe { (*region.mr.0).lkey });
-        Ok(prefetch_pieces(LocalSlice { addr: self.addr, len: self.range.len(), key })
-            // SAFETY: the promises of `reg_mr`'s caller.
-            .try_for_each(|piece| unsafe { prefetch(self.lib, Raw(self.pd), piece, intent) })?)
-    }
+    Ok(ScopeGuard::into_inner(region).0)
 }
 
 /// One step of a plan. The promises are those of [`reg_mr`].
@@ -119,8 +95,10 @@ pub(in crate::nic) unsafe fn register_once(
     // SAFETY: the caller's promise.
     let mr = unsafe { ask_device(lib, pd, range, addr, access) }.inspect_err(uncover)?;
     if range.len() >= MIN_DEFERRED_BYTES || is_marked || takes_windows {
-        Ledger::lock().add_region(mr, RegionEntry { domain: pd, cover, is_marked, takes_windows });
-        background::prepare();
+        let entry = RegionEntry { domain: pd, cover, is_marked, takes_windows };
+        Ledger::lock().regions.insert(mr, entry);
+        // Ahead of the first release, which a paused guest may be waiting for.
+        background::start();
     }
     Ok(mr)
 }
@@ -151,19 +129,22 @@ unsafe fn ask_device(
     }
 }
 
-/// Maps a piece of an on-demand region, and waits for that. `pd` must be allocated.
+/// Maps `slice` of an on-demand region, and waits for that. `pd` must be allocated.
 pub(in crate::nic) unsafe fn prefetch(
     lib: &LibVerbs,
     pd: Raw<*mut ibv_pd>,
-    piece: LocalSlice,
+    slice: LocalSlice,
     intent: Intent,
 ) -> io::Result<()> {
     let advice = match intent {
         Intent::Read => IBV_ADVISE_MR_ADVICE_PREFETCH,
         Intent::Write => IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE,
     };
-    let length = u32::try_from(piece.len).map_err(|_| io::ErrorKind::InvalidInput)?;
-    let range = ibv_sge { addr: piece.addr.0, length, lkey: piece.key.0 };
-    // SAFETY: the caller's promise. The kernel checks the range by its key.
-    succeeded(unsafe { lib.ibv_advise_mr(pd.0, advice, IBV_ADVISE_MR_FLAG_FLUSH, range) })
+    for done in (0..slice.len).step_by(PREFETCH_PIECE_BYTES as usize) {
+        let length = u32::try_from(slice.len - done).unwrap_or(u32::MAX).min(PREFETCH_PIECE_BYTES);
+        let piece = ibv_sge { addr: slice.addr.offset(done).0, length, lkey: slice.key.0 };
+        // SAFETY: the caller's promise. The kernel checks the range by its key.
+        succeeded(unsafe { lib.ibv_advise_mr(pd.0, advice, IBV_ADVISE_MR_FLAG_FLUSH, piece) })?;
+    }
+    Ok(())
 }

@@ -36,7 +36,7 @@ pub(in crate::nic) unsafe fn release(
     // SAFETY: the region is registered.
     let (pd, start, len) = unsafe { (Raw((*mr.0).pd), (*mr.0).addr, (*mr.0).length) };
     let mut ledger = Ledger::lock();
-    let entry = ledger.remove_region(mr);
+    let entry = ledger.regions.remove(&mr);
     let cover = entry.and_then(|entry| entry.cover);
     // SAFETY: the caller has given the region up, and only the ledger knew its cover.
     let deregister = move || unsafe {
@@ -58,6 +58,7 @@ pub(in crate::nic) unsafe fn release(
         && (!small || domain.has_had_queue_pairs)
         // SAFETY: a region's context is open.
         && !unsafe { sharing::is_announced((*mr.0).context) }
+        && background::start()
     {
         if entry.is_some_and(|entry| entry.is_marked) {
             for marked in [mr].into_iter().chain(cover) {
@@ -75,21 +76,13 @@ pub(in crate::nic) unsafe fn release(
                 Ledger::lock().domain(pd).into_iter().for_each(|domain| domain.is_tainted = true);
             })
         };
-        return match background::hand_over(job, long) {
-            Ok(ticket) => {
-                domain.last_release = ticket;
-                Ok(())
-            }
-            Err(job) => {
-                drop(ledger);
-                job()
-            }
-        };
+        domain.last_release = background::hand_over(Box::new(job), long);
+        return Ok(());
     }
     drop(ledger);
     deregister().inspect_err(|_| {
         std::mem::forget(memory);
-        entry.into_iter().for_each(|entry| Ledger::lock().add_region(mr, entry));
+        Ledger::lock().regions.extend(entry.map(|entry| (mr, entry)));
     })
 }
 
