@@ -36,12 +36,7 @@ pub(crate) trait Device: Send + Sync {
 
 pub(crate) trait Domain: Send + Sync {
     /// One step of a plan. A refusal that another step might get round is an [`Error::Io`].
-    fn register(
-        &self,
-        memory: Arc<Memory>,
-        addr: DeviceAddr,
-        access: Access,
-    ) -> Result<Box<dyn Region>>;
+    fn register(&self, memory: Arc<Memory>, addr: DeviceAddr, access: Access) -> Result<Region>;
     /// Maps `slice` of an on-demand region, and waits for that.
     fn prefetch(&self, slice: LocalSlice, intent: Intent) -> Result<()>;
     fn queue_pair(&self, config: &QueuePairParts) -> Result<Arc<dyn QueuePair>>;
@@ -60,9 +55,11 @@ pub(crate) struct QueuePairParts {
     pub on_fault: Option<Handler<ConnectionError>>,
 }
 
-/// Keeps its memory alive. No peer can reach the memory once this has been dropped.
-pub(crate) trait Region: Send + Sync {
-    fn keys(&self) -> (LocalKey, RemoteKey);
+pub(crate) struct Region {
+    pub local_key: LocalKey,
+    pub remote_key: RemoteKey,
+    /// Keeps the memory alive. No peer can reach the memory once this has been dropped.
+    pub _guard: Box<dyn Send + Sync>,
 }
 
 pub(crate) trait CompletionChannel: AsFd + Send + Sync {

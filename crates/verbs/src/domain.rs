@@ -80,7 +80,7 @@ impl Domain {
             layout: &|| Ok(Cow::Borrowed(memory.layout())),
             register: &|access| self.backend.register(memory.clone(), addr, access),
             prefetch: &|region, intent| {
-                self.prefetch(LocalSlice { addr, len, key: region.keys().0 }, intent)
+                self.prefetch(LocalSlice { addr, len, key: region.local_key }, intent)
             },
         };
         let (backend, registration) = registrar.execute()?;

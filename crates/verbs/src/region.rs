@@ -18,7 +18,7 @@ use crate::{
 pub struct Region {
     /// Dropped first, so that the device is its last owner and can free it in the background too.
     pub(crate) memory: Arc<Memory>,
-    pub(crate) backend: Box<dyn backend::Region>,
+    pub(crate) backend: backend::Region,
     /// `None` on the soft device.
     pub(crate) nic_page_sizes: Option<u64>,
     pub(crate) addr: DeviceAddr,
@@ -30,21 +30,6 @@ impl Region {
     /// The bytes, to copy in and out of.
     pub fn memory(&self) -> &Arc<Memory> {
         &self.memory
-    }
-
-    /// The address of the first byte in requests.
-    pub fn addr(&self) -> DeviceAddr {
-        self.addr
-    }
-
-    /// The access that the region was registered with, `ON_DEMAND` and `HUGETLB` included.
-    pub fn access(&self) -> Access {
-        self.access
-    }
-
-    /// The strategy that the region got, and why.
-    pub fn registration(&self) -> &Registration {
-        &self.registration
     }
 
     /// Its flags, page size, table entries and strategy. On a NIC this walks the page tables.
@@ -68,12 +53,12 @@ impl Region {
 
     /// The key for requests posted on this host.
     pub fn local_key(&self) -> LocalKey {
-        self.backend.keys().0
+        self.backend.local_key
     }
 
     /// The key to give to a peer.
     pub fn remote_key(&self) -> RemoteKey {
-        self.backend.keys().1
+        self.backend.remote_key
     }
 
     /// Names `range` of the region for a request, which fails if that is out of bounds.

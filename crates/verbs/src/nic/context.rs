@@ -83,10 +83,19 @@ impl Context {
         }
     }
 
+    /// The port's GIDs and their indices, the last first: IPv4 and RoCE v2 come late in the table.
     pub(super) fn gids(&self) -> Result<Vec<(u8, Gid)>> {
         self.require(Abilities::CONNECT_BY_HAND, "connecting queue pairs by hand")?;
-        // SAFETY: the context is open.
-        Ok(unsafe { query::gids(self.lib, self.raw, &self.description) })
+        let Description { port, port_attr, .. } = self.description;
+        let indices = (0..=u8::MAX).filter(|&index| i32::from(index) < port_attr.gid_tbl_len);
+        let entry = |index: u8| {
+            let mut gid = ibv_gid::default();
+            // SAFETY: the context is open.
+            let result =
+                unsafe { (self.lib.ibv_query_gid)(self.raw.0, port, index.into(), &mut gid) };
+            (result == 0 && gid.raw[8..] != [0; 8]).then_some((index, Gid(gid.raw)))
+        };
+        Ok(indices.rev().filter_map(entry).collect())
     }
 
     /// Has the event thread look after this device from now on.

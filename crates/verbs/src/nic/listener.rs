@@ -41,8 +41,11 @@ impl backend::Endpoint for Endpoint {
     fn listen(self: Box<Self>, handler: Handler<ConnectRequest>) -> Result<Box<dyn Send + Sync>> {
         let Self { id, addr, context } = *self;
         let handler = Arc::new(Mutex::new(Some(handler)));
-        let listening = Listening { id, handler: handler.clone() };
-        listening.id.subscribe(move |event| {
+        // The handler is locked while it runs, so it is not called once this guard is dropped.
+        let stop = scopeguard::guard(handler.clone(), |handler| {
+            let _dropped_unlocked = handler.lock().take();
+        });
+        id.subscribe(move |event| {
             let Some(id) = event.caller else { return };
             let [local_addr, peer_addr] = id.addresses().map(|known| known.unwrap_or(addr));
             // A wildcard address also hears callers on other devices.
@@ -54,8 +57,8 @@ impl backend::Endpoint for Endpoint {
                 handler(ConnectRequest { caller, greeting, local_addr, peer_addr });
             }
         });
-        listening.id.listen().map_err(Error::socket("listen on", addr))?;
-        Ok(Box::new(listening))
+        id.listen().map_err(Error::socket("listen on", addr))?;
+        Ok(Box::new((stop, id)))
     }
 
     fn connect(
@@ -66,18 +69,6 @@ impl backend::Endpoint for Endpoint {
         let link = Link::new(&self.context, end, self.addr)?;
         link.dial(self.id, peer);
         Ok(Box::new(link))
-    }
-}
-
-struct Listening {
-    id: Id,
-    /// Locked while it runs, so that it is not called once this is dropped.
-    handler: Arc<Mutex<Option<Handler<ConnectRequest>>>>,
-}
-
-impl Drop for Listening {
-    fn drop(&mut self) {
-        let _handler = self.handler.lock().take();
     }
 }
 

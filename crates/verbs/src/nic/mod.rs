@@ -64,7 +64,7 @@ impl backend::Device for Device {
     }
 
     fn domain(&self) -> Result<Arc<dyn backend::Domain>> {
-        Ok(Arc::new(domain::Domain::new(&self.0)?))
+        Ok(Arc::new(pd::Pd::new(&self.0)?))
     }
 
     fn completion_channel(&self) -> Result<Arc<dyn backend::CompletionChannel>> {

@@ -16,6 +16,14 @@ pub(super) struct Pd {
     pub(super) context: Arc<Context>,
 }
 
+impl Pd {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let pd = unsafe { tuned::alloc_pd(context.lib, context.raw.0) }?;
+        Ok(Arc::new(Self { raw: Raw(pd), context: context.clone() }))
+    }
+}
+
 impl Drop for Pd {
     fn drop(&mut self) {
         // SAFETY: everything in the domain held it, so it is gone or queued before us.

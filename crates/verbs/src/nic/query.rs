@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pageferry_abi::*;
 
 use super::ffi::{Raw, succeeded, text};
-use crate::{Abilities, DeviceAttributes, Gid, OnDemand, Transport};
+use crate::{Abilities, DeviceAttributes, OnDemand, Transport};
 
 /// No call tells a device's limit. This is within that of mlx4, mlx5, rxe and siw.
 const MAX_INLINE: u32 = 64;
@@ -82,23 +82,6 @@ pub(super) unsafe fn describe(
         places_after_error: transport == Transport::Roce && RXE_VENDORS.contains(&limits.vendor_id),
     };
     Ok(Description { attributes: attributes.into(), port, port_attr })
-}
-
-/// The port's GIDs and their indices, the last first: IPv4 and RoCE v2 come late in the table.
-/// `context` must be open.
-pub(super) unsafe fn gids(
-    lib: &LibVerbs,
-    context: Raw<*mut ibv_context>,
-    device: &Description,
-) -> Vec<(u8, Gid)> {
-    let indices = (0..=u8::MAX).filter(|&index| c_int::from(index) < device.port_attr.gid_tbl_len);
-    let entry = |index: u8| {
-        let mut gid = ibv_gid::default();
-        // SAFETY: the context is open.
-        let result = unsafe { (lib.ibv_query_gid)(context.0, device.port, index.into(), &mut gid) };
-        (result == 0 && gid.raw[8..] != [0; 8]).then_some((index, Gid(gid.raw)))
-    };
-    indices.rev().filter_map(entry).collect()
 }
 
 /// The state in which the device has `qp`, which must exist.

@@ -123,13 +123,12 @@ impl Keys {
     }
 }
 
-impl backend::Region for Registration {
-    fn keys(&self) -> (LocalKey, RemoteKey) {
-        (LocalKey(self.key), RemoteKey(self.key))
-    }
-}
-
 impl Registration {
+    pub(super) fn into_region(self) -> backend::Region {
+        let (local_key, remote_key) = (LocalKey(self.key), RemoteKey(self.key));
+        backend::Region { local_key, remote_key, _guard: Box::new(self) }
+    }
+
     pub(super) fn whole(&self) -> Slice {
         Slice { region: self.region.clone(), offset: 0, len: self.region.len }
     }

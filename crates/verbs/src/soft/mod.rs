@@ -140,8 +140,8 @@ impl backend::Domain for Domain {
         memory: Arc<Memory>,
         addr: DeviceAddr,
         access: Access,
-    ) -> Result<Box<dyn backend::Region>> {
-        Ok(Box::new(self.keys.register(memory, addr, access, self.device.regions.take()?)?))
+    ) -> Result<backend::Region> {
+        Ok(self.keys.register(memory, addr, access, self.device.regions.take()?)?.into_region())
     }
 
     fn prefetch(&self, piece: LocalSlice, intent: Intent) -> Result<()> {
