@@ -1,7 +1,6 @@
 //! Objects that C sees as its own structs, with our state behind them.
 
 use std::cell::UnsafeCell;
-use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -12,9 +11,11 @@ use crate::boundary::{Errno, INVALID, Result, require};
 
 /// The struct `C`, followed by our state. It always lives in an `Arc`, of which the program holds
 /// one count and each object that depends on it another.
+#[derive(derive_more::Deref)]
 #[repr(C)]
 pub(crate) struct Object<C, State> {
     c: UnsafeCell<C>,
+    #[deref]
     state: State,
 }
 
@@ -66,14 +67,6 @@ impl<C, State> Object<C, State> {
     pub(crate) fn set(&self, change: impl FnOnce(&mut C)) {
         // SAFETY: see `Sync`; the reference ends with the closure, which only assigns fields.
         change(unsafe { &mut *self.c.get() });
-    }
-}
-
-impl<C, State> Deref for Object<C, State> {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.state
     }
 }
 

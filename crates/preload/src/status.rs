@@ -60,9 +60,9 @@ impl Status {
     }
 
     /// Counts a connection as open until the result is dropped.
-    pub(crate) fn connection_opened(&self) -> OpenConnection<'_> {
+    pub(crate) fn connection_opened(&self) -> impl Drop {
         self.update(|facts| facts.open_connections += 1);
-        OpenConnection(self)
+        scopeguard::guard(self, |status| status.update(|facts| facts.open_connections -= 1))
     }
 
     pub(crate) fn qemu_connected(&self) {
@@ -95,13 +95,5 @@ impl Status {
         facts.file_len = facts.file_len.max(text.len());
         text.resize(facts.file_len, b' ');
         let _ = rustix::io::pwrite(file, &text, 0);
-    }
-}
-
-pub(crate) struct OpenConnection<'a>(&'a Status);
-
-impl Drop for OpenConnection<'_> {
-    fn drop(&mut self) {
-        self.0.update(|facts| facts.open_connections -= 1);
     }
 }

@@ -11,7 +11,6 @@ use super::connect::{rdma_resolve_addr, rdma_resolve_route};
 use super::id::{Id, Stage};
 use crate::boundary::{Errno, INVALID, Out, Result, fit, give, or_errno, or_minus_one, require};
 use crate::object::{Object, Owned};
-use crate::verbs::{Pd, extend_init_attr};
 
 fn check(result: c_int) -> Result {
     require(result == 0, Errno::from(std::io::Error::last_os_error()))
@@ -21,7 +20,7 @@ fn check(result: c_int) -> Result {
 extern "C" fn rdma_create_ep(
     out: Out<'_, *mut rdma_cm_id>,
     info: Option<&rdma_addrinfo>,
-    pd: Option<&Pd>,
+    pd: *mut ibv_pd,
     mut init: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
     or_minus_one(|| {
@@ -33,11 +32,9 @@ extern "C" fn rdma_create_ep(
         let qp_type: c_uint = fit(info.ai_qp_type)?;
         let template = init.as_deref_mut().map(|init| {
             init.qp_type = qp_type;
-            extend_init_attr(init, pd)
+            init.extended(pd)
         });
-        if let Some(pd) = pd {
-            id.set(|c| c.pd = pd.as_c());
-        }
+        id.set(|c| c.pd = pd);
         if info.ai_flags & RAI_PASSIVE != 0 {
             id.bind(&source)?;
             *id.template.lock() = template.map(|template| Object::new(template, ()));

@@ -8,7 +8,7 @@ use pageferry_abi::*;
 use super::id::{Id, shared_context};
 use crate::boundary::{INVALID, Out, Result, give, or_errno, or_minus_one, require, supports};
 use crate::object::Owned;
-use crate::verbs::{Channel, Cq, PORT, Pd, Qp, Srq, extend_init_attr};
+use crate::verbs::{Channel, Cq, PORT, Pd, Qp, Srq};
 
 const QP_ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE
     | IBV_ACCESS_REMOTE_WRITE
@@ -108,14 +108,14 @@ impl Id {
 }
 
 #[unsafe(no_mangle)]
-pub(super) extern "C" fn rdma_create_qp(
+extern "C" fn rdma_create_qp(
     id: Option<&Id>,
-    pd: Option<&Pd>,
+    pd: *mut ibv_pd,
     init: Option<&mut ibv_qp_init_attr>,
 ) -> c_int {
     or_minus_one(|| {
         let init = init.ok_or(INVALID)?;
-        let mut extended = extend_init_attr(init, pd);
+        let mut extended = init.extended(pd);
         // SAFETY: the C contract.
         unsafe { id.ok_or(INVALID)?.create_qp(&mut extended) }?;
         init.cap = extended.cap;

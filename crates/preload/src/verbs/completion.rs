@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{iter, ptr};
 
 use pageferry_abi::*;
-use pageferry_verbs::{Completion, CompletionChannel, CompletionQueue, Status, Wake};
+use pageferry_verbs::{Completion, CompletionChannel, CompletionQueue, Wake};
 use parking_lot::Mutex;
 
 use super::context::{Context, ContextArgument};
@@ -204,17 +204,7 @@ unsafe fn deliver(cq: &Cq, first: &Completion, room: c_int, out: *mut ibv_wc) ->
 pub(super) fn translate(completion: &Completion) -> ibv_wc {
     ibv_wc {
         wr_id: completion.id,
-        status: match completion.status {
-            Status::Success => IBV_WC_SUCCESS,
-            Status::LocalLength => IBV_WC_LOC_LEN_ERR,
-            Status::LocalProtection => IBV_WC_LOC_PROT_ERR,
-            Status::Flushed => IBV_WC_WR_FLUSH_ERR,
-            Status::RemoteInvalidRequest => IBV_WC_REM_INV_REQ_ERR,
-            Status::RemoteAccess => IBV_WC_REM_ACCESS_ERR,
-            Status::RemoteOperation => IBV_WC_REM_OP_ERR,
-            Status::RetriesExceeded => IBV_WC_RETRY_EXC_ERR,
-            Status::Other(status) => status,
-        },
+        status: completion.status.into(),
         opcode: completion.kind as u32,
         byte_len: completion.len,
         imm_data: completion.immediate.unwrap_or(0).to_be(),

@@ -21,11 +21,6 @@ use crate::process::Process;
 /// NICs grant some inline bytes unasked, and programs such as `rdma_xclient` count on them.
 const MIN_INLINE_BYTES: u32 = 64;
 
-/// The extended form of `init`.
-pub(crate) fn extend_init_attr(init: &ibv_qp_init_attr, pd: Option<&Pd>) -> ibv_qp_init_attr_ex {
-    init.extended(pd.map_or(ptr::null_mut(), Pd::as_c))
-}
-
 impl Qp {
     /// Creates it, and writes the capacities that it got back to `init`.
     ///
@@ -131,10 +126,10 @@ fn on_fault(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_qp(pd: Option<&Pd>, init: Option<&mut ibv_qp_init_attr>) -> *mut ibv_qp {
+extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: Option<&mut ibv_qp_init_attr>) -> *mut ibv_qp {
     or_null(|| {
         let init = init.ok_or(INVALID)?;
-        let mut extended = extend_init_attr(init, pd);
+        let mut extended = init.extended(pd);
         // SAFETY: the C contract.
         let qp = unsafe { Qp::create(&mut extended) }?;
         init.cap = extended.cap;

@@ -17,7 +17,6 @@ mod transition;
 pub(crate) use attributes::PORT;
 pub(crate) use completion::{Channel, Cq};
 pub(crate) use context::Context;
-pub(crate) use creation::extend_init_attr;
 pub(crate) use device::{open, publish_list};
 pub(crate) use memory::Pd;
 pub(crate) use queue_pair::Qp;

@@ -1,6 +1,6 @@
 //! Why memory could not be registered.
 
-use std::{fmt, io};
+use std::io;
 
 use pageferry_memory::{HostRange, PageSize};
 
@@ -104,7 +104,12 @@ fn size(bytes: u64) -> String {
 }
 
 /// A strategy that the device refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display(
+    "\"{strategy}\" was {}: {}",
+    if *in_prefetch { "not prefetched" } else { "refused" },
+    io::Error::from_raw_os_error(*errno)
+)]
 pub struct Refusal {
     /// What was tried.
     pub strategy: Strategy,
@@ -112,13 +117,6 @@ pub struct Refusal {
     pub errno: i32,
     /// Whether it registered the range, but would not prefetch it.
     pub in_prefetch: bool,
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let step = if self.in_prefetch { "was not prefetched" } else { "was refused" };
-        write!(f, "\"{}\" {step}: {}", self.strategy, io::Error::from_raw_os_error(self.errno))
-    }
 }
 
 pub(crate) fn list(refusals: &[Refusal]) -> String {

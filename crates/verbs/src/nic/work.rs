@@ -119,15 +119,8 @@ pub(super) fn completion(entry: &ibv_wc) -> Completion {
     Completion {
         id: entry.wr_id,
         status: match entry.status {
-            IBV_WC_SUCCESS => Status::Success,
-            IBV_WC_LOC_LEN_ERR => Status::LocalLength,
-            IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => Status::LocalProtection,
-            IBV_WC_WR_FLUSH_ERR => Status::Flushed,
-            IBV_WC_REM_INV_REQ_ERR => Status::RemoteInvalidRequest,
-            IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
-            IBV_WC_REM_OP_ERR => Status::RemoteOperation,
-            IBV_WC_RETRY_EXC_ERR => Status::RetriesExceeded,
-            other => Status::Other(other),
+            IBV_WC_LOC_ACCESS_ERR => Status::LocalProtection,
+            other => other.into(),
         },
         kind: Completed::from_repr(entry.opcode).unwrap_or(Completed::Send),
         len: entry.byte_len,

@@ -9,7 +9,8 @@ use crate::error::list;
 use crate::{Access, DeviceAttributes, Refusal, Strategy};
 
 /// How a region was registered.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{strategy} ({reason})")]
 pub struct Registration {
     /// The way that worked.
     pub strategy: Strategy,
@@ -18,18 +19,23 @@ pub struct Registration {
 }
 
 /// Why a region got its strategy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum Reason {
     /// It comes first under this policy.
+    #[display("the first choice of the policy {_0}")]
     FirstChoice(Policy),
     /// The caller asked for [`Access::ON_DEMAND`].
+    #[display("as the caller asked")]
     Asked,
     /// The soft device never pins.
+    #[display("the soft device pins nothing")]
     NothingToPin,
     /// The policy prefers paging on demand, which the device cannot do for this access.
+    #[display("the device cannot page this access on demand")]
     NoOnDemand,
     /// The device refused these first.
+    #[display("{}", list(_0))]
     Fallback(Vec<Refusal>),
 }
 
@@ -72,24 +78,6 @@ impl fmt::Display for RegionReport {
             f.write_str("local read")
         } else {
             bitflags::parser::to_writer(access, f)
-        }
-    }
-}
-
-impl fmt::Display for Registration {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.strategy, self.reason)
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::FirstChoice(policy) => write!(f, "the first choice of the policy {policy}"),
-            Self::Asked => f.write_str("as the caller asked"),
-            Self::NothingToPin => f.write_str("the soft device pins nothing"),
-            Self::NoOnDemand => f.write_str("the device cannot page this access on demand"),
-            Self::Fallback(refusals) => f.write_str(&list(refusals)),
         }
     }
 }

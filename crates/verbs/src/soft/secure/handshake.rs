@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use either::Either::{self, Left as Client, Right as Server};
+use either::for_both;
+use rustls::Error;
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
 use rustls::kernel::KernelConnection;
 use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
 use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus};
-use rustls::{CommonState, Error};
 
 use super::buffers::{Incoming, Outgoing};
 use super::cipher::Cipher;
@@ -17,13 +19,8 @@ use super::record;
 /// Ours are under 2 KiB.
 const MAX_PENDING_LEN: usize = 32 << 10;
 
-enum Side<Client, Server> {
-    Client(Client),
-    Server(Server),
-}
-
 pub(super) struct Handshake {
-    side: Side<UnbufferedClientConnection, UnbufferedServerConnection>,
+    side: Either<UnbufferedClientConnection, UnbufferedServerConnection>,
     /// Raw input in whole records that rustls has seen, and needs until their message is complete.
     pending_len: usize,
 }
@@ -40,9 +37,9 @@ impl Handshake {
     pub(super) fn new(identity: Arc<Identity>, is_client: bool) -> Result<Self, Error> {
         let side = if is_client {
             let config = identity.client()?.into();
-            Side::Client(UnbufferedClientConnection::new(config, Identity::server_name())?)
+            Client(UnbufferedClientConnection::new(config, Identity::server_name())?)
         } else {
-            Side::Server(UnbufferedServerConnection::new(identity.server()?.into())?)
+            Server(UnbufferedServerConnection::new(identity.server()?.into())?)
         };
         Ok(Self { side, pending_len: 0 })
     }
@@ -75,8 +72,9 @@ impl Handshake {
                     Ok(step) => return Ok(step == Step::Done),
                     Err(error) => {
                         // An alert may be waiting, which tells the peer why.
-                        while self.state().wants_write() && self.step(&mut [], outgoing).1.is_ok() {
-                        }
+                        while for_both!(&self.side, side => side.wants_write())
+                            && self.step(&mut [], outgoing).1.is_ok()
+                        {}
                         return Err(error);
                     }
                 }
@@ -87,27 +85,17 @@ impl Handshake {
     /// Once it is done: the ciphers for sending and for receiving, and the source of their successors.
     pub(super) fn into_keys(self) -> Result<(Cipher, Cipher, KeySchedule), Error> {
         let (secrets, side) = match self.side {
-            Side::Client(client) => (client.dangerous_into_kernel_connection())
-                .map(|(secrets, client)| (secrets, Side::Client(client))),
-            Side::Server(server) => (server.dangerous_into_kernel_connection())
-                .map(|(secrets, server)| (secrets, Side::Server(server))),
+            Client(client) => (client.dangerous_into_kernel_connection())
+                .map(|(secrets, client)| (secrets, Client(client))),
+            Server(server) => (server.dangerous_into_kernel_connection())
+                .map(|(secrets, server)| (secrets, Server(server))),
         }?;
         Ok((Cipher::new(secrets.tx)?, Cipher::new(secrets.rx)?, KeySchedule(side)))
     }
 
-    fn state(&self) -> &CommonState {
-        match &self.side {
-            Side::Client(client) => client,
-            Side::Server(server) => server,
-        }
-    }
-
     /// Also returns how much of `input` is used up.
     fn step(&mut self, input: &mut [u8], outgoing: &mut Outgoing) -> (usize, Result<Step, Error>) {
-        match &mut self.side {
-            Side::Client(client) => obey(client.process_tls_records(input), outgoing),
-            Side::Server(server) => obey(server.process_tls_records(input), outgoing),
-        }
+        for_both!(&mut self.side, side => obey(side.process_tls_records(input), outgoing))
     }
 }
 
@@ -145,25 +133,19 @@ fn encode<Data>(mut record: EncodeTlsData<'_, Data>, buffer: &mut Vec<u8>) -> Re
 
 /// Holds the traffic secrets, which rustls wipes as it replaces or drops them.
 pub(super) struct KeySchedule(
-    Side<KernelConnection<ClientConnectionData>, KernelConnection<ServerConnectionData>>,
+    Either<KernelConnection<ClientConnectionData>, KernelConnection<ServerConnectionData>>,
 );
 
 impl KeySchedule {
     pub(super) fn is_client(&self) -> bool {
-        matches!(self.0, Side::Client(_))
+        matches!(self.0, Client(_))
     }
 
     pub(super) fn next_for_sending(&mut self) -> Result<Cipher, Error> {
-        Cipher::new(match &mut self.0 {
-            Side::Client(client) => client.update_tx_secret(),
-            Side::Server(server) => server.update_tx_secret(),
-        }?)
+        Cipher::new(for_both!(&mut self.0, side => side.update_tx_secret())?)
     }
 
     pub(super) fn next_for_receiving(&mut self) -> Result<Cipher, Error> {
-        Cipher::new(match &mut self.0 {
-            Side::Client(client) => client.update_rx_secret(),
-            Side::Server(server) => server.update_rx_secret(),
-        }?)
+        Cipher::new(for_both!(&mut self.0, side => side.update_rx_secret())?)
     }
 }

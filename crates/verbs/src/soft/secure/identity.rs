@@ -23,7 +23,7 @@ use rustls::{
 use zeroize::Zeroizing;
 
 use super::key_file::{Key, Keyring};
-use super::provider::{key_pair, provider};
+use super::provider::key_pair;
 
 #[derive(Debug)]
 pub(super) struct Identity {
@@ -33,11 +33,7 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub(super) fn new(keyring: &Keyring) -> Result<Arc<Self>, Error> {
-        Self::on(provider(), keyring)
-    }
-
-    pub(super) fn on(provider: CryptoProvider, keyring: &Keyring) -> Result<Arc<Self>, Error> {
+    pub(super) fn new(provider: CryptoProvider, keyring: &Keyring) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
             provider: Arc::new(provider),
             pairs: keyring.0.iter().map(derive).collect::<Result<_, _>>()?,

@@ -5,7 +5,6 @@
 //! pageferry-key-1 <64 hexadecimal digits>
 //! ```
 
-use std::fmt;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -23,6 +22,8 @@ const MAX_FILE_LEN: usize = 64 << 10;
 pub(super) type Key = Zeroizing<[u8; 32]>;
 
 /// The keys of one file. The first is shown to peers, and a peer may show any of them.
+#[derive(derive_more::Debug)]
+#[debug("Keyring({} keys)", _0.len())]
 pub struct Keyring(pub(super) Vec<Key>);
 
 impl Keyring {
@@ -123,11 +124,5 @@ impl KeyFile {
         ));
         file.take(MAX_FILE_LEN as u64).read_to_end(&mut content).map_err(unreadable)?;
         Keyring::parse(&content).map_err(|why| invalid(&why))
-    }
-}
-
-impl fmt::Debug for Keyring {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Keyring({} keys)", self.0.len())
     }
 }

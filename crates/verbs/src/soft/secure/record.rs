@@ -31,26 +31,20 @@ pub(super) const OWN_KEY_UPDATE: [u8; 5] = [KEY_UPDATE, 0, 0, 1, 0];
 /// The most records in a row without data. An endless run would keep a reader from returning.
 const MAX_DATALESS_RECORDS: usize = 256;
 
-/// Why a record ends the session.
+/// Why a record ends the session, with the number of its alert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Refusal {
     /// It does not verify.
-    Damaged,
-    Oversized,
-    Unexpected,
-    Malformed,
+    Damaged = 20,
+    Oversized = 22,
+    Unexpected = 10,
+    Malformed = 50,
 }
 
 impl Refusal {
     /// The alert that tells the peer.
     pub(super) fn alert(self) -> [u8; 2] {
-        let description = match self {
-            Self::Unexpected => 10,
-            Self::Damaged => 20,
-            Self::Oversized => 22,
-            Self::Malformed => 50,
-        };
-        [FATAL, description]
+        [FATAL, self as u8]
     }
 }
 

@@ -16,24 +16,13 @@ use super::record::{self, Content, HEADER_LEN, MAX_CONTENT_LEN, Parser, Refusal}
 pub(super) const RECORDS_PER_KEY: u64 = 1 << 23;
 
 /// Why a call has failed.
-#[derive(Debug)]
+#[derive(Debug, derive_more::From)]
 pub(super) enum Failure {
     /// A source cannot be read. The session can go on.
+    #[from(skip)]
     Memory(io::Error),
     Refused(Refusal),
     Tls(Error),
-}
-
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Tls(error)
-    }
 }
 
 /// What [`Session::open`] has found.

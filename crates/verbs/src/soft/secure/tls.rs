@@ -14,6 +14,7 @@ use super::KeyFile;
 use super::buffers::{Incoming, Outgoing};
 use super::handshake::Handshake;
 use super::identity::Identity;
+use super::provider::provider;
 use super::record::{CLOSE_NOTIFY, MAX_CONTENT_LEN, Refusal};
 use super::session::{Failure, Opened, Session, Sources};
 use crate::ConnectionError;
@@ -45,7 +46,7 @@ impl Tls {
 
     pub(in crate::soft) fn new(key: &KeyFile, is_client: bool) -> Outcome<Self> {
         let keyring = key.read().map_err(|error| ConnectionError::Security(error.to_string()))?;
-        let identity = Identity::new(&keyring).map_err(explain)?;
+        let identity = Identity::new(provider(), &keyring).map_err(explain)?;
         let mut handshake = Handshake::new(identity, is_client).map_err(explain)?;
         let (mut incoming, mut outgoing) = Default::default();
         // A client's hello is then ready for `flush`.

@@ -111,7 +111,7 @@ fn start(is_client: bool, fragment_len: Option<usize>) -> (Ours, Peer) {
     let key = KeyFile::generate(folder.path().join("key")).unwrap();
     // Rustls's own cryptography, as in the release, and so a check of ours.
     let provider = rustls::crypto::aws_lc_rs::default_provider();
-    let identity = Identity::on(provider, &key.read().unwrap()).unwrap();
+    let identity = Identity::new(provider, &key.read().unwrap()).unwrap();
     let mut rustls: Connection = if is_client {
         let mut config = identity.server().unwrap();
         config.max_fragment_size = fragment_len;
