@@ -136,7 +136,9 @@ pub(crate) trait Caller: Send + Sync {
 
 pub(crate) trait Connection: Send + Sync {
     fn local_addr(&self) -> SocketAddr;
-    fn traffic(&self) -> Traffic;
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
     fn set_compression(&self, _: crate::Compression) {}
     /// Does nothing the second time, or once the peer has gone.
     fn disconnect(&self);

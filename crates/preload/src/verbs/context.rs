@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pageferry_abi::{ibv_context, verbs_context};
 
-use crate::boundary::{INVALID, Result};
+use crate::boundary::{INVALID, Result, require};
 use crate::events::Inbox;
 use crate::object::Object;
 
@@ -24,12 +24,9 @@ pub(super) struct ContextArgument(*mut ibv_context);
 
 impl ContextArgument {
     pub(super) fn get(&self) -> Result<&Context> {
-        if self.0.is_null() {
-            return Err(INVALID);
-        }
+        require(!self.0.is_null(), INVALID)?;
         // SAFETY: by the C contract it came from `Context::head`, and is still open.
-        unsafe { Context::from_c(self.0.byte_sub(offset_of!(verbs_context, context))) }
-            .ok_or(INVALID)
+        Ok(unsafe { &*self.0.byte_sub(offset_of!(verbs_context, context)).cast() })
     }
 }
 

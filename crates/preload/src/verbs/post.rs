@@ -27,13 +27,8 @@ impl Qp {
     ) -> Result<InlineBytes> {
         let mut bytes = InlineBytes::new();
         for (first, len) in pieces {
-            let (limit, what) = (self.pair.config().max_inline, "the inline data's length");
-            let wanted = bytes.len().saturating_add(len);
-            if wanted > limit as usize {
-                return Err(
-                    Error::OverLimit { what, wanted: wanted as u64, limit: limit.into() }.into()
-                );
-            }
+            let (wanted, limit) = (bytes.len().saturating_add(len), self.pair.config().max_inline);
+            Error::check_limit("the inline data's length", wanted as u64, limit.into())?;
             // SAFETY: the caller's promise.
             bytes.extend_from_slice(unsafe { array(first, len) }?);
         }

@@ -94,7 +94,7 @@ impl Error {
     }
 
     /// Refuses `wanted` above `limit`.
-    pub(crate) fn check_limit(what: &'static str, wanted: u64, limit: u64) -> Result<()> {
+    pub fn check_limit(what: &'static str, wanted: u64, limit: u64) -> Result<()> {
         if wanted > limit { Err(Self::OverLimit { what, wanted, limit }) } else { Ok(()) }
     }
 }

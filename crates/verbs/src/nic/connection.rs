@@ -19,7 +19,7 @@ use super::events::{self, Watch};
 use super::ffi::{RETRIES, RNR_PAUSE};
 use super::queue_pair::{self, CONNECT_TIMEOUT, QueuePair};
 use crate::backend::{self, Handler, LocalEnd, own};
-use crate::{ConnectionError, ConnectionEvent, Greeting, Result, Traffic, Transport};
+use crate::{ConnectionError, ConnectionEvent, Greeting, Result, Transport};
 
 /// InfiniBand's reason for a rejection when nobody listens.
 const INVALID_SERVICE_ID: i32 = 8;
@@ -37,6 +37,7 @@ pub(super) struct Link {
     state: Mutex<State>,
     handler: Handler<ConnectionEvent>,
     ours: Greeting,
+    dialled: bool,
     context: Arc<Context>,
 }
 
@@ -48,7 +49,6 @@ struct State {
     local_addr: SocketAddr,
     fault: Option<ConnectionError>,
     deadline: Option<Watch>,
-    dialled: bool,
 }
 
 /// One step's view of a link, under its lock.
@@ -70,11 +70,14 @@ fn lost(error: io::Error) -> ConnectionError {
 }
 
 impl Link {
-    pub(super) fn new(
+    /// Dials `peer`, or without one accepts the caller that `id` came with.
+    pub(super) fn open(
         context: &Arc<Context>,
         end: LocalEnd,
+        id: Id,
         local_addr: SocketAddr,
-    ) -> Result<Arc<Self>> {
+        peer: Option<SocketAddr>,
+    ) -> Result<Box<dyn backend::Connection>> {
         let queue_pair: Arc<QueuePair> = own(end.queue_pair)?;
         context.check_owns(queue_pair.context())?;
         context.watch_events()?;
@@ -86,37 +89,24 @@ impl Link {
                 local_addr,
                 fault: None,
                 deadline: None,
-                dialled: false,
             }),
             handler: end.handler,
             ours: end.greeting,
+            dialled: peer.is_some(),
             context: context.clone(),
         });
         queue_pair.claim(Some(Arc::<Self>::downgrade(&link)))?;
-        Ok(link)
-    }
-
-    pub(super) fn dial(self: &Arc<Self>, id: Id, peer: SocketAddr) {
-        self.start(id, |step| {
-            step.state.dialled = true;
-            step.id.resolve_addr(peer).map_err(lost)
+        let subscriber = link.clone();
+        id.subscribe(move |event| subscriber.step(|step| step.handle(event)));
+        link.state.lock().id = Some(id);
+        link.step(|step| {
+            step.set_deadline()?;
+            match peer {
+                Some(peer) => step.id.resolve_addr(peer).map_err(lost),
+                None => step.accept(),
+            }
         });
-    }
-
-    pub(super) fn answer(self: &Arc<Self>, id: Id) {
-        self.start(id, |step| {
-            step.make_ready(self.ours.initiator_depth)?;
-            step.id.accept(step.terms()?, &self.ours.private_data).map_err(lost)?;
-            step.queue_pair()?.mark_connected();
-            Ok(())
-        });
-    }
-
-    fn start(self: &Arc<Self>, id: Id, first: impl FnOnce(&mut Step<'_>) -> Outcome) {
-        let link = self.clone();
-        id.subscribe(move |event| link.step(|step| step.handle(event)));
-        self.state.lock().id = Some(id);
-        self.step(|step| step.set_deadline().and_then(|()| first(step)));
+        Ok(Box::new(link))
     }
 
     /// Runs `action` unless the link is over. An error ends it.
@@ -177,7 +167,7 @@ impl Step<'_> {
                 Ok(())
             }
             // The peer gave up between our reply and its own confirmation.
-            (RDMA_CM_EVENT_REJECTED, _) if !self.state.dialled => Err(ConnectionError::Abandoned),
+            (RDMA_CM_EVENT_REJECTED, _) if !self.link.dialled => Err(ConnectionError::Abandoned),
             (RDMA_CM_EVENT_REJECTED, _) => Err(match -status {
                 libc::ECONNREFUSED if self.is_iwarp() => ConnectionError::NobodyListens,
                 _ if status == INVALID_SERVICE_ID => ConnectionError::NobodyListens,
@@ -194,6 +184,12 @@ impl Step<'_> {
             (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Err(ConnectionError::Lost { errno: libc::ENODEV }),
             _ => Ok(()),
         }
+    }
+
+    fn accept(&self) -> Outcome {
+        self.make_ready(self.link.ours.initiator_depth)?;
+        self.id.accept(self.terms()?, &self.link.ours.private_data).map_err(lost)?;
+        self.queue_pair().map(QueuePair::mark_connected)
     }
 
     fn no_route(&self) -> ConnectionError {
@@ -241,7 +237,7 @@ impl Step<'_> {
     fn come_up(&mut self, mut greeting: Greeting) -> Outcome {
         self.queue_pair()?.mark_connected();
         (self.state.stage, self.state.deadline) = (Stage::Up, None);
-        if !self.state.dialled {
+        if !self.link.dialled {
             greeting.private_data.clear();
         }
         (self.link.handler)(ConnectionEvent::Established(greeting));
@@ -300,10 +296,6 @@ impl Step<'_> {
 impl backend::Connection for Arc<Link> {
     fn local_addr(&self) -> SocketAddr {
         self.state.lock().local_addr
-    }
-
-    fn traffic(&self) -> Traffic {
-        Traffic::default()
     }
 
     fn disconnect(&self) {

@@ -66,9 +66,7 @@ impl backend::Endpoint for Endpoint {
         end: LocalEnd,
         peer: SocketAddr,
     ) -> Result<Box<dyn backend::Connection>> {
-        let link = Link::new(&self.context, end, self.addr)?;
-        link.dial(self.id, peer);
-        Ok(Box::new(link))
+        Link::open(&self.context, end, self.id, self.addr, Some(peer))
     }
 }
 
@@ -84,9 +82,7 @@ impl backend::Caller for Caller {
         end.greeting.initiator_depth = end.greeting.initiator_depth.min(self.initiator_depth);
         let [local, _] = self.id.addresses();
         let local = local.ok_or(Error::Unsupported("callers without an IP address"))?;
-        let link = Link::new(&self.context, end, local)?;
-        link.answer(self.id);
-        Ok(Box::new(link))
+        Link::open(&self.context, end, self.id, local, None)
     }
 
     fn reject(self: Box<Self>, private_data: &[u8]) -> Result<()> {

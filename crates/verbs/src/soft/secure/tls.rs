@@ -27,15 +27,11 @@ mod tests;
 /// half of a lane's batch, so that the batch's header does not cost a third call.
 const SEND_LEN: usize = 9 * MAX_CONTENT_LEN;
 
-enum Stage {
-    Handshake(Box<Handshake>),
-    Open(Box<Session>),
-    /// The keys are gone, and nothing more is sent or received.
-    Failed(Fault),
-}
-
 pub(in crate::soft) struct Tls {
-    stage: Stage,
+    /// Until it is done or has failed.
+    handshake: Option<Box<Handshake>>,
+    /// Or why there is none. After a failure the keys are gone, and nothing is sent or received.
+    session: Outcome<Box<Session>>,
     incoming: Incoming,
     outgoing: Outgoing,
 }
@@ -51,24 +47,24 @@ impl Tls {
         let (mut incoming, mut outgoing) = Default::default();
         // A client's hello is then ready for `flush`.
         handshake.advance(&mut incoming, &mut outgoing).map_err(explain)?;
-        Ok(Self { stage: Stage::Handshake(Box::new(handshake)), incoming, outgoing })
+        let session = Err(explain(Error::HandshakeNotComplete));
+        Ok(Self { handshake: Some(Box::new(handshake)), session, incoming, outgoing })
     }
 
     /// Takes the handshake as far as it can go now.
     pub(in crate::soft) fn shake_hands(&mut self, socket: &Socket) -> Outcome<Option<()>> {
         while self.flush(socket)?.is_some() {
-            let Stage::Handshake(handshake) = &mut self.stage else {
-                return self.stage.session().map(|_| Some(()));
+            let Some(handshake) = &mut self.handshake else {
+                return usable(&mut self.session).map(|_| Some(()));
             };
             if read(&mut self.incoming, socket)?.is_none() {
                 break;
             }
             let is_done = handshake.advance(&mut self.incoming, &mut self.outgoing);
             self.incoming.release();
-            match is_done {
-                Ok(false) => {}
-                Ok(true) => self.stage.open(),
-                Err(error) => return Err(self.fail(socket, error.into())),
+            let is_done = is_done.map_err(|error| self.fail(socket, error.into()))?;
+            if let Some(handshake) = self.handshake.take_if(|_| is_done) {
+                self.session = Session::new(*handshake).map(Box::new).map_err(explain);
             }
         }
         self.incoming.release();
@@ -86,7 +82,7 @@ impl Tls {
         }
         let (mut sources, mut taken) = (Sources::new(sources), 0);
         while taken < SEND_LEN {
-            match self.stage.session()?.seal(&mut sources, &mut self.outgoing) {
+            match usable(&mut self.session)?.seal(&mut sources, &mut self.outgoing) {
                 Ok(0) => break,
                 Ok(len) => taken += len,
                 // What is sealed must be counted. The next call meets the same source first.
@@ -104,7 +100,7 @@ impl Tls {
 
     /// Tells the peer that the end which follows is ours, and no cut.
     pub(in crate::soft) fn finish(&mut self, socket: &Socket) -> Outcome<Option<()>> {
-        if let Stage::Open(session) = &mut self.stage {
+        if let Ok(session) = &mut self.session {
             session.close(CLOSE_NOTIFY, &mut self.outgoing).map_err(explain)?;
         }
         self.flush(socket)
@@ -134,7 +130,7 @@ impl Tls {
                     total += len;
                     continue;
                 }
-                match self.stage.session()?.open(&mut self.incoming) {
+                match usable(&mut self.session)?.open(&mut self.incoming) {
                     Ok(Opened::Record) => {}
                     Ok(Opened::End) => return Ok(Some(total)),
                     Ok(Opened::NeedsInput) => {
@@ -155,37 +151,20 @@ impl Tls {
             Failure::Memory(error) => return Fault::memory(error),
             Failure::Tls(error) => explain(error),
             Failure::Refused(refusal) => {
-                if let Stage::Open(session) = &mut self.stage {
+                if let Ok(session) = &mut self.session {
                     let _ = session.close(refusal.alert(), &mut self.outgoing);
                 }
                 explain_refusal(refusal)
             }
         };
         let _ = self.flush(socket);
-        self.stage = Stage::Failed(fault.clone());
+        (self.handshake, self.session) = (None, Err(fault.clone()));
         fault
     }
 }
 
-impl Stage {
-    fn session(&mut self) -> Outcome<&mut Session> {
-        match self {
-            Self::Handshake(_) => Err(explain(Error::HandshakeNotComplete)),
-            Self::Open(session) => Ok(session),
-            Self::Failed(fault) => Err(fault.clone()),
-        }
-    }
-
-    /// Goes on from a handshake that is done.
-    fn open(&mut self) {
-        *self = match replace(self, Self::Failed(Fault::cut_short())) {
-            Self::Handshake(handshake) => match Session::new(*handshake) {
-                Ok(session) => Self::Open(Box::new(session)),
-                Err(error) => Self::Failed(explain(error)),
-            },
-            other => other,
-        };
-    }
+fn usable(session: &mut Outcome<Box<Session>>) -> Outcome<&mut Session> {
+    session.as_deref_mut().map_err(|fault| fault.clone())
 }
 
 /// Reads once. The stream may end only behind a close_notify, after which nothing is read.

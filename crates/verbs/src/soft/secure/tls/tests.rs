@@ -275,12 +275,12 @@ fn keys_are_updated_at_the_limit_and_on_request() {
             ours.send(&[b"reply"[..].into()]).unwrap();
             assert_eq!(peer.receive().unwrap(), b"reply");
         }
-        ours.tls.stage.session().unwrap().update_at = 4;
+        ours.tls.session.as_mut().unwrap().update_at = 4;
         ours.send(&[data[..].into()]).unwrap();
         assert!(peer.receive().unwrap() == data);
         // The last reply and three of these records had the key before.
         assert_eq!(peer.rustls.dangerous_extract_secrets().unwrap().rx.0, 2);
-        assert_eq!(ours.tls.stage.session().unwrap().update_at, RECORDS_PER_KEY);
+        assert_eq!(ours.tls.session.as_mut().unwrap().update_at, RECORDS_PER_KEY);
     }
 }
 
