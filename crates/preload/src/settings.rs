@@ -2,8 +2,7 @@
 
 #![deny(unsafe_code)]
 
-use std::env::{self, VarError};
-use std::io;
+use std::{env, io};
 
 use pageferry_verbs::{KeyFile, QemuHost, Security, SoftConfig};
 use tracing::level_filters::LevelFilter;
@@ -62,12 +61,9 @@ fn variable<T>(
     expected: &str,
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<Option<T>, String> {
-    match env::var(name) {
-        Err(VarError::NotPresent) => Ok(None),
-        Err(VarError::NotUnicode(text)) => Err(format!("{name} is {text:?}; use {expected}")),
-        Ok(text) if text.trim().is_empty() => Ok(None),
-        Ok(text) => {
-            parse(text.trim()).map(Some).ok_or(format!("{name} is {text:?}; use {expected}"))
-        }
+    let text = env::var_os(name).unwrap_or_default();
+    match text.to_str().map(str::trim) {
+        Some("") => Ok(None),
+        word => word.and_then(parse).map(Some).ok_or(format!("{name} is {text:?}; use {expected}")),
     }
 }

@@ -7,8 +7,8 @@ use pageferry_memory::{Intent, Memory, Pages};
 
 use crate::registration::Registrar;
 use crate::{
-    Access, Device, DeviceAddr, Error, LocalSlice, Policy, QueuePair, QueuePairConfig, Region,
-    Result, SharedReceiveQueue, backend, tuned,
+    Access, Device, DeviceAddr, DeviceAttributes, Error, LocalSlice, Policy, QueuePair,
+    QueuePairConfig, Region, Result, SharedReceiveQueue, backend, tuned,
 };
 
 /// A protection domain. Clones share it.
@@ -98,9 +98,10 @@ impl Domain {
     pub fn queue_pair(&self, config: QueuePairConfig) -> Result<QueuePair> {
         self.check_queue(config.send_depth, config.max_slices)?;
         self.check_queue(config.receive_depth, config.max_slices)?;
-        let limit = self.device.attributes().max_inline;
-        Error::check_limit("the inline size", config.max_inline.into(), limit.into())?;
-        Ok(QueuePair::new(self.backend.queue_pair(&config.parts())?, config, self.device.clone()))
+        let DeviceAttributes { max_inline, max_message_len, .. } = *self.device.attributes();
+        Error::check_limit("the inline size", config.max_inline.into(), max_inline.into())?;
+        let backend = self.backend.queue_pair(&config.parts())?;
+        Ok(QueuePair { backend, config, device: self.device.clone(), max_message_len })
     }
 
     /// Creates a queue of `depth` receives, of up to `slices` slices each, for several queue pairs.

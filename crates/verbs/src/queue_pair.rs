@@ -63,20 +63,12 @@ impl QueuePairConfig {
 /// One end of a reliable connection. Dropping it disconnects.
 pub struct QueuePair {
     pub(crate) backend: Arc<dyn backend::QueuePair>,
-    config: QueuePairConfig,
+    pub(crate) config: QueuePairConfig,
     pub(crate) device: Device,
-    max_message_len: u32,
+    pub(crate) max_message_len: u32,
 }
 
 impl QueuePair {
-    pub(crate) fn new(
-        backend: Arc<dyn backend::QueuePair>,
-        config: QueuePairConfig,
-        device: Device,
-    ) -> Self {
-        Self { backend, config, max_message_len: device.attributes().max_message_len, device }
-    }
-
     /// Its number on the device.
     pub fn number(&self) -> QueuePairNumber {
         self.backend.number()

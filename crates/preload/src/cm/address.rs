@@ -1,9 +1,10 @@
 //! Socket addresses in their C form, and looking them up by name.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
+use std::mem;
 use std::net::{IpAddr, SocketAddr};
-use std::{iter, mem, ptr};
 
+use dns_lookup::{AddrInfoHints, getaddrinfo};
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use pageferry_abi::*;
 use socket2::SockAddr;
@@ -78,35 +79,20 @@ fn publish(like: rdma_addrinfo, addresses: [Option<SocketAddr>; 2]) -> *mut rdma
 }
 
 /// The addresses of `node` and `service`, or the resolver's error code.
-///
-/// # Safety
-/// Both are null or C strings.
-unsafe fn look_up(
-    node: *const c_char,
-    service: *const c_char,
+fn look_up(
+    node: Option<&str>,
+    service: Option<&str>,
     hints: &rdma_addrinfo,
 ) -> Result<Vec<SocketAddr>, c_int> {
     let flag = |ours, theirs| if hints.ai_flags & ours == 0 { 0 } else { theirs };
-    // SAFETY: zeros are valid hints; the list is read only on success and before it is freed.
-    unsafe {
-        let wanted = libc::addrinfo {
-            ai_flags: flag(RAI_PASSIVE, libc::AI_PASSIVE)
-                | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
-            ai_family: hints.ai_family,
-            ai_socktype: libc::SOCK_STREAM,
-            ..mem::zeroed()
-        };
-        let mut list = ptr::null_mut();
-        match libc::getaddrinfo(node, service, &wanted, &mut list) {
-            0 => {}
-            code => return Err(code),
-        }
-        let found = iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref())
-            .filter_map(|entry| AddressArgument(entry.ai_addr).get().ok()?)
-            .collect();
-        libc::freeaddrinfo(list);
-        Ok(found)
-    }
+    let wanted = AddrInfoHints {
+        flags: flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
+        address: hints.ai_family,
+        socktype: libc::SOCK_STREAM,
+        protocol: 0,
+    };
+    let found = getaddrinfo(node, service, Some(wanted)).map_err(|error| error.error_num())?;
+    Ok(found.flatten().map(|entry| entry.sockaddr).collect())
 }
 
 #[unsafe(no_mangle)]
@@ -127,8 +113,11 @@ unsafe extern "C" fn rdma_getaddrinfo(
             let passive = hints.ai_flags & RAI_PASSIVE != 0;
             let pair =
                 |addr| if passive { [Some(addr), destination] } else { [source, Some(addr)] };
-            // SAFETY: the C contract.
-            match unsafe { look_up(node, service, &hints) } {
+            let [node, service] = [node, service].map(|name| {
+                // SAFETY: by the C contract it is null or a C string.
+                (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy())
+            });
+            match look_up(node.as_deref(), service.as_deref(), &hints) {
                 Ok(found) => found.into_iter().map(pair).collect(),
                 Err(code) => return Ok(code),
             }
