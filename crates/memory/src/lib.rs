@@ -61,7 +61,7 @@ pub use holes::file_holes;
 pub use layout::Layout;
 pub use mapping::{Backing, FileId, Mapping};
 pub use maps::{MappingUsage, parse_smaps};
-pub use memory::{Home, Memory, Part};
+pub use memory::{Memory, Part};
 pub use pagemap::{Entry, find_unmapped, find_written, protect_all, protect_written};
 pub use parallel::map_in_parallel;
 pub use prefault::{prefault, prefault_during};

@@ -14,8 +14,8 @@ use crate::allocation::Mapped;
 use crate::collapse::Collapser;
 use crate::span::Span;
 use crate::{
-    Allocation, FileAccess, FileId, HostAddr, HostRange, Intent, Layout, MemoryError, PageSize,
-    Pages, TranslationTable,
+    Allocation, FileAccess, HostAddr, HostRange, Intent, Layout, MemoryError, PageSize, Pages,
+    TranslationTable,
 };
 
 /// Mapped bytes, addressed by offset, that a guest or a peer may change at any time.
@@ -62,20 +62,6 @@ impl From<Arc<Memory>> for Part {
     fn from(memory: Arc<Memory>) -> Self {
         Self { offset: 0, len: memory.len(), memory }
     }
-}
-
-/// Where a stretch of a [`Memory`] really lives. Two stretches are the same bytes if they have
-/// the same object and position.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Home {
-    /// Where the stretch starts in the memory.
-    pub offset: usize,
-    /// Its length in bytes.
-    pub len: usize,
-    /// The shared file that holds it, or `None` for this process's address space.
-    pub object: Option<FileId>,
-    /// The offset in that file, or the host address.
-    pub position: u64,
 }
 
 impl Memory {
@@ -263,19 +249,6 @@ impl Memory {
     /// Faults in every page on several threads, for writing if the memory is writable.
     pub fn prefault(&self) -> Result<(), MemoryError> {
         crate::prefault(&self.layout, if self.writable { Intent::Write } else { Intent::Read })
-    }
-
-    /// Where each stretch really lives, in order of offset. Unless [`Layout::is_known`], shared
-    /// files go unnoticed.
-    pub fn homes(&self) -> impl Iterator<Item = Home> {
-        self.layout.mappings().iter().zip(&self.extents).map(|(mapping, extent)| {
-            let (object, position) = match mapping.file().filter(|_| mapping.shared) {
-                Some((id, offset)) => (Some(id), offset),
-                None => (None, mapping.range.start().0 as u64),
-            };
-            let len = mapping.range.len();
-            Home { offset: extent.end - len, len, object, position }
-        })
     }
 
     #[inline]

@@ -252,12 +252,10 @@ fn sending_stops_at_the_most_pieces_and_reports_a_closed_peer() {
 }
 
 #[test]
-fn two_mappings_of_one_file_have_one_home() {
+fn two_mappings_of_one_file_have_one_place_in_it() {
     let file = memfd(MIB);
-    let home = |memory: &Memory| memory.homes().map(|h| (h.object, h.position)).collect::<Vec<_>>();
+    let place = |memory: &Memory| memory.layout().mappings()[0].file().unwrap();
     let first = Arc::new(Memory::map_file(&file, 0, MIB, FileAccess::Shared).unwrap());
     let second = Memory::map_file(&file, 70_000, 10, FileAccess::Shared).unwrap();
-    assert_eq!(home(&Memory::slice(&first, 70_000, 10).unwrap()), home(&second));
-    let copy = Memory::map_file(&file, 70_000, 10, FileAccess::Private).unwrap();
-    assert_eq!(home(&copy), [(None, copy.start().0 as u64)]);
+    assert_eq!(place(&Memory::slice(&first, 70_000, 10).unwrap()), place(&second));
 }
