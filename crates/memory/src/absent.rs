@@ -68,9 +68,9 @@ impl Absence {
         };
         let part = mapping.clip(pages);
         match (source, part.file()) {
-            (ProofSource::PageTable, _) => (ProcFile::Pagemap.descriptor())
-                .and_then(|pagemap| pagemap::empty_len(pagemap, part.range))
-                .unwrap_or_else(|_| read_empty_len(part.range)),
+            (ProofSource::PageTable, _) => {
+                pagemap::empty_len(part.range).unwrap_or_else(|_| read_empty_len(part.range))
+            }
             (ProofSource::File(file), Some((_, at))) => file.hole_len(at, part.range.len()),
             (ProofSource::File(_), None) => 0,
         }
@@ -103,7 +103,7 @@ impl Absence {
 }
 
 fn find_sources(range: HostRange) -> Vec<(Mapping, ProofSource)> {
-    let usage = maps::Reader::open("/proc/self/smaps").and_then(|smaps| smaps.usage_of(range));
+    let usage = maps::read("/proc/self/smaps", range);
     let with_source = |usage: &MappingUsage| Some((usage.mapping, source_for(usage)?));
     usage.unwrap_or_default().iter().filter_map(with_source).collect()
 }

@@ -39,8 +39,7 @@ impl Collapser {
         if !(mapping.shared && mapping.writable && is_memfd(&mapping)) {
             return None;
         }
-        let smaps = maps::Reader::open("/proc/self/smaps").ok()?;
-        let [usage] = &smaps.usage_of(span.range()).ok()?[..] else { return None };
+        let [usage] = &maps::read("/proc/self/smaps", span.range()).ok()?[..] else { return None };
         let is_wanted = usage.flags.iter().any(|flag| flag == "hg");
         let has_userfault = usage.flags.iter().any(|flag| flag.starts_with('u'));
         if !is_wanted

@@ -13,7 +13,6 @@ use rustix::fs::{SeekFrom, fstatfs, seek};
 use rustix::io::Errno;
 
 use crate::maps::{handle_behind, link_to};
-use crate::procfs::ProcFile;
 use crate::{MappingUsage, PageSize, map_in_parallel, pagemap};
 
 /// The holes in the first `len` bytes of `file`, whose position this moves. Seeking finds none on
@@ -105,8 +104,7 @@ fn read_zero_len(file: &File, position: u64, len: usize, page: usize) -> usize {
 /// Before Linux 6.4, data looks like a hole while it is being gathered into a huge page. Having
 /// `PAGEMAP_SCAN` shows that the kernel is newer.
 pub(crate) fn collapsing_keeps_data_visible(usage: &MappingUsage) -> bool {
-    let page = usage.mapping.range.part(0, PageSize::base().bytes());
-    ProcFile::Pagemap.descriptor().and_then(|pagemap| pagemap::huge_ranges(pagemap, page)).is_ok()
+    pagemap::huge_len(usage.mapping.range.part(0, PageSize::base().bytes())).is_ok()
 }
 
 /// Whether anybody, this process included, may hold a record lock on the file.

@@ -5,7 +5,8 @@ use std::io;
 use std::sync::Mutex;
 
 use crate::{
-    Backing, FileId, HostAddr, HostRange, Mapping, MemoryError, PageSize, fault, maps, procfs,
+    Backing, FileId, HostAddr, HostRange, Mapping, MappingUsage, MemoryError, PageSize, fault,
+    maps, pagemap, procfs, transparent_page_size,
 };
 
 /// The mappings behind some memory, in order and cut to it.
@@ -44,9 +45,9 @@ impl Layout {
 
     /// Before Linux 6.11: reads the list of mappings, only as far as needed.
     fn from_maps(range: HostRange) -> io::Result<Result<Self, MemoryError>> {
-        let mut reader = maps::Reader::open("/proc/self/maps")?;
+        let mut listed = maps::read("/proc/self/maps", range)?.into_iter().map(|it| it.mapping);
         Self::gather(range, |address| {
-            reader.first_ending_after(address)?.map(with_real_page_size).transpose()
+            listed.find(|next| next.range.end() > address).map(with_real_page_size).transpose()
         })
     }
 
@@ -79,6 +80,16 @@ impl Layout {
     /// The smallest page size of any mapping.
     pub fn page_size(&self) -> PageSize {
         self.mappings.iter().map(|mapping| mapping.page_size).min().unwrap_or_else(PageSize::base)
+    }
+
+    /// Like [`page_size`](Self::page_size), but a mapping that is all in transparent huge pages
+    /// right now counts with their size. Slow: it walks page tables.
+    pub fn page_size_now(&self) -> PageSize {
+        let size_of = |mapping: &Mapping| {
+            let huge = transparent_page_size().filter(|&huge| is_all_in(huge, mapping.range));
+            huge.unwrap_or(mapping.page_size)
+        };
+        self.mappings.iter().map(size_of).min().unwrap_or_else(PageSize::base)
     }
 
     /// Whether there is memory, and all of it is hugetlb.
@@ -116,6 +127,22 @@ impl Layout {
     }
 }
 
+/// Whether transparent pages of the size `huge` hold all of `range`. Before Linux 6.7 that can be
+/// told only of mappings that are full of them.
+fn is_all_in(huge: PageSize, range: HostRange) -> bool {
+    let Some(pages) = range.align_outward(PageSize::base()) else { return false };
+    let huge_len = |usage: &MappingUsage| {
+        let room = usage.mapping.range.align_inward(huge);
+        match usage.transparent_bytes {
+            0 => 0,
+            bytes if bytes >= room.len() => room.intersection(pages).len(),
+            _ => pagemap::huge_len(room.intersection(pages)).unwrap_or(0),
+        }
+    };
+    let usage = maps::read("/proc/self/smaps", pages).unwrap_or_default();
+    usage.iter().map(huge_len).sum::<usize>() >= pages.len()
+}
+
 /// `maps` does not give page sizes and `smaps` is slow, but a file system has only one page size.
 fn with_real_page_size(mapping: Mapping) -> io::Result<Mapping> {
     static BY_DEVICE: Mutex<BTreeMap<u64, (PageSize, bool)>> = Mutex::new(BTreeMap::new());
@@ -133,7 +160,7 @@ fn with_real_page_size(mapping: Mapping) -> io::Result<Mapping> {
     if let Some((page_size, hugetlb)) = cached.filter(|(size, _)| mapping.range.is_aligned(*size)) {
         return Ok(Mapping { page_size, hugetlb, ..mapping });
     }
-    let usage = maps::Reader::open("/proc/self/smaps")?.usage_of(mapping.range)?;
+    let usage = maps::read("/proc/self/smaps", mapping.range)?;
     let found = usage.iter().map(|usage| usage.mapping).find(|m| m.backing == mapping.backing);
     let Some(Mapping { page_size, hugetlb, .. }) = found else { return Ok(mapping) };
     // A DAX device shares its file system with devices that have base pages.

@@ -65,7 +65,7 @@ pub use memory::{Memory, Part};
 pub use pagemap::{Entry, find_unmapped, find_written, protect_all, protect_written};
 pub use parallel::map_in_parallel;
 pub use prefault::{prefault, prefault_during};
-pub use process::{Memlock, Process, TransparentParts};
+pub use process::{Memlock, Process};
 pub use socket::{IOV_MAX, Source, Target, receive, send};
 pub use splice::Splicer;
 pub use system::{HugePool, TransparentMode, huge_pools, transparent_page_size};

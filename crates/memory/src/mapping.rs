@@ -41,7 +41,7 @@ pub struct Mapping {
     /// The addresses.
     pub range: HostRange,
     /// The size that every page is sure to have. Transparent huge pages come and go, so they
-    /// count as base pages, except after [`with_transparent`](crate::Layout::with_transparent).
+    /// count as base pages, except in [`page_size_now`](crate::Layout::page_size_now).
     pub page_size: PageSize,
     /// Whether the pages come from a hugetlb pool.
     pub hugetlb: bool,

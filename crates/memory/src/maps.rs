@@ -61,7 +61,33 @@ pub(crate) fn kibibytes(value: &str) -> Option<usize> {
 /// Parses a copy of `smaps` or `maps`, skipping lines that it does not understand.
 pub fn parse_smaps(text: &[u8]) -> Vec<MappingUsage> {
     let everything = HostRange::between(HostAddr(0), HostAddr(usize::MAX));
-    Reader { input: text, line: Vec::new() }.usage_of(everything).unwrap_or_default()
+    parse(text, everything).unwrap_or_default()
+}
+
+/// The mappings that overlap `range`, uncut, from the `maps` or `smaps` at `path`.
+pub(crate) fn read(path: &str, range: HostRange) -> io::Result<Vec<MappingUsage>> {
+    parse(BufReader::with_capacity(1024, File::open(path)?), range)
+}
+
+/// Reads no further than it must, because the kernel works for every line that it prints.
+fn parse(mut input: impl BufRead, range: HostRange) -> io::Result<Vec<MappingUsage>> {
+    let (mut found, mut line) = (Vec::<MappingUsage>::new(), Vec::new());
+    while input.read_until(b'\n', &mut line)? > 0 {
+        match (parse_range(&line), found.last_mut()) {
+            (Some(next), _) if next.start() >= range.end() => break,
+            (Some(next), _) if next.overlaps(range) => found.extend(parse_heading(&line)),
+            (None, Some(usage)) => {
+                usage.take_field(&line);
+                // The flags come last, and the next mapping may be costly to print.
+                if !usage.flags.is_empty() && usage.mapping.range.end() >= range.end() {
+                    break;
+                }
+            }
+            _ => {}
+        }
+        line.clear();
+    }
+    Ok(found)
 }
 
 fn parse_range(line: &[u8]) -> Option<HostRange> {
@@ -72,7 +98,7 @@ fn parse_range(line: &[u8]) -> Option<HostRange> {
 }
 
 /// Parses `start-end rwxp offset major:minor inode   name`.
-fn parse_heading(line: &[u8]) -> Option<(Mapping, &[u8])> {
+fn parse_heading(line: &[u8]) -> Option<MappingUsage> {
     let range = parse_range(line)?;
     let mut words = line.strip_suffix(b"\n").unwrap_or(line).splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(words.next()?).ok();
@@ -92,66 +118,15 @@ fn parse_heading(line: &[u8]) -> Option<(Mapping, &[u8])> {
             u64::from_str_radix(offset, 16).ok()?,
         ),
     };
-    Some((mapping, words.next().unwrap_or_default().trim_ascii_start()))
-}
-
-/// Reads no further than it must, because the kernel works for every line that it prints.
-pub(crate) struct Reader<R> {
-    input: R,
-    line: Vec<u8>,
-}
-
-impl Reader<BufReader<File>> {
-    pub(crate) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        Ok(Self { input: BufReader::with_capacity(1024, File::open(path)?), line: Vec::new() })
-    }
-}
-
-impl<R: BufRead> Reader<R> {
-    fn advance(&mut self) -> io::Result<bool> {
-        self.line.clear();
-        Ok(self.input.read_until(b'\n', &mut self.line)? > 0)
-    }
-
-    pub(crate) fn first_ending_after(&mut self, address: HostAddr) -> io::Result<Option<Mapping>> {
-        while self.advance()? {
-            if parse_range(&self.line).is_some_and(|range| range.end() > address) {
-                let (mapping, _) = parse_heading(&self.line).ok_or(io::ErrorKind::InvalidData)?;
-                return Ok(Some(mapping));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The mappings that overlap `range`, uncut.
-    pub(crate) fn usage_of(mut self, range: HostRange) -> io::Result<Vec<MappingUsage>> {
-        let mut found: Vec<MappingUsage> = Vec::new();
-        let mut wanted = false;
-        while self.advance()? {
-            if let Some((mapping, name)) = parse_heading(&self.line) {
-                if mapping.range.start() >= range.end() {
-                    break;
-                }
-                wanted = mapping.range.overlaps(range);
-                found.extend(wanted.then(|| MappingUsage {
-                    mapping,
-                    name: OsStr::from_bytes(name).into(),
-                    resident_bytes: 0,
-                    transparent_bytes: 0,
-                    swapped_bytes: 0,
-                    transparent_eligible: false,
-                    flags: Vec::new(),
-                }));
-            } else if let Some(usage) = found.last_mut().filter(|_| wanted) {
-                usage.take_field(&self.line);
-                // The flags come last, and the next mapping may be costly to print.
-                if !usage.flags.is_empty() && usage.mapping.range.end() >= range.end() {
-                    break;
-                }
-            }
-        }
-        Ok(found)
-    }
+    Some(MappingUsage {
+        mapping,
+        name: OsStr::from_bytes(words.next().unwrap_or_default().trim_ascii_start()).into(),
+        resident_bytes: 0,
+        transparent_bytes: 0,
+        swapped_bytes: 0,
+        transparent_eligible: false,
+        flags: Vec::new(),
+    })
 }
 
 fn leads_to(link: &Path, usage: &MappingUsage) -> bool {

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::BorrowedFd;
 
 use linux_raw_sys::general::{
     PAGE_IS_HUGE as HUGE, PAGE_IS_PFNZERO as ZERO_PAGE, PAGE_IS_PRESENT as PRESENT,
@@ -32,11 +31,11 @@ fn scan(flags: u32, inverted: u32, all_of: u32, reported: u32) -> pm_scan_arg {
 /// Puts matching runs into `runs`, which is all zero, and returns the part of `pages` that is left.
 fn step(
     mut scan: pm_scan_arg,
-    pagemap: BorrowedFd<'_>,
     pages: HostRange,
     runs: &mut [page_region],
 ) -> io::Result<HostRange> {
     const PAGEMAP_SCAN: Opcode = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGIC, 16);
+    let pagemap = ProcFile::Pagemap.descriptor()?;
     (scan.start, scan.end) = (pages.start().0 as u64, pages.end().0 as u64);
     (scan.vec, scan.vec_len) = (runs.as_mut_ptr() as u64, runs.len() as u64);
     // SAFETY: the structure is the one that the request takes, and `runs` has the length
@@ -48,13 +47,12 @@ fn step(
 /// Gives `visit` each matching run, in order, with its reported categories.
 fn walk(
     scan: pm_scan_arg,
-    pagemap: BorrowedFd<'_>,
     mut pages: HostRange,
     mut visit: impl FnMut(HostRange, u64),
 ) -> io::Result<()> {
     while !pages.is_empty() {
         let mut runs = [NO_RUN; 256];
-        pages = step(scan, pagemap, pages, &mut runs)?;
+        pages = step(scan, pages, &mut runs)?;
         for run in runs.iter().take_while(|run| run.end != 0) {
             visit(kernel_range(run.start, run.end), run.categories);
         }
@@ -62,20 +60,20 @@ fn walk(
     Ok(())
 }
 
-/// The parts of `pages` that huge pages of any kind back now.
-pub(crate) fn huge_ranges(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<Vec<HostRange>> {
-    let (mut found, scan) = (Vec::new(), scan(0, ZERO_PAGE, PRESENT | HUGE | ZERO_PAGE, HUGE));
-    walk(scan, pagemap, pages, |run, _| found.push(run))?;
-    Ok(found)
+/// How many bytes of `pages` huge pages of any kind back now.
+pub(crate) fn huge_len(pages: HostRange) -> io::Result<usize> {
+    let (mut len, scan) = (0, scan(0, ZERO_PAGE, PRESENT | HUGE | ZERO_PAGE, HUGE));
+    walk(scan, pages, |run, _| len += run.len())?;
+    Ok(len)
 }
 
 /// How many bytes at the start of `pages` have empty page-table entries: no page, swap entry or
 /// marker. Missing tables are skipped whole.
-pub(crate) fn empty_len(pagemap: BorrowedFd<'_>, pages: HostRange) -> io::Result<usize> {
+pub(crate) fn empty_len(pages: HostRange) -> io::Result<usize> {
     let (mut first, used) = ([NO_RUN], PRESENT | SWAPPED);
     let scan =
         pm_scan_arg { max_pages: 1, category_anyof_mask: used.into(), ..scan(0, 0, 0, used) };
-    let left = step(scan, pagemap, pages, &mut first)?;
+    let left = step(scan, pages, &mut first)?;
     let [page_region { start, end, .. }] = first;
     let stop = if end == 0 { left } else { kernel_range(start, end) }.start();
     Ok(stop.0.saturating_sub(pages.start().0).min(pages.len()))
@@ -91,7 +89,7 @@ pub fn protect_all(pages: HostRange, mut on_empty: impl FnMut(HostRange)) -> io:
     let scan = scan(PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, 0, 0, PRESENT | SWAPPED);
     for step in pages.split(PageSize::of_order(STEP_ORDER)) {
         let (swapped_before, mut empty) = (pages_swapped_out(), Vec::new());
-        walk(scan, ProcFile::Pagemap.descriptor()?, step, |run, categories| {
+        walk(scan, step, |run, categories| {
             empty.extend((categories == 0).then_some(run));
         })?;
         // Where a page table is missing, the kernel reports first and protects afterwards, under no
@@ -134,13 +132,13 @@ fn pages_swapped_out() -> Option<u64> {
 /// again in the same step.
 pub fn protect_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
     let scan = scan(PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, 0, WRITTEN, WRITTEN);
-    walk(scan, ProcFile::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+    walk(scan, pages, |run, _| on_written(run))
 }
 
 /// Like [`protect_written`], but leaves the runs unprotected.
 pub fn find_written(pages: HostRange, mut on_written: impl FnMut(HostRange)) -> io::Result<()> {
     let scan = scan(PM_SCAN_CHECK_WPASYNC, 0, WRITTEN, WRITTEN);
-    walk(scan, ProcFile::Pagemap.descriptor()?, pages, |run, _| on_written(run))
+    walk(scan, pages, |run, _| on_written(run))
 }
 
 /// What the page table has for a page that is not mapped.
@@ -155,7 +153,7 @@ pub enum Entry {
 /// Gives `visit` the runs of `pages` that are not mapped.
 pub fn find_unmapped(pages: HostRange, mut visit: impl FnMut(HostRange, Entry)) -> io::Result<()> {
     let scan = scan(0, PRESENT, PRESENT, SWAPPED);
-    walk(scan, ProcFile::Pagemap.descriptor()?, pages, |run, categories| {
+    walk(scan, pages, |run, categories| {
         visit(run, if categories == 0 { Entry::Empty } else { Entry::SwapOrMarker });
     })
 }

@@ -17,8 +17,7 @@ thread_local! {
 pub(crate) fn diagnose(mapping: &Mapping, range: HostRange) -> io::Error {
     /// A file system refuses a large page while it still has less than that free.
     const NEARLY_FULL_BYTES: u64 = 4 << 20;
-    let usage = maps::Reader::open("/proc/self/maps").and_then(|maps| maps.usage_of(range));
-    let usage = usage.ok().and_then(|all| all.into_iter().next());
+    let usage = maps::read("/proc/self/maps", range).unwrap_or_default().into_iter().next();
     let file = usage.as_ref().and_then(maps::handle_behind);
     let name = usage.map_or_else(|| range.to_string(), |usage| usage.name.display().to_string());
     let end = mapping.clip(range).file().map_or(0, |(_, at)| at + range.len() as u64);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use pageferry_memory::{Memory, PageSize, Process, TranslationTable};
+use pageferry_memory::{Memory, PageSize, TranslationTable};
 
 use crate::registration::entry_size;
 use crate::{
@@ -38,8 +38,7 @@ impl Region {
         let table = self.memory.range().zip(self.nic_page_sizes).map(|(range, page_sizes)| {
             let pages = match registration.strategy {
                 // Transparent huge pages stay whole while they are pinned.
-                Strategy::Pinned => (layout.with_transparent(Process::Current))
-                    .map_or(layout.page_size(), |layout| layout.page_size()),
+                Strategy::Pinned => layout.page_size_now(),
                 Strategy::OnDemandHuge => layout.page_size(),
                 Strategy::OnDemand | Strategy::Unpinned => PageSize::base(),
             };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use pageferry_units::human;
-use pageferry_verbs::memory::{Memory, Pages, Process};
+use pageferry_verbs::memory::{Memory, Pages};
 use pageferry_verbs::{Device, Policy, tuned};
 use serde::Serialize;
 
@@ -96,11 +96,8 @@ fn sample(nic: Option<&Device>, pages: Pages, len: usize) -> anyhow::Result<[f64
         let memory = Arc::new(Memory::allocate(len, pages)?);
         let (untouched, _) = pin_and_release(nic, &memory)?;
         if pages == Pages::Transparent {
-            let layout = memory.layout().with_transparent(Process::Current)?;
-            ensure!(
-                layout.page_size() > memory.layout().page_size(),
-                "got no transparent huge pages"
-            );
+            let layout = memory.layout();
+            ensure!(layout.page_size_now() > layout.page_size(), "got no transparent huge pages");
         }
         let (pin, release) = pin_and_release(nic, &memory)?;
         best = [best[0].min(untouched), best[1].min(pin), best[2].min(release)];

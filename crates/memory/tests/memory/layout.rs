@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use pageferry_memory::{
     Backing, FileId, HostAddr, HostRange, Layout, Memlock, Memory, MemoryError, PageSize, Pages,
-    Process, TranslationTable, parse_smaps,
+    Process, TranslationTable, find_unmapped, parse_smaps,
 };
 use proptest::prelude::*;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -122,30 +122,32 @@ fn transparent_huge_pages_are_found_where_they_are() {
     let memory = Memory::allocate(4 * huge, Pages::Transparent);
     let Some(memory) = need("transparent huge pages", memory) else { return };
     let range = memory.range().unwrap();
-    let parts = |kernel: Kernel| kernel.run(|| Process::Current.transparent_parts(range)).unwrap();
-    assert_eq!(parts(Kernel::Running).bytes, 0);
+    let size =
+        |kernel: Kernel, range| kernel.run(|| Layout::of(range).unwrap().page_size_now().bytes());
+    assert_eq!(size(Kernel::Running, range), page());
     // While memory is fragmented the kernel gives base pages, and compacts in the background.
     let all_huge = (0..100).any(|attempt| {
         std::thread::sleep(Duration::from_millis(attempt * 4));
         advise(range, Advice::LinuxDontNeed);
         memory.prefault().unwrap();
         collapse(range);
-        parts(Kernel::Running).bytes == 4 * huge
+        size(Kernel::Running, range) == huge
     });
     let all_huge = all_huge.then_some(()).ok_or("none are free");
     let Some(()) = need("transparent huge pages", all_huge) else { return };
-    let layout = memory.layout().with_transparent(Process::Current).unwrap();
-    assert_eq!(TranslationTable::contiguous(range, layout.page_size()).entries(), 4);
+    assert_eq!(size(Kernel::Linux6_1, range), huge);
 
     let at = |page| HostAddr(range.start().0 + page * huge);
     advise(HostRange::between(at(1), at(2)), Advice::LinuxDontNeed);
-    let left = [HostRange::between(at(0), at(1)), HostRange::between(at(2), at(4))];
-    let found = parts(Kernel::Running);
-    let Some(()) = need("Linux 6.7", found.ranges.first().map(drop).ok_or("no scan")) else {
-        return;
-    };
-    assert_eq!((found.bytes, &found.ranges[..]), (3 * huge, &left[..]));
-    assert!((1..4 * huge).contains(&parts(Kernel::Linux6_1).bytes));
+    for kernel in WITH_PROC {
+        assert_eq!(size(kernel, range), page());
+        assert_eq!(size(kernel, HostRange::between(at(0), HostAddr(at(1).0 + 1))), page());
+    }
+    let Some(()) = need("Linux 6.7", find_unmapped(range, |_, _| ())) else { return };
+    for left in [HostRange::between(HostAddr(at(0).0 + 5), at(1)), HostRange::between(at(2), at(4))]
+    {
+        assert_eq!((size(Kernel::Running, left), size(Kernel::Linux6_1, left)), (huge, page()));
+    }
 }
 
 #[test]
