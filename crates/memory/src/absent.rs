@@ -52,53 +52,54 @@ impl Absence {
         mapping.shared || mapping.backing == Backing::Anonymous
     }
 
+    /// The part of `range` that one source speaks for, if there is one for its first byte.
+    ///
     /// Printing `smaps` walks the page tables, which takes seconds for hundreds of gigabytes in
     /// base pages. After `patience` the caller goes on without proofs, and reads the pages.
-    fn sources(&self, patience: Duration) -> &[(Mapping, ProofSource)] {
-        let range = self.range;
-        self.sources.get(patience, move || find_sources(range)).map_or(&[], Vec::as_slice)
+    fn source_at(&self, range: HostRange, patience: Duration) -> Option<(Mapping, &ProofSource)> {
+        let whole = self.range;
+        let sources = self.sources.get(patience, move || find_sources(whole))?;
+        let (mapping, source) = sources.iter().find(|(m, _)| m.range.overlaps(range.part(0, 1)))?;
+        Some((mapping.clip(range), source))
     }
 
     /// How many bytes at the start of `pages`, whole pages, are proven zero in one step.
     pub(crate) fn proven_len(&self, pages: HostRange, patience: Duration) -> usize {
-        let sources = self.sources(patience);
-        let first = pages.part(0, 1);
-        let Some((mapping, source)) = sources.iter().find(|(m, _)| m.range.overlaps(first)) else {
-            return 0;
-        };
-        let part = mapping.clip(pages);
-        match (source, part.file()) {
-            (ProofSource::PageTable, _) => {
+        match self.source_at(pages, patience) {
+            Some((part, ProofSource::PageTable)) => {
                 pagemap::empty_len(part.range).unwrap_or_else(|_| read_empty_len(part.range))
             }
-            (ProofSource::File(file), Some((_, at))) => file.hole_len(at, part.range.len()),
-            (ProofSource::File(_), None) => 0,
+            Some((part, ProofSource::File(file))) => file.hole_len(&part),
+            None => 0,
         }
     }
 
     /// Cuts `absent`, at most a window, into stretches, and tells `visit` which are proven zero.
     pub(crate) fn classify<E>(
         &self,
-        absent: HostRange,
+        mut absent: HostRange,
         visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
     ) -> Result<(), E> {
-        let sources = self.sources(SHORT_WAIT);
-        let mut rest = absent;
-        for (mapping, source) in sources.iter().filter(|(m, _)| m.range.overlaps(absent)) {
-            let part = mapping.clip(rest);
-            let before = HostRange::between(rest.start(), part.range.start());
-            if !before.is_empty() {
-                visit(before, false)?;
-            }
-            match (source, part.file()) {
-                _ if part.range.is_empty() => {}
-                (ProofSource::PageTable, _) => ask_page_table(part.range, visit)?,
-                (ProofSource::File(file), Some((_, at))) => ask_file(file, at, part.range, visit)?,
-                (ProofSource::File(_), None) => visit(part.range, false)?,
-            }
-            rest = HostRange::between(part.range.end(), rest.end());
+        let page = PageSize::base();
+        while !absent.is_empty() {
+            let len = match self.source_at(absent, SHORT_WAIT) {
+                Some((part, ProofSource::PageTable)) => {
+                    ask_page_table(part.range, visit)?;
+                    part.range.len()
+                }
+                Some((part, ProofSource::File(file))) => {
+                    // A page that looked absent and is no hole is in swap, or has just arrived.
+                    let hole = file.hole_len(&part);
+                    let len =
+                        if hole > 0 { hole } else { page.bytes() - absent.start().offset_in(page) };
+                    visit(absent.part(0, len), hole > 0)?;
+                    len
+                }
+                None => return visit(absent, false),
+            };
+            absent = absent.part(len, usize::MAX);
         }
-        if rest.is_empty() { Ok(()) } else { visit(rest, false) }
+        Ok(())
     }
 }
 
@@ -112,10 +113,7 @@ fn source_for(usage: &MappingUsage) -> Option<ProofSource> {
     let is_device = usage.flags.iter().any(|flag| matches!(flag.as_str(), "io" | "pf" | "mm"));
     // Write protection ("uw") is the one mode of userfaultfd that supplies no pages.
     let is_served = usage.flags.iter().any(|flag| flag.starts_with('u') && flag != "uw");
-    if usage.flags.is_empty() || is_device || is_served {
-        return None;
-    }
-    if !Absence::applies_to(&usage.mapping) {
+    if usage.flags.is_empty() || is_device || is_served || !Absence::applies_to(&usage.mapping) {
         return None;
     }
     if usage.mapping.backing != Backing::Anonymous {
@@ -159,25 +157,6 @@ fn read_empty_len(pages: HostRange) -> usize {
     len
 }
 
-/// Data in a stretch that looked absent is in swap, or has just arrived.
-fn ask_file<E>(
-    file: &SparseFile,
-    position: u64,
-    range: HostRange,
-    visit: &mut impl FnMut(HostRange, bool) -> Result<(), E>,
-) -> Result<(), E> {
-    let mut done = 0;
-    while done < range.len() {
-        let rest = range.part(done, usize::MAX);
-        let hole = rest.part(0, file.hole_len(position + done as u64, rest.len()));
-        let stretch =
-            rest.split(PageSize::base()).next().filter(|_| hole.is_empty()).unwrap_or(hole);
-        visit(stretch, !hole.is_empty())?;
-        done += stretch.len();
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -202,7 +181,7 @@ mod tests {
                 Ok::<(), ()>(())
             };
             let absence = Absence::if_worthwhile(range).unwrap();
-            absence.sources(LONG_WAIT);
+            absence.source_at(range, LONG_WAIT);
             absence.classify(range.part(0, 4 * page), &mut record).unwrap();
             assert!(matches!(proven[..], [_, false, false, _]));
             assert!(memory.layout().mappings()[0].shared || (proven[0] && proven[3]));

@@ -5,15 +5,15 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
 use rustix::fs::{SeekFrom, fstatfs, seek};
 use rustix::io::Errno;
 
 use crate::maps::{handle_behind, link_to};
-use crate::{MappingUsage, PageSize, map_in_parallel, pagemap};
+use crate::{Mapping, MappingUsage, PageSize, map_in_parallel, pagemap};
 
 /// The holes in the first `len` bytes of `file`, whose position this moves. Seeking finds none on
 /// hugetlbfs; [`Memory::absent_runs`](crate::Memory::absent_runs) does.
@@ -39,10 +39,7 @@ fn next_data(file: &File, position: u64) -> io::Result<u64> {
 /// The tmpfs or hugetlbfs file behind a shared mapping, opened anew: seeking on the program's own
 /// descriptor would move its position.
 #[derive(Debug)]
-pub(crate) struct SparseFile {
-    file: Option<File>,
-    page: PageSize,
-}
+pub(crate) struct SparseFile(Arc<File>);
 
 impl SparseFile {
     pub(crate) fn behind(usage: &MappingUsage) -> Option<Self> {
@@ -51,19 +48,19 @@ impl SparseFile {
         }
         let handle = handle_behind(usage)?;
         let is_tmpfs = i128::from(fstatfs(&handle).ok()?.f_type) == i128::from(libc::TMPFS_MAGIC);
-        let file =
-            (is_tmpfs || usage.mapping.hugetlb).then(|| File::open(link_to(&handle)).ok())?;
-        Some(Self { file: Some(file?), page: usage.mapping.page_size })
+        let file = (is_tmpfs || usage.mapping.hugetlb).then(|| File::open(link_to(&handle)))?;
+        Some(Self(Arc::new(file.ok()?)))
     }
 
-    /// How many of `len` bytes at `position` are certainly a hole. Swapped pages count as data.
-    pub(crate) fn hole_len(&self, position: u64, len: usize) -> usize {
-        let Some(file) = &self.file else { return 0 };
-        let page = self.page.bytes();
-        if self.page > PageSize::base() {
-            return read_zero_len(file, position, len, page);
+    /// How many bytes at the start of `part`, which maps this file, are certainly a hole. Swapped
+    /// pages count as data.
+    pub(crate) fn hole_len(&self, part: &Mapping) -> usize {
+        let Some((_, position)) = part.file() else { return 0 };
+        let (len, page) = (part.range.len(), part.page_size.bytes());
+        if part.page_size > PageSize::base() {
+            return read_zero_len(&self.0, position, len, page);
         }
-        let end = next_data(file, position).unwrap_or(0);
+        let end = next_data(&self.0, position).unwrap_or(0);
         let whole_pages = end - end % page as u64;
         usize::try_from(whole_pages.saturating_sub(position)).map_or(0, |hole| hole.min(len))
     }
@@ -122,12 +119,12 @@ impl Drop for SparseFile {
     /// Closing any descriptor of a file drops the process's POSIX locks on it, so one that is
     /// locked stays open until a later drop finds it free.
     fn drop(&mut self) {
-        static WAITING: Mutex<Vec<File>> = Mutex::new(Vec::new());
-        let locked = self.file.take().filter(may_be_locked);
+        static WAITING: Mutex<Vec<Arc<File>>> = Mutex::new(Vec::new());
+        let locked = may_be_locked(&self.0).then(|| self.0.clone());
         // Never wait for the lock: a fork may have left it held.
         match WAITING.try_lock() {
             Ok(mut waiting) => {
-                waiting.retain(may_be_locked);
+                waiting.retain(|file| may_be_locked(file));
                 waiting.extend(locked);
             }
             Err(_) => std::mem::forget(locked),
