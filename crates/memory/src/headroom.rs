@@ -21,29 +21,26 @@ const THREAD_MIB: u64 = 72;
 
 /// How many threads may be started now, at least one. The error names the limit that allows none.
 pub fn spare_threads() -> io::Result<usize> {
-    let threads = |free: u64, limit: &str| {
-        let needed = RESERVED_THREADS + 1;
-        (free.checked_sub(needed).map(|more| more + 1))
-            .ok_or_else(|| format!("{limit} leaves {free} threads, and {needed} are needed"))
-    };
-    let address_space = |free_mib: u64| {
-        let needed = RESERVED_MIB + THREAD_MIB;
-        (free_mib.checked_sub(needed).map(|more| more / THREAD_MIB + 1)).ok_or_else(|| {
-            format!("`ulimit -v` leaves {free_mib} MiB of address space, and {needed} are needed")
-        })
-    };
-    let limits = [
-        free_in_cgroups().map(|free| threads(free, "the cgroup's pids.max (systemd's TasksMax)")),
-        free_for_user().map(|free| threads(free, "`ulimit -u` (libvirt's max_processes)")),
-        free_address_space_mib().map(address_space),
-    ];
-    match limits.into_iter().flatten().try_fold(u64::MAX, |least, spare| Ok(least.min(spare?))) {
-        Ok(spare) => Ok(spare.try_into().unwrap_or(usize::MAX)),
-        Err::<_, String>(why) => Err(io::Error::new(
-            io::ErrorKind::QuotaExceeded,
-            format!("cannot start a thread and leave the program enough: {why}; raise that limit"),
-        )),
+    // The unit of a limit, what it must leave the program, and what each thread takes.
+    let threads = ("threads", RESERVED_THREADS, 1);
+    let address_space = ("MiB of address space", RESERVED_MIB, THREAD_MIB);
+    let mut spare = u64::MAX;
+    for (limit, free, (unit, reserved, each)) in [
+        ("the cgroup's pids.max (systemd's TasksMax)", free_in_cgroups(), threads),
+        ("`ulimit -u` (libvirt's max_processes)", free_for_user(), threads),
+        ("`ulimit -v`", free_address_space_mib(), address_space),
+    ] {
+        let (free, needed) = (free.unwrap_or(u64::MAX), reserved + each);
+        if free < needed {
+            let why = format!("{limit} leaves {free} {unit}, and {needed} are needed");
+            let message = format!(
+                "cannot start a thread and leave the program enough: {why}; raise that limit"
+            );
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
+        }
+        spare = spare.min((free - reserved) / each);
     }
+    Ok(spare.try_into().unwrap_or(usize::MAX))
 }
 
 /// The least that `pids.max` leaves in this process's cgroup and those above it.

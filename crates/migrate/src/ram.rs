@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use pageferry_verbs::memory::{HostAddr, HostRange, Memory};
+use pageferry_verbs::memory::{HostAddr, HostRange, Mapping, Memory};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
@@ -116,14 +116,19 @@ impl Ram {
         Err(Error::Layout { index, at_source: describe(source), at_destination: describe(own) })
     }
 
-    /// Each stretch of host addresses, with the guest address of its start.
-    pub(crate) fn placement(&self) -> impl Iterator<Item = (GuestAddress, HostRange)> {
+    /// Each mapping behind it, with the guest address of its start.
+    pub(crate) fn mappings(&self) -> impl Iterator<Item = (GuestAddress, Mapping)> {
         self.layout.iter().zip(&self.parts).flat_map(|(region, part)| {
-            part.table().runs().scan(region.start.0, |next, run| {
-                let start = std::mem::replace(next, next.saturating_add(run.len() as u64));
-                Some((GuestAddress(start), run))
+            part.layout().mappings().iter().scan(region.start.0, |next, &mapping| {
+                let end = next.saturating_add(mapping.range.len() as u64);
+                Some((GuestAddress(std::mem::replace(next, end)), mapping))
             })
         })
+    }
+
+    /// The host addresses of each of those.
+    pub(crate) fn placement(&self) -> impl Iterator<Item = (GuestAddress, HostRange)> {
+        self.mappings().map(|(start, mapping)| (start, mapping.range))
     }
 
     /// Fails unless `other` puts the same host addresses at the same guest addresses.

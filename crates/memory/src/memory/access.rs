@@ -26,14 +26,12 @@ impl Memory {
 
     /// Copies `bytes` to `offset`, in no particular order.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.guard_stores(offset, bytes.len())?;
         self.store(offset, bytes, Storable::copy_from)
     }
 
     /// Like [`write_at`](Self::write_at), for a reader that polls: everything written earlier is
     /// visible first, the last 8 bytes land last, and the last byte never before the others.
     pub fn publish(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.guard_stores(offset, bytes.len())?;
         self.store(offset, bytes, Storable::publish)
     }
 
@@ -80,19 +78,17 @@ impl Memory {
         allow(self.writable, "the memory is read-only")
     }
 
-    fn guard_stores(&self, offset: usize, len: usize) -> io::Result<()> {
-        self.check_writable()?;
-        self.checked_spans(offset, len)?.try_for_each(|(_, span)| span.store().map(drop))
-    }
-
-    /// Stores to pages that are known to be backed.
+    /// Stores nothing until all the pages are known to be backed.
     fn store<'a>(
         &'a self,
         offset: usize,
         bytes: &[u8],
         store: impl Fn(Storable<'a>, &[u8]),
     ) -> io::Result<()> {
-        for (at, span) in self.checked_spans(offset, bytes.len())? {
+        self.check_writable()?;
+        let spans = self.checked_spans(offset, bytes.len())?;
+        spans.clone().try_for_each(|(_, span)| span.store().map(drop))?;
+        for (at, span) in spans {
             store(span.store_backed()?, &bytes[at - offset..][..span.range().len()]);
         }
         Ok(())

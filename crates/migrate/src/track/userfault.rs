@@ -11,7 +11,7 @@ use linux_raw_sys::general::{
 };
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
 use pageferry_verbs::memory::{
-    Backing, Entry, HostRange, Memory, PageSize, find_unmapped, find_written, protect_all,
+    Backing, Entry, HostRange, Mapping, Memory, PageSize, find_unmapped, find_written, protect_all,
     protect_written,
 };
 use rustix::ioctl::{Opcode, Updater, ioctl};
@@ -64,47 +64,21 @@ impl UserfaultTracker {
     }
 }
 
-/// Bytes of the guest that are consecutive on the host too.
-struct Piece {
-    bytes: HostRange,
-    start: GuestAddress,
-    /// The whole pages around `bytes`, which it may share with another piece.
-    pages: HostRange,
-    /// Whether it is private and anonymous.
-    is_anonymous: bool,
-    /// `PAGEMAP_SCAN` must not protect hugetlb pages: before Linux 7.2 it hangs on untouched ones,
-    /// and skips those that are not of the default size.
-    is_hugetlb: bool,
+/// The whole pages of `mapping`, the first and last of which it may share with another.
+fn pages_of(mapping: &Mapping) -> HostRange {
+    mapping.range.align_outward(mapping.page_size).unwrap_or(mapping.range)
 }
 
-impl Piece {
-    fn all(ram: &Ram) -> Vec<Self> {
-        let mut pieces = Vec::new();
-        for (region, part) in ram.layout.iter().zip(&ram.parts) {
-            let mut start = region.start;
-            for mapping in part.layout().mappings() {
-                let bytes = mapping.range;
-                let pages = bytes.align_outward(mapping.page_size).unwrap_or(bytes);
-                let is_anonymous = mapping.backing == Backing::Anonymous && !mapping.hugetlb;
-                pieces.push(Self {
-                    bytes,
-                    start,
-                    pages,
-                    is_anonymous,
-                    is_hugetlb: mapping.hugetlb,
-                });
-                start = GuestAddress(start.0.saturating_add(bytes.len() as u64));
-            }
-        }
-        pieces
-    }
+/// Whether it is private and anonymous.
+fn is_anonymous(mapping: &Mapping) -> bool {
+    mapping.backing == Backing::Anonymous && !mapping.hugetlb
+}
 
-    /// Where the guest sees this piece's part of `run`.
-    fn in_guest(&self, run: HostRange) -> Option<GuestRange> {
-        let common = Some(self.bytes.intersection(run)).filter(|common| !common.is_empty())?;
-        let offset = common.start().0 - self.bytes.start().0;
-        Some(GuestRange { start: GuestAddress(self.start.0 + offset as u64), len: common.len() })
-    }
+/// Where the guest, which has `mapping` at `start`, sees its part of `run`.
+fn in_guest(start: GuestAddress, mapping: &Mapping, run: HostRange) -> Option<GuestRange> {
+    let common = Some(mapping.range.intersection(run)).filter(|common| !common.is_empty())?;
+    let offset = common.start().0 - mapping.range.start().0;
+    Some(GuestRange { start: GuestAddress(start.0 + offset as u64), len: common.len() })
 }
 
 impl DirtyTracker for UserfaultTracker {
@@ -116,23 +90,26 @@ impl DirtyTracker for UserfaultTracker {
             let cure = "it needs Linux 6.7 or later, and a seccomp filter that allows it";
             io::Error::new(error.kind(), format!("userfaultfd is not available ({error}): {cure}"))
         })?);
-        for piece in Piece::all(&self.ram) {
-            watch.register(piece.pages)?;
-            if piece.is_hugetlb {
-                watch.protect(piece.pages)?;
+        for (start, mapping) in self.ram.mappings() {
+            let pages = pages_of(&mapping);
+            watch.register(pages)?;
+            // `PAGEMAP_SCAN` must not protect hugetlb pages: before Linux 7.2 it hangs on untouched
+            // ones, and skips those that are not of the default size.
+            if mapping.hugetlb {
+                watch.protect(pages)?;
                 continue;
             }
             // Linux 6.12 skips empty entries of existing page tables, and later calls them written.
-            protect_all(piece.pages, |run| {
-                if piece.is_anonymous && run.pages(PageSize::base()) >= LEAST_PAGES {
-                    self.untouched.extend(piece.in_guest(run));
+            protect_all(pages, |run| {
+                if is_anonymous(&mapping) && run.pages(PageSize::base()) >= LEAST_PAGES {
+                    self.untouched.extend(in_guest(start, &mapping, run));
                 }
             })?;
         }
         let renewed = self.ram.parts.iter().map(|part| Arc::new(Memory::renewed(part)));
         self.ram = self.ram.through(renewed.collect());
         self.holes.clear();
-        if Piece::all(&self.ram).iter().any(|piece| !piece.is_anonymous) {
+        if self.ram.mappings().any(|(_, mapping)| !is_anonymous(&mapping)) {
             for (index, run) in self.ram.untouched_runs() {
                 self.holes.mark(self.ram.layout[index].part(run));
             }
@@ -142,22 +119,25 @@ impl DirtyTracker for UserfaultTracker {
 
     fn collect(&mut self, dirty: &mut DirtyPages) -> io::Result<()> {
         let watch = self.watch.as_ref().ok_or_else(|| io::Error::other("it is not started"))?;
-        let (pieces, mut unmapped) = (Piece::all(&self.ram), DirtyPages::new(self.ram.layout()));
-        // A page is reported once, so it goes to every piece that has some of it.
+        let mappings: Vec<_> = self.ram.mappings().collect();
+        let mut unmapped = DirtyPages::new(self.ram.layout());
+        // A page is reported once, so it goes to every mapping that has some of it.
         let mark = |set: &mut DirtyPages, run| {
-            pieces.iter().filter_map(|piece| piece.in_guest(run)).for_each(|at| set.mark(at));
+            let parts =
+                mappings.iter().filter_map(|(start, mapping)| in_guest(*start, mapping, run));
+            parts.for_each(|part| set.mark(part));
         };
-        for piece in &pieces {
-            let mut unprotected = Vec::new();
-            if piece.is_hugetlb {
-                find_written(piece.pages, |run| unprotected.push(run))?;
+        for &(_, mapping) in &mappings {
+            let (pages, mut unprotected) = (pages_of(&mapping), Vec::new());
+            if mapping.hugetlb {
+                find_written(pages, |run| unprotected.push(run))?;
             } else {
-                protect_written(piece.pages, |run| mark(dirty, run))?;
+                protect_written(pages, |run| mark(dirty, run))?;
             }
-            find_unmapped(piece.pages, |run, entry| match entry {
+            find_unmapped(pages, |run, entry| match entry {
                 // Discarded. Before Linux 7.2 it does not count as written if its page table went too.
                 Entry::Empty => unprotected.push(run),
-                Entry::SwapOrMarker if piece.is_anonymous => {}
+                Entry::SwapOrMarker if is_anonymous(&mapping) => {}
                 Entry::SwapOrMarker => mark(&mut unmapped, run),
             })?;
             for run in unprotected {
