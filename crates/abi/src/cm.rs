@@ -1,6 +1,6 @@
 //! The connection manager, librdmacm.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 
@@ -74,12 +74,7 @@ c_structs! {
         ai_dst_len: socklen_t,
         ai_src_addr: *mut sockaddr,
         ai_dst_addr: *mut sockaddr,
-        ai_src_canonname: *mut c_char,
-        ai_dst_canonname: *mut c_char,
-        ai_route_len: usize,
-        ai_route: *mut c_void,
-        ai_connect_len: usize,
-        ai_connect: *mut c_void,
+        _names_route_and_private_data: [usize; 6],
         ai_next: *mut rdma_addrinfo,
     }
 }
