@@ -119,20 +119,23 @@ library!(LibCm = c"librdmacm.so.1" {
     rdma_disconnect(*mut rdma_cm_id) -> c_int;
 });
 
-/// Reads a slot of the [`verbs_context`] around `context`, as the headers' inline functions do.
+/// A copy of the slots of the [`verbs_context`] around `context`. Those that it lacks are empty.
 ///
 /// # Safety
-/// `context` is open, and the field at `offset` has the type `Option<F>`.
-unsafe fn extension<F>(context: *mut ibv_context, offset: usize) -> Option<F> {
+/// `context` is open.
+unsafe fn extensions(context: *mut ibv_context) -> verbs_context {
+    let (mut slots, end) = (verbs_context::default(), offset_of!(verbs_context, context));
     // SAFETY: an extended context ends a `verbs_context`, whose size stands just before it. Older
-    // releases lack slots at the front, so nothing is read before that size has been checked.
+    // releases lack slots at the front, so no more than that size is read.
     unsafe {
-        let start = context.cast::<u8>().wrapping_sub(offset_of!(verbs_context, context));
-        let size = || start.wrapping_add(offset_of!(verbs_context, sz)).cast::<usize>().read();
-        let present = ptr::eq((*context).abi_compat, VERBS_ABI_IS_EXTENDED)
-            && size() >= size_of::<verbs_context>() - offset;
-        if present { start.wrapping_add(offset).cast::<Option<F>>().read() } else { None }
+        if ptr::eq((*context).abi_compat, VERBS_ABI_IS_EXTENDED) {
+            let size = context.cast::<usize>().sub(1).read();
+            let len = size.saturating_sub(size_of::<ibv_context>()).min(end);
+            let from = context.cast::<u8>().sub(len);
+            (&raw mut slots).cast::<u8>().add(end - len).copy_from(from, len);
+        }
     }
+    slots
 }
 
 impl LibVerbs {
@@ -161,18 +164,10 @@ impl LibVerbs {
         context: *mut ibv_context,
         attr: &mut ibv_device_attr_ex,
     ) -> c_int {
-        type Query = unsafe extern "C" fn(
-            *mut ibv_context,
-            *const u32,
-            *mut ibv_device_attr_ex,
-            usize,
-        ) -> c_int;
-        // SAFETY: that is the slot's type, and the provider writes no more than the size given.
+        // SAFETY: the context is open, and the provider writes no more than the size given.
         unsafe {
-            let query = extension::<Query>(context, offset_of!(verbs_context, query_device_ex));
-            match query
-                .map(|query| query(context, ptr::null(), attr, size_of::<ibv_device_attr_ex>()))
-            {
+            let (query, size) = (extensions(context).query_device_ex, size_of_val(attr));
+            match query.map(|query| query(context, ptr::null(), attr, size)) {
                 None | Some(libc::EOPNOTSUPP | libc::ENOSYS) => {
                     *attr = ibv_device_attr_ex::default();
                     (self.ibv_query_device)(context, &mut attr.orig_attr)
@@ -193,10 +188,9 @@ impl LibVerbs {
         flags: u32,
         mut range: ibv_sge,
     ) -> c_int {
-        type Advise = unsafe extern "C" fn(*mut ibv_pd, c_uint, u32, *mut ibv_sge, u32) -> c_int;
-        // SAFETY: that is the slot's type, and a domain's context is open.
+        // SAFETY: a domain's context is open, and the provider reads one range.
         unsafe {
-            extension::<Advise>((*pd).context, offset_of!(verbs_context, advise_mr))
+            (extensions((*pd).context).advise_mr)
                 .map_or(libc::EOPNOTSUPP, |advise| advise(pd, advice, flags, &mut range, 1))
         }
     }
@@ -213,6 +207,29 @@ mod tests {
             assert!(absent, "{error}");
             eprintln!("skipped: {error}");
         }
+    }
+
+    #[test]
+    fn a_context_has_only_the_extensions_within_its_size() {
+        unsafe extern "C" fn refuse() -> c_int {
+            libc::EOPNOTSUPP
+        }
+        let has = |abi_compat, sz| {
+            let context = ibv_context { abi_compat, ..Default::default() };
+            let (modify_cq, query_rt_values) = (Some(refuse as _), Some(refuse as _));
+            let mut all =
+                verbs_context { modify_cq, query_rt_values, sz, context, ..Default::default() };
+            let all = &raw mut all;
+            // SAFETY: the context ends a `verbs_context` that has all the slots known here.
+            let found = unsafe { extensions(&raw mut (*all).context) };
+            [found.modify_cq.is_some(), found.query_rt_values.is_some()]
+        };
+        let size = size_of::<verbs_context>();
+        let older = size - offset_of!(verbs_context, query_rt_values);
+        assert_eq!(has(VERBS_ABI_IS_EXTENDED, size + 64), [true, true]);
+        assert_eq!(has(VERBS_ABI_IS_EXTENDED, older), [false, true]);
+        assert_eq!(has(VERBS_ABI_IS_EXTENDED, older - size_of::<usize>()), [false, false]);
+        assert_eq!(has(ptr::null_mut(), size), [false, false]);
     }
 
     #[test]
