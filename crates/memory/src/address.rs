@@ -2,8 +2,12 @@
 
 use std::fmt;
 
+use derive_more::{Debug, Display};
+
 /// A virtual address on this host.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[debug("{self}")]
+#[display("{_0:#x}")]
 pub struct HostAddr(pub usize);
 
 impl HostAddr {
@@ -32,20 +36,10 @@ impl HostAddr {
     }
 }
 
-impl fmt::Display for HostAddr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}", self.0)
-    }
-}
-
-impl fmt::Debug for HostAddr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 /// Consecutive addresses that do not wrap around.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Hash)]
+#[debug("{self}")]
+#[display("{start:#x}..{end:#x}")]
 pub struct HostRange {
     start: usize,
     end: usize,
@@ -126,18 +120,6 @@ impl HostRange {
             self.start = piece.end;
             (!piece.is_empty()).then_some(piece)
         })
-    }
-}
-
-impl fmt::Display for HostRange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}..{:#x}", self.start, self.end)
-    }
-}
-
-impl fmt::Debug for HostRange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

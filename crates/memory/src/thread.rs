@@ -1,11 +1,11 @@
 //! Threads that never take one of the program's signals, and begin with its hook.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::panic::resume_unwind;
 use std::sync::{OnceLock, mpsc};
 use std::thread::Builder;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::headroom::spare_threads;
 
@@ -37,16 +37,16 @@ pub fn spawn_quiet(
 ) -> io::Result<()> {
     spare_threads()?;
     let builder = Builder::new().name(name.into());
-    let _inherited = SignalsBlocked::new();
-    let Some(hook) = hook() else { return builder.spawn(body).map(drop) };
+    let Some(hook) = hook() else { return with_signals_blocked(|| builder.spawn(body).map(drop)) };
     let (report, verdict) = mpsc::channel();
-    builder.spawn(move || {
+    let hooked = move || {
         let verdict = hook();
         let may_run = verdict.is_ok();
         if report.send(verdict).is_ok() && may_run {
             body();
         }
-    })?;
+    };
+    with_signals_blocked(|| builder.spawn(hooked))?;
     (verdict.recv().unwrap_or_else(|_| Err(io::Error::other("it panicked"))))
         .map_err(|error| io::Error::other(format!("the thread hook failed: {error}")))
 }
@@ -62,14 +62,11 @@ pub(crate) fn with_helpers<T: Send, R>(
     if wanted == 0 {
         return (own(), Vec::new());
     }
-    let hook = hook();
+    let (hook, count) = (hook(), wanted.min(spare_threads().unwrap_or(0)));
     let work = || hook.is_none_or(|hook| hook().is_ok()).then(&work);
     std::thread::scope(|scope| {
-        let inherited = SignalsBlocked::new();
         let start = |_| Builder::new().name(name.into()).spawn_scoped(scope, work);
-        let helpers: Vec<_> =
-            (0..wanted.min(spare_threads().unwrap_or(0))).flat_map(start).collect();
-        drop(inherited);
+        let helpers: Vec<_> = with_signals_blocked(|| (0..count).flat_map(start).collect());
         let own = own();
         let results = helpers.into_iter().map(|helper| helper.join());
         let results = results.flat_map(|done| done.unwrap_or_else(|panic| resume_unwind(panic)));
@@ -77,26 +74,10 @@ pub(crate) fn with_helpers<T: Send, R>(
     })
 }
 
-/// Blocks the calling thread's signals while it lives.
-struct SignalsBlocked {
-    before: libc::sigset_t,
-}
-
-impl SignalsBlocked {
-    fn new() -> Self {
-        let (mut all, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
-        // SAFETY: both pointers are to signal sets, for which zeros are a valid value.
-        unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-            Self { before: before.assume_init() }
-        }
-    }
-}
-
-impl Drop for SignalsBlocked {
-    fn drop(&mut self) {
-        // SAFETY: the set is initialised, and the old one need not be asked for.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, std::ptr::null_mut()) };
-    }
+/// Runs `start` with the caller's signals blocked, which the threads that it starts inherit.
+fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let started = start();
+    let _cannot_fail = before.and_then(|before| before.thread_set_mask());
+    started
 }

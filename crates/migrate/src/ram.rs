@@ -1,7 +1,6 @@
 //! A guest's memory, as the engine sees it.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +12,8 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRe
 use crate::error::{AnyError, Error, HookResult, Result};
 
 /// Consecutive guest addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{len} bytes at {:#x}", start.0)]
 pub struct GuestRange {
     /// The first address.
     pub start: GuestAddress,
@@ -35,12 +35,6 @@ impl GuestRange {
         };
         let end = other.start.0.saturating_add(other.len as u64);
         Some(offset(other.start.0)..offset(end)).filter(|range| !range.is_empty())
-    }
-}
-
-impl fmt::Display for GuestRange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes at {:#x}", self.len, self.start.0)
     }
 }
 

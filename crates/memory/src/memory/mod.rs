@@ -5,9 +5,9 @@ mod access;
 mod zeros;
 
 use std::any::Any;
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use crate::absent::Absence;
 use crate::allocation::Mapped;
@@ -26,6 +26,8 @@ use crate::{
 ///
 /// Any threads may access it at once. Where a copy overlaps a store, each byte gets one of the
 /// values that were stored there, as in a device's transfer.
+#[derive(derive_more::Debug)]
+#[debug("Memory {{ table: {table:?}, .. }}")]
 pub struct Memory {
     table: TranslationTable,
     layout: Layout,
@@ -312,11 +314,5 @@ impl TryFrom<Allocation> for Memory {
         Ok(unsafe {
             Self::contiguous(allocation.range(), allocation.layout()?, Box::new(allocation))
         })
-    }
-}
-
-impl fmt::Debug for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Memory").field("table", &self.table).finish_non_exhaustive()
     }
 }

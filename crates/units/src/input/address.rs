@@ -84,9 +84,10 @@ fn is_ipv6(text: &str) -> bool {
 }
 
 /// Where a QEMU's monitor listens: `/path`, `unix:/path`, `host:port`, `tcp:host:port` or `ssh://host/path`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum QmpAddress {
     /// A Unix socket.
+    #[display("{}", _0.display())]
     Unix(PathBuf),
     /// A TCP port.
     Tcp(Address),
@@ -95,7 +96,8 @@ pub enum QmpAddress {
 }
 
 /// A path on a host that ssh reaches: `ssh://[user@]host[:port]/path`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("ssh://{}{host}{}", user.as_ref().map_or(String::new(), |user| format!("{user}@")), path.display())]
 pub struct SshAddress {
     /// The user, unless ssh is to choose.
     pub user: Option<String>,
@@ -157,19 +159,6 @@ impl FromStr for QmpAddress {
                 Err(refuse())
             }
             _ => Ok(Self::Unix(pasted.into())),
-        }
-    }
-}
-
-impl fmt::Display for QmpAddress {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix(path) => path.display().fmt(out),
-            Self::Tcp(address) => address.fmt(out),
-            Self::Ssh(SshAddress { user, host, path }) => {
-                let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
-                write!(out, "ssh://{user}{host}{}", path.display())
-            }
         }
     }
 }
