@@ -152,8 +152,8 @@ fn touch(address: HostAddr, intent: Intent) -> Result<(), Errno> {
     }
 }
 
-/// The first address of `range` that is not mapped, found without `/proc`.
-pub(crate) fn first_hole(range: HostRange) -> Option<HostAddr> {
+/// `range` up to its first address that is not mapped, found without `/proc`.
+pub(crate) fn mapped_part(range: HostRange) -> HostRange {
     let start = range.start().align_down(PageSize::base());
     let is_mapped_up_to = |end: usize| {
         // SAFETY: an asynchronous msync does nothing but check the addresses.
@@ -163,13 +163,13 @@ pub(crate) fn first_hole(range: HostRange) -> Option<HostAddr> {
     };
     let (mut mapped, mut unmapped) = (range.start().0, range.end().0);
     if range.is_empty() || is_mapped_up_to(unmapped) {
-        return None;
+        return range;
     }
     while unmapped - mapped > 1 {
         let middle = mapped.midpoint(unmapped);
         *(if is_mapped_up_to(middle) { &mut mapped } else { &mut unmapped }) = middle;
     }
-    Some(HostAddr(mapped))
+    HostRange::between(range.start(), HostAddr(mapped))
 }
 
 /// The most pages that the kernel is asked about at once.

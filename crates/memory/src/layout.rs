@@ -19,43 +19,35 @@ impl Layout {
     /// Asks the kernel what is behind `range` now. The cost does not depend on the range's size
     /// or on how much memory is resident.
     pub fn of(range: HostRange) -> Result<Self, MemoryError> {
-        Self::gather(range, procfs::query_mapping)
+        let layout = Self::gather(range, procfs::query_mapping)
             .or_else(|_| Self::from_maps(range))
-            .unwrap_or_else(|_| Self::guess(range))
+            .unwrap_or_else(|_| Self::of_base_pages(fault::mapped_part(range), Backing::Unknown));
+        let hole = layout.mappings.last().map_or(range.start(), |last| last.range.end());
+        if hole < range.end() { Err(MemoryError::NotMapped { range, hole }) } else { Ok(layout) }
     }
 
-    /// Covers `range` with what `next` gives: the first mapping that ends beyond an address.
-    /// The outer error means that this way of asking failed, the inner one that there is a hole.
+    /// Covers `rest` up to its first hole with what `next` gives: the first mapping that ends
+    /// beyond an address.
     fn gather(
-        range: HostRange,
+        mut rest: HostRange,
         mut next: impl FnMut(HostAddr) -> io::Result<Option<Mapping>>,
-    ) -> io::Result<Result<Self, MemoryError>> {
+    ) -> io::Result<Self> {
         let mut mappings = Vec::with_capacity(1);
-        let mut rest = range;
-        while !rest.is_empty() {
-            let hole = rest.start();
-            let Some(mapping) = next(hole)?.filter(|found| found.range.start() <= hole) else {
-                return Ok(Err(MemoryError::NotMapped { range, hole }));
-            };
+        while !rest.is_empty()
+            && let Some(mapping) = next(rest.start())?.filter(|it| it.range.start() <= rest.start())
+        {
             mappings.push(mapping.clip(rest));
-            rest = HostRange::between(mapping.range.end(), range.end());
+            rest = HostRange::between(mapping.range.end(), rest.end());
         }
-        Ok(Ok(Self { mappings }))
+        Ok(Self { mappings })
     }
 
     /// Before Linux 6.11: reads the list of mappings, only as far as needed.
-    fn from_maps(range: HostRange) -> io::Result<Result<Self, MemoryError>> {
+    fn from_maps(range: HostRange) -> io::Result<Self> {
         let mut listed = maps::read("/proc/self/maps", range)?.into_iter().map(|it| it.mapping);
         Self::gather(range, |address| {
             listed.find(|next| next.range.end() > address).map(with_real_page_size).transpose()
         })
-    }
-
-    fn guess(range: HostRange) -> Result<Self, MemoryError> {
-        match fault::first_hole(range) {
-            Some(hole) => Err(MemoryError::NotMapped { range, hole }),
-            None => Ok(Self::of_base_pages(range, Backing::Unknown)),
-        }
     }
 
     /// One private mapping that may be read and written.
@@ -95,11 +87,6 @@ impl Layout {
     /// Whether there is memory, and all of it is hugetlb.
     pub fn is_hugetlb(&self) -> bool {
         !self.mappings.is_empty() && self.mappings.iter().all(|mapping| mapping.hugetlb)
-    }
-
-    /// Whether all of it may be read.
-    pub(crate) fn is_readable(&self) -> bool {
-        self.mappings.iter().all(|mapping| mapping.readable)
     }
 
     /// Whether all of it may be written.

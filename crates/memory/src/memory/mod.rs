@@ -208,7 +208,8 @@ impl Memory {
             })
             .collect();
         assert_eq!(end, table.len(), "the table and the layout describe the same bytes");
-        let (readable, writable) = (layout.is_readable(), layout.is_writable());
+        let readable = layout.mappings().iter().all(|mapping| mapping.readable);
+        let writable = layout.is_writable();
         Self { table, layout, extents, readable, writable, collapsers: None, _owner: owner }
     }
 
