@@ -5,30 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::mailbox::wait_for;
-use crate::{Completion, Error, Result, Wake, backend};
+use crate::{Completion, Result, Wake, backend};
 
 /// Where armed completion queues announce themselves. Its descriptor is readable while
 /// [`try_next`](Self::try_next) has something to return. Clones share it.
 #[derive(Clone)]
-pub struct CompletionChannel {
-    pub(crate) backend: Arc<dyn backend::CompletionChannel>,
-    pub(crate) max_entries: u32,
-}
+pub struct CompletionChannel(pub(crate) Arc<dyn backend::CompletionChannel>);
 
 impl CompletionChannel {
-    /// Creates a completion queue that announces itself here as `tag`.
-    pub fn queue(&self, entries: u32, tag: u64) -> Result<CompletionQueue> {
-        if entries == 0 {
-            return Err(Error::Invalid("a completion queue needs at least one entry"));
-        }
-        Error::check_limit("the completion queue's size", entries.into(), self.max_entries.into())?;
-        let backend = self.backend.clone().queue(entries, tag)?;
-        Ok(CompletionQueue { backend, channel: self.clone() })
-    }
-
     /// The tag of the next queue that announced itself. Never blocks.
     pub fn try_next(&self) -> Result<Option<u64>> {
-        self.backend.try_next()
+        self.0.try_next()
     }
 
     /// Like [`try_next`](Self::try_next), but waits up to `timeout`.
@@ -39,7 +26,7 @@ impl CompletionChannel {
 
 impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.backend.as_fd()
+        self.0.as_fd()
     }
 }
 
@@ -48,7 +35,7 @@ impl AsFd for CompletionChannel {
 #[derive(Clone)]
 pub struct CompletionQueue {
     pub(crate) backend: Arc<dyn backend::CompletionQueue>,
-    channel: CompletionChannel,
+    pub(crate) channel: CompletionChannel,
 }
 
 impl CompletionQueue {

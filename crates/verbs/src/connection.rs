@@ -8,7 +8,9 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::ConnectionEvent::{self, Ended, Established, Failed};
 use crate::backend::{self, LocalEnd};
-use crate::{Compression, ConnectionError, Error, Greeting, QueuePair, Result, Traffic};
+use crate::{
+    Compression, ConnectParams, ConnectionError, Error, Greeting, QueuePair, Result, Traffic,
+};
 
 /// A queue pair's link to its peer. Dropping it disconnects.
 pub struct Connection {
@@ -23,11 +25,11 @@ impl Connection {
     pub(crate) fn start(
         queue_pair: &QueuePair,
         peer: SocketAddr,
-        greeting: Greeting,
+        params: &ConnectParams<'_>,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
         start: impl FnOnce(LocalEnd) -> Result<Box<dyn backend::Connection>>,
     ) -> Result<Self> {
-        let greeting = greeting.fit(queue_pair.device.attributes())?;
+        let greeting = params.fit(queue_pair.device.attributes())?;
         let history = Arc::new((Mutex::new(Vec::new()), Condvar::new()));
         let recorded = history.clone();
         let handler = Arc::new(move |event: ConnectionEvent| {

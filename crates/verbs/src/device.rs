@@ -56,12 +56,27 @@ impl Device {
 
     /// Creates a channel on which several completion queues can announce themselves.
     pub fn completion_channel(&self) -> Result<CompletionChannel> {
-        let max_entries = self.attributes().max_completions;
-        Ok(CompletionChannel { backend: self.0.completion_channel()?, max_entries })
+        self.0.completion_channel().map(CompletionChannel)
     }
 
     /// Creates a completion queue with a channel of its own.
     pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
-        self.completion_channel()?.queue(entries, 0)
+        self.completion_queue_on(entries, &self.completion_channel()?, 0)
+    }
+
+    /// Creates a completion queue that announces itself on `channel` as `tag`.
+    pub fn completion_queue_on(
+        &self,
+        entries: u32,
+        channel: &CompletionChannel,
+        tag: u64,
+    ) -> Result<CompletionQueue> {
+        if entries == 0 {
+            return Err(Error::Invalid("a completion queue needs at least one entry"));
+        }
+        let limit = self.attributes().max_completions;
+        Error::check_limit("the completion queue's size", entries.into(), limit.into())?;
+        let backend = channel.0.clone().queue(entries, tag)?;
+        Ok(CompletionQueue { backend, channel: channel.clone() })
     }
 }

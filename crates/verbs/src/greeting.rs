@@ -2,36 +2,47 @@
 
 use crate::{ConnectionError, DeviceAttributes, Error, Result};
 
-/// What one end tells the other when it connects or accepts. The two counts are always those of
-/// the end that holds this, so the peer's arrive turned around, as librdmacm reports them.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Greeting {
+/// What one end tells the other when it connects or accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectParams<'a> {
     /// Anything the program wants to say, up to the device's `max_private_data`.
-    pub private_data: Vec<u8>,
+    pub private_data: &'a [u8],
     /// Reads and atomics that this end serves at once; cut to the device's `max_reads`.
     pub responder_resources: u8,
     /// Reads and atomics that this end has in flight at once; cut likewise.
     pub initiator_depth: u8,
 }
 
-impl Greeting {
+impl<'a> ConnectParams<'a> {
     /// `private_data`, and as many Reads as the device allows.
-    pub fn new(private_data: impl Into<Vec<u8>>) -> Self {
-        let private_data = private_data.into();
+    pub fn new(private_data: &'a [u8]) -> Self {
         Self { private_data, responder_resources: u8::MAX, initiator_depth: u8::MAX }
     }
 
-    /// The same within `limits`.
-    pub(crate) fn fit(mut self, limits: &DeviceAttributes) -> Result<Self> {
-        check_private_data(&self.private_data, limits.max_private_data)?;
-        self.responder_resources = self.responder_resources.min(limits.max_reads);
-        self.initiator_depth = self.initiator_depth.min(limits.max_reads);
-        Ok(self)
+    /// The same within `limits`, in the form that a device keeps.
+    pub(crate) fn fit(&self, limits: &DeviceAttributes) -> Result<Greeting> {
+        check_private_data(self.private_data, limits.max_private_data)?;
+        Ok(Greeting {
+            private_data: self.private_data.to_vec(),
+            responder_resources: self.responder_resources.min(limits.max_reads),
+            initiator_depth: self.initiator_depth.min(limits.max_reads),
+        })
     }
 }
 
 pub(crate) fn check_private_data(data: &[u8], limit: u8) -> Result<()> {
     Error::check_limit("the private data's length", data.len() as u64, limit.into())
+}
+
+/// What the peer said when it connected or accepted, turned around as librdmacm reports it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Greeting {
+    /// The peer's private data.
+    pub private_data: Vec<u8>,
+    /// Reads that the peer wants this end to serve at once.
+    pub responder_resources: u8,
+    /// Reads that this end may have in flight at once.
+    pub initiator_depth: u8,
 }
 
 /// A connection gives either `Failed`, or `Established` and later `Ended`.

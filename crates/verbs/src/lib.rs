@@ -72,7 +72,7 @@ pub use connection::Connection;
 pub use device::Device;
 pub use domain::Domain;
 pub use error::{ConnectionError, Error, KeyError, NoNic, Refusal, RegisterError, Result, Status};
-pub use greeting::{ConnectionEvent, Greeting};
+pub use greeting::{ConnectParams, ConnectionEvent, Greeting};
 pub use listener::{Endpoint, Listener, Listening};
 pub use mailbox::Mailbox;
 pub use nic::tuned;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    ConnectRequest, Connection, ConnectionEvent, Device, Greeting, Mailbox, QueuePair, Result,
+    ConnectParams, ConnectRequest, Connection, ConnectionEvent, Device, Mailbox, QueuePair, Result,
     Scope, backend,
 };
 
@@ -37,7 +37,7 @@ impl Device {
             SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
             SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
         };
-        self.bind(any)?.connect_with(queue_pair, peer, Greeting::new(private_data), |_| {})
+        self.bind(any)?.connect_with(queue_pair, peer, &ConnectParams::new(private_data), |_| {})
     }
 }
 
@@ -74,10 +74,10 @@ impl Endpoint {
         self,
         queue_pair: &QueuePair,
         peer: SocketAddr,
-        greeting: Greeting,
+        params: &ConnectParams<'_>,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
     ) -> Result<Connection> {
-        Connection::start(queue_pair, peer, greeting, handler, |end| self.0.connect(end, peer))
+        Connection::start(queue_pair, peer, params, handler, |end| self.0.connect(end, peer))
     }
 }
 
@@ -114,7 +114,7 @@ impl AsFd for Listener {
 impl ConnectRequest {
     /// Connects the peer to `queue_pair`, which takes requests from here on.
     pub fn accept(self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<Connection> {
-        self.accept_with(queue_pair, Greeting::new(private_data), |_| {})
+        self.accept_with(queue_pair, &ConnectParams::new(private_data), |_| {})
     }
 
     /// Like [`accept`](Self::accept), and reports to `handler`. On the soft device, the event
@@ -122,11 +122,11 @@ impl ConnectRequest {
     pub fn accept_with(
         self,
         queue_pair: &QueuePair,
-        greeting: Greeting,
+        params: &ConnectParams<'_>,
         handler: impl Fn(ConnectionEvent) + Send + Sync + 'static,
     ) -> Result<Connection> {
         let Self { caller, peer_addr, .. } = self;
-        Connection::start(queue_pair, peer_addr, greeting, handler, |end| caller.accept(end))
+        Connection::start(queue_pair, peer_addr, params, handler, |end| caller.accept(end))
     }
 
     /// Refuses the peer, which gets `private_data`.

@@ -32,6 +32,21 @@ impl Region {
         &self.memory
     }
 
+    /// The address of the first byte in requests.
+    pub fn addr(&self) -> DeviceAddr {
+        self.addr
+    }
+
+    /// The access that the region was registered with, `ON_DEMAND` and `HUGETLB` included.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The strategy that the region got, and why.
+    pub fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
     /// Its flags, page size, table entries and strategy. On a NIC this walks the page tables.
     pub fn report(&self) -> RegionReport {
         let (layout, registration) = (self.memory.layout(), self.registration.clone());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use pageferry_abi::*;
-use pageferry_verbs::{ConnectionError, ConnectionEvent, Endpoint, Greeting, Scope};
+use pageferry_verbs::{ConnectParams, ConnectionError, ConnectionEvent, Endpoint, Greeting, Scope};
 use parking_lot::Mutex;
 
 use super::address::AddressArgument;
@@ -168,16 +168,16 @@ fn failure(error: ConnectionError) -> Happening {
     Happening::Step { kind, status: -errno, greeting }
 }
 
-fn greeting(param: Option<&rdma_conn_param>) -> Greeting {
-    let Some(param) = param else { return Greeting::new([]) };
+fn params(param: Option<&rdma_conn_param>) -> Result<ConnectParams<'_>> {
+    let Some(param) = param else { return Ok(ConnectParams::new(&[])) };
     // SAFETY: the C contract.
     let private_data = unsafe { array(param.private_data.cast(), param.private_data_len) };
-    Greeting {
+    Ok(ConnectParams {
         // librdmacm too ignores a length that comes without data.
-        private_data: private_data.unwrap_or_default().to_vec(),
+        private_data: private_data.unwrap_or_default(),
         responder_resources: param.responder_resources,
         initiator_depth: param.initiator_depth,
-    }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -231,7 +231,7 @@ pub(super) extern "C-unwind" fn rdma_resolve_route(id: Option<&Id>, _timeout_ms:
 #[unsafe(no_mangle)]
 extern "C-unwind" fn rdma_connect(id: Option<&Id>, param: Option<&rdma_conn_param>) -> c_int {
     Id::step(id, |id| {
-        let qp = id.queue_pair(param)?;
+        let (qp, params) = (id.queue_pair(param)?, params(param)?);
         let mut stage = id.stage.lock();
         let (endpoint, peer) = take_stage!(stage, Stage::Resolved(from, to) => (from, to));
         // The manual gives an id that has no queue pair of its own another event.
@@ -240,7 +240,7 @@ extern "C-unwind" fn rdma_connect(id: Option<&Id>, param: Option<&rdma_conn_para
             false => RDMA_CM_EVENT_ESTABLISHED,
         };
         let handler = id.handler(peer, established);
-        let connection = endpoint.connect_with(&qp.pair, peer, greeting(param), handler);
+        let connection = endpoint.connect_with(&qp.pair, peer, &params, handler);
         *stage = Stage::Connected(connection.map_err(|error| id.process.status.refused(error))?);
         Ok(())
     })
@@ -249,11 +249,11 @@ extern "C-unwind" fn rdma_connect(id: Option<&Id>, param: Option<&rdma_conn_para
 #[unsafe(no_mangle)]
 extern "C-unwind" fn rdma_accept(id: Option<&Id>, param: Option<&rdma_conn_param>) -> c_int {
     Id::step(id, |id| {
-        let qp = id.queue_pair(param)?;
+        let (qp, params) = (id.queue_pair(param)?, params(param)?);
         let mut stage = id.stage.lock();
         let request = take_stage!(stage, Stage::Called(request) => request);
         let handler = id.handler(request.peer_addr, RDMA_CM_EVENT_ESTABLISHED);
-        let connection = request.accept_with(&qp.pair, greeting(param), handler);
+        let connection = request.accept_with(&qp.pair, &params, handler);
         *stage = Stage::Connected(connection.map_err(|error| id.process.status.refused(error))?);
         Ok(())
     })

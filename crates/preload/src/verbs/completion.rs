@@ -70,12 +70,13 @@ impl Cq {
         vector: c_int,
     ) -> Result<Arc<Self>> {
         require((0..VECTORS).contains(&vector), INVALID)?;
+        let process = Process::current()?;
         let announces_on = match channel {
             Some(channel) => &channel.channel,
-            None => Process::current()?.unread_channel()?,
+            None => process.unread_channel()?,
         };
         let receipts = Arc::default();
-        let queue = announces_on.queue(entries, tag(&receipts))?;
+        let queue = process.device.completion_queue_on(entries, announces_on, tag(&receipts))?;
 
         let mut c = ibv_cq_ex::default();
         (c.cq.context, c.cq.cq_context, c.cq.cqe) = (context.head(), cq_context, fit(entries)?);

@@ -73,7 +73,7 @@ fn memory_that_is_only_partly_hugetlb_never_gets_the_flag() {
     let _chosen = domain.register(mixed.clone(), Access::all_remote()).unwrap();
     let asked = domain.register(mixed, Access::ON_DEMAND | Access::HUGETLB).unwrap();
     assert_eq!(device.calls(), ["odp", "prefetch", "odp"]);
-    assert_eq!(asked.report().access, Access::ON_DEMAND);
+    assert_eq!(asked.access(), Access::ON_DEMAND);
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn a_block_over_4_gib_is_prefetched_to_its_last_byte() {
         .with_policy(Policy::OnDemand)
         .register(memory.unwrap(), Access::REMOTE_READ)
         .unwrap();
-    assert_eq!(region.report().registration.strategy, Strategy::OnDemand);
+    assert_eq!(region.registration().strategy, Strategy::OnDemand);
     assert!(device.peer_reaches(region.remote(len - 1), 1));
 }
 

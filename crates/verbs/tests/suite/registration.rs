@@ -49,7 +49,7 @@ fn every_policy_carries_data_on_every_kind_of_page() {
 fn only_pinning_and_prefetching_fault_memory_in() {
     let domain = device().domain().unwrap();
     let region = domain.allocate_on(LEN, Pages::Plain, Access::all_remote()).unwrap();
-    assert_eq!(region.report().registration.strategy == Strategy::Unpinned, is_soft());
+    assert_eq!(region.registration().strategy == Strategy::Unpinned, is_soft());
     assert_eq!(region.memory().layout().looks_cold(), is_soft());
     if is_soft() {
         domain.prefetch(region.whole(), Intent::Write).unwrap();

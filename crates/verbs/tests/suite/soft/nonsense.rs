@@ -62,7 +62,7 @@ impl Victim {
     }
 
     fn place(&self, offset: usize) -> Place {
-        Place { key: self.middle.remote_key().0, addr: self.middle.remote(0).addr.0 }.offset(offset)
+        Place { key: self.middle.remote_key().0, addr: self.middle.addr().0 }.offset(offset)
     }
 
     fn run(&self, ticket: u64, offset: usize, len: usize) -> Run {

@@ -80,12 +80,8 @@ fn what_has_completed_survives_an_exit() {
     let server = end(&config());
     let (listener, far) =
         (server.domain.device().listen(loopback()).unwrap(), server.blank(bytes.len()));
-    let mut child = rerun(&format!(
-        "{} {} {}",
-        listener.local_addr().port(),
-        far.remote(0).addr.0,
-        far.remote_key().0
-    ));
+    let mut child =
+        rerun(&format!("{} {} {}", listener.local_addr().port(), far.addr().0, far.remote_key().0));
     let accepted = listener.next(PATIENCE).unwrap().accept(&server.queue_pair, b"").unwrap();
     accepted.wait_ended(PATIENCE).unwrap();
     assert_holds(&far, 0, &bytes);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pageferry_verbs::{ConnectionError, Device, Error, Greeting, Region, SoftConfig};
+use pageferry_verbs::{ConnectParams, ConnectionError, Device, Error, Region, SoftConfig};
 
 use super::relay::{Mode, Relay};
 use super::{config, end, loopback};
@@ -17,13 +17,11 @@ const STREAM: u32 = 3;
 const ERROR: u32 = 1;
 const FINISHED: u32 = 9;
 /// Version 1, without `rdma-pin-all`.
-fn handshake() -> Greeting {
-    Greeting {
-        responder_resources: 0,
-        initiator_depth: 2,
-        ..Greeting::new([0, 0, 0, 1, 0, 0, 0, 0])
-    }
-}
+const HANDSHAKE: ConnectParams<'_> = ConnectParams {
+    private_data: &[0, 0, 0, 1, 0, 0, 0, 0],
+    responder_resources: 0,
+    initiator_depth: 2,
+};
 
 fn aware() -> SoftConfig {
     SoftConfig { qemu_aware: true, ..config() }
@@ -36,7 +34,7 @@ fn connect(source: &SoftConfig, destination: &SoftConfig) -> (Pair, Relay) {
     let (relay, endpoint) =
         (Relay::to(listener.local_addr()), client.domain.device().bind(loopback()).unwrap());
     let dialled =
-        endpoint.connect_with(&client.queue_pair, relay.addr, handshake(), |_| {}).unwrap();
+        endpoint.connect_with(&client.queue_pair, relay.addr, &HANDSHAKE, |_| {}).unwrap();
     let accepted = listener.next(PATIENCE).unwrap().accept(&server.queue_pair, b"").unwrap();
     dialled.wait_established().unwrap();
     (Pair { client, server, dialled, accepted }, relay)
@@ -119,12 +117,12 @@ fn stream(source: &End, bytes: &[u8]) {
 #[test]
 fn only_qemus_handshake_at_an_aware_destination_is_told_to_register_whole_blocks() {
     let (other_depth, other_version) = (
-        Greeting { initiator_depth: 1, ..handshake() },
-        Greeting { private_data: vec![0, 0, 0, 2, 0, 0, 0, 0], ..handshake() },
+        ConnectParams { initiator_depth: 1, ..HANDSHAKE },
+        ConnectParams { private_data: &[0, 0, 0, 2, 0, 0, 0, 0], ..HANDSHAKE },
     );
     let cases = [
-        (aware(), handshake(), 1),
-        (config(), handshake(), 0),
+        (aware(), HANDSHAKE, 1),
+        (config(), HANDSHAKE, 0),
         (aware(), other_depth, 0),
         (aware(), other_version, 0),
     ];
@@ -132,7 +130,7 @@ fn only_qemus_handshake_at_an_aware_destination_is_told_to_register_whole_blocks
         let (listener, client) = (Device::soft(server).listen(loopback()).unwrap(), end(&aware()));
         let endpoint = client.domain.device().bind(loopback()).unwrap();
         let _dialled = endpoint
-            .connect_with(&client.queue_pair, listener.local_addr(), params, |_| {})
+            .connect_with(&client.queue_pair, listener.local_addr(), &params, |_| {})
             .unwrap();
         assert_eq!(listener.next(PATIENCE).unwrap().greeting.private_data[7], flags);
     }
@@ -152,7 +150,7 @@ fn qemu_does_not_wait_out_the_stall_timeout_for_a_peer_that_never_answers() {
     let client = end(&aware());
     let endpoint = client.domain.device().bind(loopback()).unwrap();
     let dialled = endpoint
-        .connect_with(&client.queue_pair, frozen.local_addr().unwrap(), handshake(), |_| {})
+        .connect_with(&client.queue_pair, frozen.local_addr().unwrap(), &HANDSHAKE, |_| {})
         .unwrap();
     let Err(Error::Connection(ConnectionError::Unanswered(after))) = dialled.wait_established()
     else {

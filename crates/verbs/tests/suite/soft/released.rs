@@ -65,7 +65,7 @@ fn it_connects_to_us_with_four_lanes_and_its_write_is_placed() {
         lane
     });
     assert_eq!(take(&mut first, WELCOME.len() / 2), bytes(WELCOME));
-    lanes[0].write_all(&batch(region.remote(0).addr.0, region.remote_key().0)).unwrap();
+    lanes[0].write_all(&batch(region.addr().0, region.remote_key().0)).unwrap();
     eventually(|| bytes_at(&region, 0..WRITE_LEN) == [7; WRITE_LEN]);
 }
 
