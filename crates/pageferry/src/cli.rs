@@ -79,7 +79,7 @@ impl Command {
             Self::Demo(args) => crate::bench::demo(args),
             Self::Run(args) => crate::run::run(args),
             Self::Migrate(args) => crate::migrate::run(&args),
-            Self::Evacuate(args) => crate::evacuate::run(&args),
+            Self::Evacuate(args) => crate::evacuate::run(args),
             Self::Relay(args) => {
                 let host = crate::setup::relay::host_options(args.config.as_deref())?;
                 crate::relay::run(args, host)

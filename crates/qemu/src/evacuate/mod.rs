@@ -19,6 +19,7 @@ use std::thread;
 
 use pageferry_relay::Depth;
 
+use self::attempt::Context;
 pub use self::guard::serve as serve_as_guard;
 use self::hosts::{Entry, Hosts};
 pub use self::options::{Options, Sharing};
@@ -27,19 +28,15 @@ use self::route::{PortPool, Route};
 use crate::interrupt::Interrupt;
 use crate::migrate::Watcher;
 
-/// Hears of an evacuation while it is under way, from several threads.
-pub trait Observer: Sync {
-    /// The move of the guest `name` begins. The result is dropped when it ends.
-    fn begin(&self, name: &str) -> impl Watcher;
-    /// A guest has been dealt with.
-    fn ended(&self, guest: &GuestReport);
-}
-
 /// Moves the guests. An error means that none was touched.
-pub fn evacuate(
+///
+/// `watch` gives the watcher for the guest of that name, which is dropped when its move ends.
+/// `ended` hears of each guest that has been dealt with.
+pub fn evacuate<W: Watcher>(
     options: &Options,
     interrupt: &Interrupt,
-    observer: &impl Observer,
+    watch: impl Fn(&str) -> W + Sync,
+    ended: impl Fn(&GuestReport) + Sync,
 ) -> anyhow::Result<Report> {
     let hosts = Hosts::survey(options)?;
     let mut chosen = hosts.choose(&options.guests)?;
@@ -51,8 +48,17 @@ pub fn evacuate(
         return Ok(report);
     }
 
+    let (hosts, ports) = (&hosts, &PortPool::new());
+    let move_one = |entry: &Entry| {
+        let guest = {
+            let watcher = &watch(&entry.name);
+            guest::evacuate(entry, &Context { hosts, options, interrupt, ports, watcher })
+        };
+        ended(&guest);
+        guest
+    };
     while !chosen.is_empty() {
-        report.guests.extend(move_all(&chosen, &hosts, options, interrupt, observer));
+        report.guests.extend(side_by_side(&chosen, options.at_once.get(), move_one));
         chosen.clear();
         if options.guests.is_empty() {
             // A guest that has started or arrived meanwhile would be left on a host that seems empty.
@@ -64,23 +70,17 @@ pub fn evacuate(
     Ok(report)
 }
 
-fn move_all(
+/// Does `work` on each of `entries`, on `threads` threads.
+fn side_by_side<T: Send>(
     entries: &[Entry],
-    hosts: &Hosts,
-    options: &Options,
-    interrupt: &Interrupt,
-    observer: &impl Observer,
-) -> Vec<GuestReport> {
-    let (queue, ports) = (Mutex::new(entries.iter()), &PortPool::new());
+    threads: u8,
+    work: impl Fn(&Entry) -> T + Sync,
+) -> Vec<T> {
+    let queue = Mutex::new(entries.iter());
     let next = || queue.lock().expect("taking an entry cannot panic").next();
-    let move_one = |entry: &Entry| {
-        let watcher = &observer.begin(&entry.name);
-        guest::evacuate(entry, &attempt::Context { hosts, options, interrupt, ports, watcher })
-    };
-    let work =
-        || Vec::from_iter(std::iter::from_fn(next).map(move_one).inspect(|it| observer.ended(it)));
+    let work = || Vec::from_iter(std::iter::from_fn(next).map(&work));
     thread::scope(|scope| {
-        let workers = Vec::from_iter((0..options.at_once.get()).map(|_| scope.spawn(work)));
+        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
         workers.into_iter().flat_map(|it| it.join().expect("a worker has panicked")).collect()
     })
 }

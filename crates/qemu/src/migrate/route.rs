@@ -68,9 +68,9 @@ impl Route {
             options.listen.as_ref().map_or(Ok(address.clone()), |it| numeric(it).map(|it| it.0))?;
         listen.port = listen.port.or(address.port);
 
-        let obstacle = match options.transport {
+        let obstacle = match options.way {
             Transport::Tcp => None,
-            _ => obstacle([source, destination], &shapes, &settings, options.transport)?,
+            _ => obstacle([source, destination], &shapes, &settings, options.way)?,
         };
         // Pin-all is faster, but QEMU then counts zero pages against the bandwidth, although they hardly use the link.
         let needs_pin_all =
@@ -84,7 +84,7 @@ impl Route {
             ports: PORTS,
             address,
         };
-        match (options.transport, &route.obstacle) {
+        match (options.way, &route.obstacle) {
             (Transport::Rdma, Some(obstacle)) => {
                 bail!("{obstacle}; without --way rdma it moves as an ordinary stream")
             }

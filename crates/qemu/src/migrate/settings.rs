@@ -105,7 +105,7 @@ impl Settings {
 
     /// QEMU allows one way of throttling at a time, and `dirty-limit` is the operator's choice.
     fn may_throttle(&self, options: &Options) -> bool {
-        options.throttle && !self.has("dirty-limit")
+        !options.no_throttle && !self.has("dirty-limit")
     }
 
     pub(super) fn has(&self, capability: &str) -> bool {
