@@ -11,7 +11,7 @@ use signal_hook::flag;
 const INTERRUPTED: i32 = 128 + SIGINT;
 
 /// Whether the user has asked this process to stop.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, derive_more::Into)]
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
@@ -37,10 +37,4 @@ fn is_ignored(signal: i32) -> bool {
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let mask = mask.and_then(|digits| u128::from_str_radix(digits.trim(), 16).ok());
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
-}
-
-impl From<Interrupt> for Arc<AtomicBool> {
-    fn from(interrupt: Interrupt) -> Self {
-        interrupt.0
-    }
 }

@@ -8,7 +8,7 @@ use super::driver::Record;
 use super::handover::{Doubt, Ending, Source};
 use super::local::DeviceStatus;
 use super::options::Options;
-use super::report::{Outcome, Report, SideReport, Wire};
+use super::report::{Outcome, Report, SideReport};
 use super::side::Side;
 use super::{doubt, preflight, workarounds};
 use crate::qmp;
@@ -54,7 +54,7 @@ pub(super) fn conclude(report: &mut Report, ending: Ending, options: &Options) {
         Ending::Moved => Outcome::Moved,
         Ending::Stayed => Outcome::Stayed,
         Ending::InDoubt(doubt) => {
-            report.reason = Some(doubt::reason(doubt).to_owned());
+            report.reason = Some(doubt.to_string());
             report.advice = doubt::advice(doubt, &options.from, &options.to);
             Outcome::InDoubt
         }
@@ -85,7 +85,7 @@ pub(super) fn measure(
     let deadline = Instant::now() + TEARDOWN_PATIENCE;
     while let Some(status) = source.device_status().filter(|_| source.lost.is_none()) {
         if status.open_connections == 0 {
-            report.wire = Wire::between(sent_before, &status);
+            report.wire = status.sent.since(&sent_before.sent);
         }
         if status.open_connections == 0 || Instant::now() >= deadline {
             break;

@@ -4,100 +4,59 @@ use pageferry_units::input::{QmpAddress, SshAddress};
 
 use super::handover::Doubt;
 
-pub(super) fn reason(doubt: Doubt) -> &'static str {
-    match doubt {
-        Doubt::SourceUnknown => {
-            "the source did not confirm that it has either kept or given up the guest"
-        }
-        Doubt::SourceDied => {
-            "the source's QEMU ended before the destination could take the guest over"
-        }
-        Doubt::SourceNotResumed => {
-            "the handover failed, and the source did not confirm that it has resumed"
-        }
-        Doubt::DestinationUnconfirmed => {
-            "the destination was told to resume the guest and did not confirm it"
-        }
-        Doubt::WentElsewhere => {
-            "the source has sent the guest, but the destination reported no connection"
-        }
-        Doubt::ResumedByAnother => {
-            "the destination has run the guest, and the source has not given it up"
-        }
-        Doubt::RanTwice => {
-            "another client resumed one side during the handover, so the guest ran on both; the source was told to stop"
-        }
-        Doubt::ShutDown => {
-            "the guest shut down during the copy, and the source's QEMU ended with it"
-        }
-        Doubt::OtherMigration => {
-            "the source is in a migration that is not this command's, or has sent its guest in one"
-        }
-        Doubt::Unseen => "the guest was not seen on the source",
-    }
-}
-
 /// The steps that resolve `doubt`, with commands to paste into a shell.
 pub(super) fn advice(doubt: Doubt, source: &QmpAddress, destination: &QmpAddress) -> Vec<String> {
-    let step = |text: &str, commands: &[(&str, &QmpAddress)]| -> Vec<String> {
-        [text.to_owned()]
-            .into_iter()
-            .chain(commands.iter().map(|(name, monitor)| shell_command(name, monitor)))
-            .collect()
-    };
-    let ask = step(
-        "Ask both sides for their status:",
-        &[("query-status", source), ("query-status", destination)],
-    );
-    let take_back = |text| step(text, &[("cont", source)]);
-    let hand_over = step(
+    let [ask_source, ask_destination] =
+        [source, destination].map(|it| shell_command("query-status", it));
+    let [resume_source, resume_destination] =
+        [source, destination].map(|it| shell_command("cont", it));
+    let ask: &[&str] = &["Ask both sides for their status:", &ask_source, &ask_destination];
+    let running = &["If the guest runs on one side, end the other QEMU and do nothing more."];
+    let hand_over = &[
         "If the source is postmigrate or its QEMU has ended, and the destination is paused, resume the destination:",
-        &[("cont", destination)],
-    );
-    let running =
-        step("If the guest runs on one side, end the other QEMU and do nothing more.", &[]);
-    match doubt {
-        Doubt::SourceDied => [
+        &resume_destination,
+    ];
+    let steps: &[&[&str]] = match doubt {
+        Doubt::SourceDied => {
+            &[hand_over, &["Otherwise the guest's memory is lost, and it has to be booted again."]]
+        }
+        Doubt::ShutDown => &[&["End the destination, and boot the guest where you want it."]],
+        Doubt::Unseen => &[&["This command has not touched the guest."]],
+        Doubt::RanTwice => &[&["End the source's QEMU, and check the guest's disks."], ask],
+        Doubt::SourceUnknown | Doubt::OtherMigration => &[
+            &["If another command is migrating this guest, leave it to that one."],
+            ask,
+            running,
             hand_over,
-            step("Otherwise the guest's memory is lost, and it has to be booted again.", &[]),
-        ]
-        .concat(),
-        Doubt::ShutDown => step("End the destination, and boot the guest where you want it.", &[]),
-        Doubt::Unseen => step("This command has not touched the guest.", &[]),
-        Doubt::RanTwice => {
-            [step("End the source's QEMU, and check the guest's disks.", &[]), ask].concat()
-        }
-        Doubt::SourceUnknown | Doubt::OtherMigration => {
-            let back = take_back(
-                "If the source is postmigrate and no destination has the guest, resume the source:",
-            );
-            let wait =
-                step("If another command is migrating this guest, leave it to that one.", &[]);
-            [wait, ask, running, hand_over, back].concat()
-        }
-        Doubt::SourceNotResumed => {
-            [ask, running, take_back("Otherwise end the destination's QEMU and resume the source:")]
-                .concat()
-        }
-        Doubt::DestinationUnconfirmed => {
-            let back = take_back(
+            &["If the source is postmigrate and no destination has the guest, resume the source:"],
+            &[&resume_source],
+        ],
+        Doubt::SourceNotResumed => &[
+            ask,
+            running,
+            &["Otherwise end the destination's QEMU and resume the source:", &resume_source],
+        ],
+        Doubt::DestinationUnconfirmed => &[
+            ask,
+            running,
+            hand_over,
+            &[
                 "If the destination's QEMU has ended, the guest may have written to its disks there: boot it again, or, \
                  if you know that it has not, resume the source:",
-            );
-            [ask, running, hand_over, back].concat()
-        }
-        Doubt::WentElsewhere => take_back(
+                &resume_source,
+            ],
+        ],
+        Doubt::WentElsewhere => &[&[
             "Another QEMU listening on --address may be running the guest. If none is, resume the source:",
-        ),
-        Doubt::ResumedByAnother => [
-            step(
-                "The guest runs on the destination. Stop the source at once:",
-                &[("stop", source)],
-            ),
+            &resume_source,
+        ]],
+        Doubt::ResumedByAnother => &[
+            &["The guest runs on the destination. Stop the source at once:"],
+            &[&shell_command("stop", source)],
             ask,
-        ]
-        .concat(),
-    }
+        ],
+    };
+    steps.concat().into_iter().map(str::to_owned).collect()
 }
 
 fn shell_command(name: &str, monitor: &QmpAddress) -> String {

@@ -75,7 +75,7 @@ impl<'a, 'w> Driver<'a, 'w> {
         watcher: &'a dyn Watcher,
     ) -> Self {
         Self {
-            wire_bytes_before: source.device_status().map_or(0, |status| status.wire_bytes),
+            wire_bytes_before: source.device_status().map_or(0, |status| status.sent.wire_bytes),
             allowed_downtime: limits.downtime(1, None),
             facts: Facts { may_offer: destination.is_far(), ..Facts::AT_START },
             source,
@@ -334,7 +334,8 @@ impl<'a, 'w> Driver<'a, 'w> {
 
     fn sample(&mut self, elapsed: Duration) {
         let status = self.source.recent_device_status();
-        let wire_bytes = status.and_then(|now| now.wire_bytes.checked_sub(self.wire_bytes_before));
+        let wire_bytes =
+            status.and_then(|now| now.sent.wire_bytes.checked_sub(self.wire_bytes_before));
         let sample =
             Sample::after(&self.record.samples, elapsed, &self.source.seen.migration, wire_bytes);
         self.watcher.sampled(&sample);

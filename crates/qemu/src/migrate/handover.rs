@@ -151,19 +151,33 @@ pub(super) enum Ending {
 }
 
 /// Why we cannot say where the guest runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub(super) enum Doubt {
+    #[display("the source did not confirm that it has either kept or given up the guest")]
     SourceUnknown,
+    #[display("the source's QEMU ended before the destination could take the guest over")]
     SourceDied,
+    #[display("the guest shut down during the copy, and the source's QEMU ended with it")]
     ShutDown,
+    #[display("the handover failed, and the source did not confirm that it has resumed")]
     SourceNotResumed,
+    #[display("the destination was told to resume the guest and did not confirm it")]
     DestinationUnconfirmed,
+    #[display("the source has sent the guest, but the destination reported no connection")]
     WentElsewhere,
+    #[display("the destination has run the guest, and the source has not given it up")]
     ResumedByAnother,
+    #[display(
+        "another client resumed one side during the handover, so the guest ran on both; the source was told to stop"
+    )]
     RanTwice,
     /// The source's migration is another client's, or an earlier command's.
+    #[display(
+        "the source is in a migration that is not this command's, or has sent its guest in one"
+    )]
     OtherMigration,
     /// We began nothing, and the source has no guest or does not answer.
+    #[display("the guest was not seen on the source")]
     Unseen,
 }
 

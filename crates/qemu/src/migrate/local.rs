@@ -28,12 +28,34 @@ pub(super) struct DeviceStatus {
     pub security: Option<String>,
     pub open_connections: u64,
     pub qemu_connections: u64,
+    #[serde(flatten)]
+    pub sent: Wire,
+    pub last_error: Option<String>,
+}
+
+/// What a soft device has sent.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(super) struct Wire {
     pub payload_bytes: u64,
     pub wire_bytes: u64,
     pub zero_bytes: u64,
     pub unchanged_bytes: u64,
     pub compression_saved_bytes: u64,
-    pub last_error: Option<String>,
+}
+
+impl Wire {
+    /// What it has sent since `before`; `None` if that is nothing.
+    pub(super) fn since(&self, before: &Self) -> Option<Self> {
+        let growth = |count: fn(&Self) -> u64| count(self).checked_sub(count(before));
+        Some(Self {
+            payload_bytes: growth(|it| it.payload_bytes).filter(|&bytes| bytes > 0)?,
+            wire_bytes: growth(|it| it.wire_bytes)?,
+            zero_bytes: growth(|it| it.zero_bytes)?,
+            unchanged_bytes: growth(|it| it.unchanged_bytes)?,
+            compression_saved_bytes: growth(|it| it.compression_saved_bytes)?,
+        })
+    }
 }
 
 /// How a QEMU was started, and what it has to work with.

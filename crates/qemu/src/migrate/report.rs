@@ -6,7 +6,7 @@ use std::time::Duration;
 use pageferry_units::human;
 use serde::Serialize;
 
-use super::local::DeviceStatus;
+use super::local::Wire;
 use super::route::Way;
 
 /// Raised when a field is removed or changes its meaning.
@@ -48,36 +48,10 @@ pub struct Report {
     pub(super) throttle_percent: Option<u64>,
     pub(super) ram_bytes: Option<u64>,
     pub(super) transferred_bytes: Option<u64>,
+    /// What the source's soft device sent for this migration.
     pub(super) wire: Option<Wire>,
     pub(super) source: SideReport,
     pub(super) destination: SideReport,
-}
-
-/// What the source's soft device sent for this migration.
-#[derive(Debug, Serialize)]
-pub(super) struct Wire {
-    payload_bytes: u64,
-    wire_bytes: u64,
-    zero_bytes: u64,
-    unchanged_bytes: u64,
-    compression_saved_bytes: u64,
-}
-
-impl Wire {
-    pub(super) fn between(before: &DeviceStatus, after: &DeviceStatus) -> Option<Self> {
-        Some(Self {
-            payload_bytes: after
-                .payload_bytes
-                .checked_sub(before.payload_bytes)
-                .filter(|&bytes| bytes > 0)?,
-            wire_bytes: after.wire_bytes.checked_sub(before.wire_bytes)?,
-            zero_bytes: after.zero_bytes.checked_sub(before.zero_bytes)?,
-            unchanged_bytes: after.unchanged_bytes.checked_sub(before.unchanged_bytes)?,
-            compression_saved_bytes: after
-                .compression_saved_bytes
-                .checked_sub(before.compression_saved_bytes)?,
-        })
-    }
 }
 
 impl Display for Wire {

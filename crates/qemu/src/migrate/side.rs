@@ -1,6 +1,5 @@
 //! One of the two QEMUs: asking it what it does now, and what its events have told us so far.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -21,19 +20,11 @@ use crate::qmp::{self, Event, Monitor, Ticket};
 /// An answer that takes longer is held up by more than distance.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub(super) enum Role {
     Source,
     Destination,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Source => "source",
-            Self::Destination => "destination",
-        })
-    }
 }
 
 /// How we learn what only a QEMU's host knows.

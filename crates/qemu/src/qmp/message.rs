@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
 /// A QEMU release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, derive_more::Display)]
+#[display("{major}.{minor}")]
 pub struct Version {
     /// The 10 of QEMU 10.0.
     pub major: u32,
@@ -31,12 +32,6 @@ impl Version {
     /// The others use an address after they have freed it, and so corrupt their heap.
     pub(crate) fn can_listen_on_rdma(self) -> bool {
         !matches!(self, Self { major: 8, minor: 2, micro: 0..=2 })
-    }
-}
-
-impl std::fmt::Display for Version {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{}.{}", self.major, self.minor)
     }
 }
 
