@@ -1,17 +1,16 @@
 //! What pinning and releasing a GiB costs on this host, from a small sample.
 
-use std::ops::Add;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use io_uring::IoUring;
 use pageferry_units::human;
 use pageferry_verbs::memory::{Memory, Pages};
 use pageferry_verbs::{Device, Policy, tuned};
 use serde::Serialize;
 
 use super::host::GUEST_ACCESS;
-use super::ring::Ring;
 
 /// The second fits the usual memlock limit of 8 MiB.
 const SAMPLE_BYTES: [usize; 2] = [32 << 20, 4 << 20];
@@ -38,18 +37,10 @@ pub(super) struct Rates {
     pub basis: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, derive_more::Add)]
 pub(super) struct Estimate {
     pub pin_ms: f64,
     pub release_ms: f64,
-}
-
-impl Add for Estimate {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { pin_ms: self.pin_ms + other.pin_ms, release_ms: self.release_ms + other.release_ms }
-    }
 }
 
 impl Costs {
@@ -105,6 +96,7 @@ fn sample(nic: Option<&Device>, pages: Pages, len: usize) -> anyhow::Result<[f64
     Ok(best.map(|time| time.as_secs_f64() * 1e3 * GIB / len as f64))
 }
 
+#[allow(unsafe_code)]
 fn pin_and_release(
     nic: Option<&Device>,
     memory: &Arc<Memory>,
@@ -114,8 +106,12 @@ fn pin_and_release(
         step().map(|result| (result, start.elapsed()))
     }
     let Some(nic) = nic else {
-        let ring = Ring::new()?;
-        return Ok((timed(|| ring.pin(memory))?.1, timed(|| ring.unpin())?.1));
+        // The kernel pins an io_uring's buffers as it pins a region.
+        let ring = IoUring::new(1)?;
+        let buffer = libc::iovec { iov_base: memory.start().0 as *mut _, iov_len: memory.len() };
+        // SAFETY: `memory` outlives the ring, to which nothing is ever submitted.
+        let (_, pin) = timed(|| unsafe { ring.submitter().register_buffers(&[buffer]) })?;
+        return Ok((pin, timed(|| ring.submitter().unregister_buffers())?.1));
     };
     let domain = nic.domain()?.with_policy(Policy::Pinned);
     let (region, pin) = timed(|| domain.register(memory.clone(), GUEST_ACCESS))?;

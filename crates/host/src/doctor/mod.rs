@@ -5,7 +5,6 @@ mod costs;
 mod host;
 mod process;
 mod report;
-mod ring;
 mod summary;
 mod ways;
 

@@ -1,12 +1,14 @@
 //! A running relay, as `check` and `doctor` show it.
 
-use std::fmt;
-
 use pageferry_relay::Status;
 use serde::Serialize;
 
 /// Its release, its rule and its port.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, derive_more::Display)]
+#[display(
+    "pageferry {release}, ports {ports} (peers: {peers}) through port {relay_port}, {}",
+    if *encrypted { "encrypted" } else { "in clear text" }
+)]
 pub struct Summary {
     release: String,
     ports: String,
@@ -24,16 +26,5 @@ impl From<&Status> for Summary {
             relay_port: *port,
             encrypted: rule.keyed,
         }
-    }
-}
-
-impl fmt::Display for Summary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { release, ports, peers, relay_port, encrypted } = self;
-        let how = if *encrypted { "encrypted" } else { "in clear text" };
-        write!(
-            f,
-            "pageferry {release}, ports {ports} (peers: {peers}) through port {relay_port}, {how}"
-        )
     }
 }

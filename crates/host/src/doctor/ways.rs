@@ -9,7 +9,7 @@ use pageferry_relay::{CheckError, Peers, Status};
 use serde::Serialize;
 
 use super::summary::Summary;
-use crate::setup::relay::is_set_up;
+use crate::setup::relay::CONFIG;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Ways {
@@ -41,7 +41,7 @@ impl Ways {
         let mut guests: Vec<_> = processes.filter_map(|it| Guest::of(&it.path(), sends)).collect();
         guests.sort_by(|a, b| (&a.name, a.pid).cmp(&(&b.name, b.pid)));
         Self {
-            is_faulty: !matches!(status, Err(CheckError::NotRunning)) || is_set_up(),
+            is_faulty: !matches!(status, Err(CheckError::NotRunning)) || Path::new(CONFIG).exists(),
             relay: status.as_ref().ok().map(Summary::from),
             why_no_relay: status.err().map(|error| error.to_string()),
             guests,

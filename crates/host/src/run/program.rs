@@ -8,6 +8,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use object::NativeEndian;
+use object::elf::{FileHeader64, PT_INTERP};
+use object::read::elf::{FileHeader, ProgramHeader};
 use rustix::fs::{Mode, getxattr};
 use rustix::process::{getgid, getuid};
 
@@ -54,19 +57,9 @@ pub(super) fn check_preloadable(path: &Path) -> anyhow::Result<()> {
 
 /// Whether the 64-bit ELF file that begins with `head` names no dynamic loader, if that shows.
 fn is_static(head: &[u8]) -> Option<bool> {
-    const PT_INTERP: u32 = 3;
-    fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-        bytes.get(at..)?.first_chunk().copied()
-    }
-    head.starts_with(b"\x7fELF\x02").then_some(())?;
-    let table = head.get(usize::from_ne_bytes(field(head, 32)?)..)?;
-    let entry_len = usize::from(u16::from_ne_bytes(field(head, 54)?));
-    for index in 0..usize::from(u16::from_ne_bytes(field(head, 56)?)) {
-        if u32::from_ne_bytes(field(table, index * entry_len)?) == PT_INTERP {
-            return Some(false);
-        }
-    }
-    Some(true)
+    let header = FileHeader64::<NativeEndian>::parse(head).ok()?;
+    let segments = header.program_headers(NativeEndian, head).ok()?;
+    Some(segments.iter().all(|segment| segment.p_type(NativeEndian) != PT_INTERP))
 }
 
 #[cfg(test)]

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::report::{Change, Report};
+use super::layout::Layout;
+use super::report::Report;
 
 const FORMAT: u32 = 1;
 
@@ -76,12 +77,9 @@ fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-fn change(action: &'static str, path: &Path, detail: &str) -> Change {
-    Change { action, subject: path.display().to_string(), detail: detail.into() }
-}
-
 impl Manifest {
-    pub(super) fn load(path: String) -> anyhow::Result<Self> {
+    pub(super) fn load(layout: &Layout) -> anyhow::Result<Self> {
+        let path = layout.system("/var/lib/pageferry-setup.json");
         let Some(text) = read(&path)? else {
             return Ok(Self { format: FORMAT, created: BTreeSet::new(), path: path.into() });
         };
@@ -138,7 +136,7 @@ impl Manifest {
         let mut kept: Vec<&Path> = Vec::new();
         for path in paths.iter().filter(|path| exists(path)) {
             let Ok(entries) = fs::read_dir(path) else {
-                report.change(change("remove", path, ""), || Ok(fs::remove_file(path)?))?;
+                report.change("remove", path.display(), "", || Ok(fs::remove_file(path)?))?;
                 continue;
             };
             let stays = |entry: PathBuf| !paths.contains(&entry) || kept.contains(&&*entry);
@@ -156,9 +154,8 @@ impl Manifest {
         match (paths.is_empty(), self.created.is_empty()) {
             (true, _) => Ok(()),
             (false, false) => self.save(report),
-            (false, true) => {
-                report.change(change("remove", &self.path, ""), || Ok(fs::remove_file(&self.path)?))
-            }
+            (false, true) => report
+                .change("remove", self.path.display(), "", || Ok(fs::remove_file(&self.path)?)),
         }
     }
 
@@ -171,5 +168,5 @@ impl Manifest {
 
 fn put(file: &Wanted, report: &mut Report) -> anyhow::Result<()> {
     let action = if exists(&file.path) { "update" } else { "create" };
-    report.change(change(action, &file.path, &file.purpose), || file.write())
+    report.change(action, file.path.display(), &file.purpose, || file.write())
 }

@@ -39,7 +39,7 @@ pub struct Request<'a> {
 
 /// Sets libvirt and the relay up.
 pub fn install(request: Request<'_>, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
-    let mut manifest = Manifest::load(layout.manifest())?;
+    let mut manifest = Manifest::load(layout)?;
     let Request { security, config, relay, .. } = request;
     let confinement = Virsh::local().confinement()?;
     let all_guests = Virsh::local().guests()?;

@@ -31,11 +31,6 @@ impl Layout {
         format!("{}{path}", self.root)
     }
 
-    /// The list of all that was created.
-    pub(super) fn manifest(&self) -> String {
-        self.system("/var/lib/pageferry-setup.json")
-    }
-
     /// The settings of libvirt's QEMUs.
     pub fn config(&self) -> String {
         self.system("/etc/pageferry/libvirt.conf")

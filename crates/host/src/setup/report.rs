@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use anyhow::Context;
 use pageferry_qemu::virsh::Virsh;
 use pageferry_qemu::xml::Definition;
 use serde::Serialize;
@@ -37,15 +38,15 @@ impl Report {
     /// Makes a change, unless this is a dry run, and records it.
     pub(super) fn change(
         &mut self,
-        change: Change,
+        action: &'static str,
+        subject: impl fmt::Display,
+        detail: &str,
         make: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         if !self.dry_run {
-            make().map_err(|why| {
-                why.context(format!("cannot {} {}", change.action, change.subject))
-            })?;
+            make().with_context(|| format!("cannot {action} {subject}"))?;
         }
-        self.changes.push(change);
+        self.changes.push(Change { action, subject: subject.to_string(), detail: detail.into() });
         Ok(())
     }
 
@@ -56,8 +57,9 @@ impl Report {
         emulator: &str,
     ) -> anyhow::Result<()> {
         let detail = format!("<emulator> {} becomes {emulator}", guest.emulator);
-        let change = Change { action: "redefine", subject: guest.name.clone(), detail };
-        self.change(change, || Virsh::local().define(&guest.rewritten(emulator, false)))
+        self.change("redefine", &guest.name, &detail, || {
+            Virsh::local().define(&guest.rewritten(emulator, false))
+        })
     }
 }
 

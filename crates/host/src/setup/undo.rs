@@ -11,7 +11,7 @@ use super::{relay, remaining};
 
 /// Takes back all that was set up.
 pub fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
-    let mut manifest = Manifest::load(layout.manifest())?;
+    let mut manifest = Manifest::load(layout)?;
     let guests = if virsh::is_installed() { Virsh::local().guests()? } else { Vec::new() };
     for guest in &guests {
         if let Some(defined) = &guest.defined

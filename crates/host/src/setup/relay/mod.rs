@@ -9,11 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use pageferry_relay::{Peers, Rule, Settings};
 
-pub(crate) use self::settings::is_set_up;
 pub use self::settings::{CONFIG, libvirt_ports, read_libvirt_ports, read_settings};
 use super::files::{Manifest, Wanted};
 use super::layout::{Layout, quoted};
-use super::report::{Change, Report};
+use super::report::Report;
 use crate::config;
 
 /// A copy, as the service may not reach this program. SELinux lets services run from `libexec`.
@@ -95,14 +94,14 @@ impl Plan {
 
 /// Installs the relay alone.
 pub fn install(plan: &Plan, layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
-    let mut manifest = Manifest::load(layout.manifest())?;
+    let mut manifest = Manifest::load(layout)?;
     manifest.install(&plan.files, report)?;
     plan.start(layout, report)
 }
 
 /// Takes back the relay, and those folders that hold no other file of ours.
 pub fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
-    let mut manifest = Manifest::load(layout.manifest())?;
+    let mut manifest = Manifest::load(layout)?;
     let files = [PROGRAM, KEY, RULE, CONFIG].map(|path| layout.system(path));
     let files = [&files[..], &systemd::unit_paths(layout)].concat();
     let stays = |path: &&Path| !path.is_dir() && files.iter().all(|file| Path::new(file) != *path);
@@ -125,9 +124,8 @@ pub(super) fn remove(
     let table = Rule::TABLE;
     if has_service {
         systemd::stop(report)?;
-        let subject = format!("the nftables table {table}");
-        let detail = "migrations leave this host in clear text again".into();
-        report.change(Change { action: "remove", subject, detail }, || {
+        let detail = "migrations leave this host in clear text again";
+        report.change("remove", format!("the nftables table {table}"), detail, || {
             Ok(if layout.is_this_host() { Rule::unload() } else { Ok(()) }?)
         })?;
     }

@@ -17,11 +17,6 @@ const TEMPLATE: &str = "\
 format = 1
 ";
 
-/// Whether this host has settings for a relay.
-pub(crate) fn is_set_up() -> bool {
-    Path::new(CONFIG).exists()
-}
-
 /// The text of a settings file, which need not exist.
 pub fn read_settings(path: &Path) -> anyhow::Result<String> {
     Ok(read(path)?.unwrap_or(TEMPLATE.into()))

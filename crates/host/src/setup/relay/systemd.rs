@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 
 use crate::setup::files::Wanted;
 use crate::setup::layout::Layout;
-use crate::setup::report::{Change, Report};
+use crate::setup::report::Report;
 
 const RELAY: &str = "pageferry-relay.service";
 const RULE: &str = "pageferry-relay-rule.service";
@@ -44,10 +44,6 @@ fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn change(action: &'static str, detail: &str) -> Change {
-    Change { action, subject: RELAY.into(), detail: detail.into() }
-}
-
 /// Starts both services anew if `is_stale`, or if one is not running or not enabled.
 pub(super) fn start(is_stale: bool, report: &mut Report) -> anyhow::Result<()> {
     let is_up =
@@ -55,7 +51,7 @@ pub(super) fn start(is_stale: bool, report: &mut Report) -> anyhow::Result<()> {
     if !is_stale && is_up(RELAY) && is_up(RULE) {
         return Ok(());
     }
-    report.change(change("start", "now, after any running migrations, and at boot"), || {
+    report.change("start", RELAY, "now, after any running migrations, and at boot", || {
         systemctl(&["daemon-reload"])?;
         systemctl(&["enable", RULE, RELAY])?;
         systemctl(&["restart", RULE, RELAY])
@@ -63,7 +59,7 @@ pub(super) fn start(is_stale: bool, report: &mut Report) -> anyhow::Result<()> {
 }
 
 pub(super) fn stop(report: &mut Report) -> anyhow::Result<()> {
-    report.change(change("stop", "after any running migrations"), || {
+    report.change("stop", RELAY, "after any running migrations", || {
         systemctl(&["disable", "--now", RELAY, RULE])
     })
 }
