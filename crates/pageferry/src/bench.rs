@@ -10,7 +10,7 @@ use crate::output::{Format, note};
 
 /// What to measure.
 #[derive(Debug, clap::Subcommand)]
-pub enum Benchmark {
+pub(crate) enum Benchmark {
     /// Bytes and messages a second through the Rust API, beside bare TCP
     Bandwidth(Printed<link::Args>),
     /// Round trips through the Rust API, beside bare TCP
@@ -23,7 +23,7 @@ pub enum Benchmark {
 
 /// A benchmark's settings, and how its figures are printed.
 #[derive(Debug, clap::Args)]
-pub struct Printed<A: clap::Args> {
+pub(crate) struct Printed<A: clap::Args> {
     #[command(flatten)]
     args: A,
     #[command(flatten)]
@@ -32,7 +32,7 @@ pub struct Printed<A: clap::Args> {
 
 /// The arguments of `pageferry demo`.
 #[derive(Debug, clap::Args)]
-pub struct Demo {
+pub(crate) struct Demo {
     /// The QEMU to run
     #[arg(long, value_name = "PROGRAM", env = "PAGEFERRY_QEMU", default_value = DEFAULT_QEMU)]
     qemu: PathBuf,
@@ -41,7 +41,7 @@ pub struct Demo {
 }
 
 /// Runs one benchmark and prints its figures.
-pub fn run(benchmark: Benchmark) -> anyhow::Result<Exit> {
+pub(crate) fn run(benchmark: Benchmark) -> anyhow::Result<Exit> {
     let succeeded = match benchmark {
         Benchmark::Bandwidth(it) => it.format.print(&link::bandwidth(&it.args)?).map(|()| true)?,
         Benchmark::Latency(it) => it.format.print(&link::latency(&it.args)?).map(|()| true)?,
@@ -62,7 +62,7 @@ pub fn run(benchmark: Benchmark) -> anyhow::Result<Exit> {
 
 /// Migrates a running guest by QEMU's TCP, by its multifd and by pageferry, and prints the comparison.
 /// Then does the like with a busy guest on a slow link.
-pub fn demo(Demo { qemu, format }: Demo) -> anyhow::Result<Exit> {
+pub(crate) fn demo(Demo { qemu, format }: Demo) -> anyhow::Result<Exit> {
     note(
         "Migrating a running guest between two QEMUs on this host, in three ways, three times each.",
     );

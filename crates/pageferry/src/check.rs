@@ -1,7 +1,7 @@
 //! `pageferry check`: whether a migration through the relays to another host would work.
 
 use std::fmt::{self, Display, Formatter};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use anyhow::Context;
 use pageferry_host::doctor::Summary;
@@ -57,10 +57,13 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     let mut faults = Vec::new();
     let relay = keep(Status::ask(), &mut faults);
     relay.as_ref().and_then(|relay| keep(relay.carries_to(host.ip()), &mut faults));
-    let destination = match settings(args, relay.as_ref()) {
-        Ok(settings) => examine(host, &settings, args.quick, &mut faults),
-        Err(error) => keep(Err(format!("{error:#}")), &mut faults),
-    };
+    let settings = settings(args, relay.as_ref()).map_err(|error| format!("{error:#}"));
+    let destination = keep(settings, &mut faults).and_then(|settings| {
+        let depth = if args.quick { Depth::Quick } else { Depth::Rate };
+        let path = keep(check_path(host, &settings, depth), &mut faults)?;
+        keep(path.serves(settings.ports), &mut faults);
+        Some(Destination { path, encrypted: matches!(settings.security, Security::Key(_)) })
+    });
     let (works, relay) = (faults.is_empty(), relay.as_ref().map(Summary::from));
     args.format.print(&Report { works, address: host.ip(), relay, destination, faults })?;
     Ok(if works { Exit::Done } else { Exit::Failed })
@@ -80,18 +83,6 @@ fn settings(args: &Args, relay: Option<&Status>) -> anyhow::Result<Settings> {
     };
     let port = args.host.port.unwrap_or(settings.port);
     Ok(Settings { port, stall_timeout: CHECK_TIMEOUT, ..settings })
-}
-
-fn examine(
-    host: SocketAddr,
-    settings: &Settings,
-    is_quick: bool,
-    faults: &mut Vec<String>,
-) -> Option<Destination> {
-    let depth = if is_quick { Depth::Quick } else { Depth::Rate };
-    let path = keep(check_path(host, settings, depth), faults)?;
-    keep(path.serves(settings.ports), faults);
-    Some(Destination { path, encrypted: matches!(settings.security, Security::Key(_)) })
 }
 
 impl Display for Report {

@@ -1,13 +1,18 @@
 //! The command line: which subcommands exist, logging, and how errors are shown.
 
 use std::io;
+use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use pageferry_units::input::UsageError;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
+use pageferry_host::doctor;
+use pageferry_qemu::evacuate::serve_as_guard;
+use pageferry_qemu::migrate::serve_as_agent;
+use pageferry_units::input::{self, UsageError};
+use pageferry_verbs::KeyFile;
+use tracing_subscriber::filter::LevelFilter;
 
 use crate::exit::Exit;
+use crate::output::{Format, note};
 
 const LOG_VARIABLE: &str = "PAGEFERRY_LOG";
 
@@ -18,7 +23,7 @@ Set PAGEFERRY_LOG to error, warn, info, debug or trace to log to standard error.
 /// Move running virtual machines over RDMA, with or without an RDMA NIC.
 #[derive(Debug, Parser)]
 #[command(name = "pageferry", version, after_help = AFTER_HELP)]
-pub struct Cli {
+pub(crate) struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -38,13 +43,25 @@ enum Command {
     /// Say whether a migration through the relays to another host would work, and how fast the link is
     Check(crate::check::Args),
     /// Write a new key file, for encrypted migration
-    Keygen(crate::keygen::Args),
+    Keygen {
+        /// The file to create, readable by you alone. An existing one is never overwritten
+        file: PathBuf,
+    },
     /// Send a memory file to `pageferry receive`, holes kept
     Send(crate::transfer::send::Args),
     /// Wait for a memory file from `pageferry send`
     Receive(crate::transfer::receive::Args),
     /// Show this host's relay, guests, RDMA devices, limits and pages, and what a process costs to register
-    Doctor(crate::doctor::Args),
+    Doctor {
+        /// Also examine the memory of this process, such as a running QEMU
+        #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+        pid: Option<u32>,
+        /// Leave out smaller mappings
+        #[arg(long, value_name = "SIZE", default_value = "16MiB", requires = "pid", value_parser = input::size)]
+        min_size: u64,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Set up other software to use pageferry
     #[command(subcommand)]
     Setup(crate::setup::Target),
@@ -69,7 +86,7 @@ enum Command {
     /// Write the man pages
     ManPages {
         /// Where to, such as /usr/local/share/man/man1
-        folder: std::path::PathBuf,
+        folder: PathBuf,
     },
 }
 
@@ -85,14 +102,27 @@ impl Command {
                 crate::relay::run(args, host)
             }
             Self::Check(args) => crate::check::run(&args),
-            Self::Keygen(args) => crate::keygen::run(&args),
+            Self::Keygen { file } => {
+                KeyFile::generate(&file)?;
+                let file = file.display();
+                note(format_args!(
+                    "Wrote {file}. Copy it to the other hosts (scp -p), and pass it as --key."
+                ));
+                Ok(Exit::Done)
+            }
             Self::Send(args) => crate::transfer::send::run(&args),
             Self::Receive(args) => crate::transfer::receive::run(&args),
-            Self::Doctor(args) => crate::doctor::run(&args),
+            // It changes nothing, and advice does not make it fail.
+            Self::Doctor { pid, min_size, format } => {
+                format.print(&doctor::examine(pid, min_size)?).map(|()| Exit::Done)
+            }
             Self::Setup(target) => crate::setup::run(target),
             Self::Emulator(args) => crate::setup::emulator::run(args),
-            Self::Agent => crate::migrate::agent(),
-            Self::Guard { destination, uuid } => crate::evacuate::guard(&destination, &uuid),
+            Self::Agent => serve_as_agent(io::stdin(), io::stdout()).map(|()| Exit::Done),
+            // `evacuate` starts it with a listener as its input and libvirt as its output.
+            Self::Guard { destination, uuid } => {
+                serve_as_guard(io::stdin(), io::stdout(), &destination, &uuid).map(|()| Exit::Done)
+            }
             Self::Bench(benchmark) => crate::bench::run(benchmark),
             Self::Completions { shell } => crate::manual::completions(Cli::command(), shell),
             Self::ManPages { folder } => crate::manual::man_pages(Cli::command(), &folder),
@@ -101,30 +131,30 @@ impl Command {
 }
 
 /// Runs the command given by this process's arguments.
-pub fn main() -> Exit {
+pub(crate) fn main() -> Exit {
     let cli = Cli::parse();
     start_logging().and_then(|()| cli.command.run()).unwrap_or_else(|error| {
-        crate::output::note(format_args!("pageferry: {error:#}"));
+        note(format_args!("pageferry: {error:#}"));
         Exit::for_error(&error)
     })
 }
 
 fn start_logging() -> anyhow::Result<()> {
     let setting = std::env::var(LOG_VARIABLE).unwrap_or_default();
-    let level = match setting.trim() {
-        "" => LevelFilter::WARN,
-        name => name.parse().map_err(|_| {
-            UsageError(format!(
-                "{LOG_VARIABLE} is {name:?}; use off, error, warn, info, debug or trace"
-            ))
-        })?,
-    };
-    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr);
-    let to_stderr = match setting.trim() {
-        "" => log.without_time().with_level(false).with_target(false).boxed(),
-        _ => log.boxed(),
-    };
-    tracing_subscriber::registry().with(to_stderr).with(Targets::new().with_default(level)).init();
+    let log = tracing_subscriber::fmt().with_writer(io::stderr);
+    match setting.trim() {
+        "" => log
+            .with_max_level(LevelFilter::WARN)
+            .without_time()
+            .with_level(false)
+            .with_target(false)
+            .init(),
+        name => {
+            let advice =
+                format!("{LOG_VARIABLE} is {name:?}; use off, error, warn, info, debug or trace");
+            log.with_max_level(name.parse::<LevelFilter>().map_err(|_| UsageError(advice))?).init();
+        }
+    }
     Ok(())
 }
 

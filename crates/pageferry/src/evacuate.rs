@@ -1,9 +1,7 @@
 //! `pageferry evacuate`: its arguments, its progress and its exit status.
 
-use std::io;
-
 use indicatif::MultiProgress;
-use pageferry_qemu::evacuate::{GuestReport, Options, evacuate, printable, serve_as_guard};
+use pageferry_qemu::evacuate::{GuestReport, Options, evacuate, printable};
 use pageferry_qemu::interrupt::Interrupt;
 
 use crate::exit::Exit;
@@ -23,11 +21,6 @@ pub(crate) struct Args {
     progress: Style,
     #[command(flatten)]
     format: Format,
-}
-
-/// `pageferry guard`, which `evacuate` starts with a listener as its input and libvirt as its output.
-pub(crate) fn guard(destination: &str, uuid: &str) -> anyhow::Result<Exit> {
-    serve_as_guard(io::stdin(), io::stdout(), destination, uuid).map(|()| Exit::Done)
 }
 
 /// Moves the guests and prints the report.

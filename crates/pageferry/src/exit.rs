@@ -1,14 +1,12 @@
 //! Exit statuses. Scripts rely on these numbers.
 
-use std::process::ExitCode;
-
 use pageferry_qemu::interrupt::Interrupt;
 use pageferry_qemu::migrate::Outcome;
 use pageferry_units::input::UsageError;
 
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
+pub(crate) enum Exit {
     /// It did what was asked.
     Done = 0,
     /// It failed. For a migration, the guest stayed on the source.
@@ -23,7 +21,7 @@ pub enum Exit {
 
 impl Exit {
     /// The status for a migration.
-    pub fn for_outcome(outcome: Outcome, interrupt: &Interrupt) -> Self {
+    pub(crate) fn for_outcome(outcome: Outcome, interrupt: &Interrupt) -> Self {
         match outcome {
             Outcome::Moved => Self::Done,
             Outcome::Stayed if interrupt.happened() => Self::Interrupted,
@@ -33,13 +31,7 @@ impl Exit {
     }
 
     /// The status for a command that ended with `error`.
-    pub fn for_error(error: &anyhow::Error) -> Self {
+    pub(crate) fn for_error(error: &anyhow::Error) -> Self {
         if error.is::<UsageError>() { Self::Usage } else { Self::Failed }
-    }
-}
-
-impl From<Exit> for ExitCode {
-    fn from(exit: Exit) -> Self {
-        Self::from(exit as u8)
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 /// The `--json` flag of every command that reports. Add it with `#[command(flatten)]`.
 #[derive(Clone, Copy, Debug, clap::Args)]
-pub struct Format {
+pub(crate) struct Format {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
@@ -16,7 +16,7 @@ pub struct Format {
 
 impl Format {
     /// Prints `report` to standard output: one line of JSON, or its text.
-    pub fn print(self, report: &(impl Serialize + Display)) -> anyhow::Result<()> {
+    pub(crate) fn print(self, report: &(impl Serialize + Display)) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string(report)? } else { report.to_string() };
         match writeln!(io::stdout(), "{}", text.trim_end()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -26,6 +26,6 @@ impl Format {
 }
 
 /// Prints a line to standard error. Unlike `eprintln!`, survives a terminal that has gone away.
-pub fn note(line: impl Display) {
+pub(crate) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }

@@ -6,7 +6,7 @@ use pageferry_verbs::{KeyError, KeyFile, Security};
 
 /// Whom the soft device may talk to. With neither flag, that is loopback alone.
 #[derive(Clone, Debug, Default, clap::Args)]
-pub struct SecurityArgs {
+pub(crate) struct SecurityArgs {
     /// Encrypt, and talk only to peers with this key file (see `pageferry keygen`)
     #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
     pub key: Option<PathBuf>,
@@ -18,12 +18,12 @@ pub struct SecurityArgs {
 
 impl SecurityArgs {
     /// Whether either flag was given.
-    pub fn is_given(&self) -> bool {
+    pub(crate) fn is_given(&self) -> bool {
         self.key.is_some() || self.insecure
     }
 
     /// Checks the key file, if there is one.
-    pub fn load(&self) -> Result<Security, KeyError> {
+    pub(crate) fn load(&self) -> Result<Security, KeyError> {
         Ok(match &self.key {
             Some(path) => Security::Key(KeyFile::open(path)?),
             None if self.insecure => Security::Insecure,

@@ -1,11 +1,12 @@
 //! One stream, from its first packet to its report.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use pageferry_units::human::as_milliseconds;
+use pageferry_units::human::{self, as_milliseconds};
 use pageferry_verbs::{ConnectRequest, Device};
 use serde::Serialize;
 use socket2::{Domain, Socket, Type};
@@ -55,6 +56,27 @@ pub struct Report {
     pub duration: Duration,
     /// Why it did not come to an orderly end.
     pub error: Option<StreamError>,
+}
+
+/// One line for a log.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.direction {
+            _ if self.port == 0 => write!(f, "a check from {}", self.peer)?,
+            Direction::Outgoing => write!(f, "to {}", SocketAddr::new(self.peer, self.port))?,
+            Direction::Incoming => write!(f, "from {} to port {}", self.peer, self.port)?,
+        }
+        if let Some(device) = self.device.as_ref().filter(|_| self.port != 0) {
+            write!(f, " on {device}: sent {}", human::size(self.sent_bytes))?;
+            if self.wire_bytes > 0 {
+                write!(f, " ({} on the wire)", human::size(self.wire_bytes))?;
+            }
+            let (received, time) =
+                (human::size(self.received_bytes), human::duration(self.duration));
+            write!(f, ", received {received}, in {time}")?;
+        }
+        self.error.as_ref().map_or(Ok(()), |error| write!(f, ": failed: {error}"))
+    }
 }
 
 impl Report {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use pageferry_qemu::interrupt::Interrupt;
-use pageferry_qemu::migrate::{Options, migrate, serve_as_agent};
+use pageferry_qemu::migrate::{Options, migrate};
 use pageferry_units::input::{QmpAddress, UsageError};
 
 use crate::exit::Exit;
@@ -17,7 +17,7 @@ use progress::{Progress, Style};
 
 /// The arguments of `pageferry migrate`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     options: Options,
     /// How to show progress on standard error
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 /// Migrates the guest and prints the report.
-pub fn run(args: &Args) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: &Args) -> anyhow::Result<Exit> {
     let options = &args.options;
     ensure!(options.from != options.to, UsageError("--from and --to name the same monitor".into()));
     ensure!(
@@ -54,11 +54,6 @@ pub fn run(args: &Args) -> anyhow::Result<Exit> {
         crate::output::note(format_args!("pageferry: {error:#}\n{report}"));
     }
     Ok(Exit::for_outcome(report.outcome, &interrupt))
-}
-
-/// Serves the `ssh://` monitor of a `pageferry migrate` on another host.
-pub fn agent() -> anyhow::Result<Exit> {
-    serve_as_agent(io::stdin(), io::stdout()).map(|()| Exit::Done)
 }
 
 /// Leaves no trace, and an earlier file as it is.

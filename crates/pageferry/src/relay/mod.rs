@@ -1,6 +1,5 @@
 //! `pageferry relay`: carries this host's migrations until it is told to stop.
 
-mod line;
 mod options;
 
 use std::os::unix::net::UnixStream;
@@ -11,14 +10,13 @@ use pageferry_relay::{Event, Hold, Intake, Relay, Rule, Status, give_up_privileg
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use self::line::Line;
-pub use self::options::Options;
+pub(crate) use self::options::Options;
 use crate::exit::Exit;
 use crate::output::{Format, note};
 
 /// The arguments of `pageferry relay`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// How it works.
     #[command(flatten)]
     pub options: Options,
@@ -30,7 +28,7 @@ pub struct Args {
 }
 
 /// Loads the rule, and relays. `host` has the options of the host's settings.
-pub fn run(args: Args, host: Options) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: Args, host: Options) -> anyhow::Result<Exit> {
     let (settings, rule) = args.options.or(host).resolve()?;
     let (security, port) = (settings.security.clone(), settings.port);
     let (stop, signals) = UnixStream::pair()?;
@@ -70,8 +68,8 @@ pub fn run(args: Args, host: Options) -> anyhow::Result<Exit> {
 fn show(event: Event, format: Format) {
     match event {
         // A log that cannot be written is no reason to break off migrations.
-        Event::Ended(report) if format.json => _ = format.print(&Line(report)),
-        Event::Ended(report) => note(Line(report)),
+        Event::Ended(report) if format.json => _ = format.print(&report),
+        Event::Ended(report) => note(report),
         Event::Draining(0) => {}
         Event::Draining(streams) => note(format_args!(
             "pageferry: stopping once the open streams ({streams}) have ended; a second signal breaks them off"

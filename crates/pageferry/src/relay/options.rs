@@ -15,7 +15,7 @@ const LEAST_STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// How a relay works. What is left out comes from the host's settings, or else is the default.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "relay-options")]
-pub struct Options {
+pub(crate) struct Options {
     /// The key, or its absence.
     #[command(flatten)]
     pub security: SecurityArgs,
@@ -41,7 +41,7 @@ pub struct Options {
 impl Options {
     /// These options, with those of `others` where they have none.
     #[must_use]
-    pub fn or(self, others: Self) -> Self {
+    pub(crate) fn or(self, others: Self) -> Self {
         Self {
             security: if self.security.is_given() { self.security } else { others.security },
             ports: self.ports.or(others.ports),
@@ -53,7 +53,7 @@ impl Options {
     }
 
     /// Fills in the defaults, and checks the key file and the options against each other.
-    pub fn resolve(&self) -> anyhow::Result<(Settings, Rule)> {
+    pub(crate) fn resolve(&self) -> anyhow::Result<(Settings, Rule)> {
         let security = self.security.load()?;
         if matches!(security, Security::LoopbackOnly) {
             let advice = "give --key FILE to encrypt (`pageferry keygen FILE` makes one), or --insecure for clear text";

@@ -27,7 +27,7 @@ pub(crate) struct Args {
     registration: Policy,
 
     #[command(flatten)]
-    security: SecurityArgs,
+    pub(crate) security: SecurityArgs,
 
     /// Fail a connection whose peer makes no progress for this long [default: 10s]
     #[arg(long, value_name = "TIME", env = environment::STALL_TIMEOUT, value_parser = input::duration)]

@@ -7,7 +7,7 @@ use crate::security::SecurityArgs;
 
 /// What `pageferry setup` can set up.
 #[derive(Debug, clap::Subcommand)]
-pub enum Target {
+pub(crate) enum Target {
     /// Run the relay as a service, so that every migration from or to this host goes through it
     Relay(RelayArgs),
     /// The same, and let libvirt's guests migrate with `virsh migrate --migrateuri rdma://HOST`
@@ -16,7 +16,7 @@ pub enum Target {
 
 /// The arguments of `pageferry setup libvirt`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     pub(super) security: SecurityArgs,
     /// Switch only this guest to pageferry; may be repeated [default: every defined guest]
@@ -34,7 +34,7 @@ pub struct Args {
 
 /// The arguments of `pageferry setup relay`.
 #[derive(Debug, clap::Args)]
-pub struct RelayArgs {
+pub(crate) struct RelayArgs {
     #[command(flatten)]
     pub(super) options: crate::relay::Options,
     /// Stop the relay, and remove its rule and its files

@@ -12,7 +12,7 @@ use crate::exit::Exit;
 
 /// The arguments of `pageferry emulator`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The configuration file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 /// Becomes QEMU, and so returns only an error.
-pub fn run(args: Args) -> anyhow::Result<Exit> {
+pub(crate) fn run(args: Args) -> anyhow::Result<Exit> {
     let mut settings = fs::read_to_string(&args.config)
         .map_err(anyhow::Error::from)
         .and_then(|text| settings(&text, args.command))

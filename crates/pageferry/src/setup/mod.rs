@@ -1,19 +1,18 @@
 //! `pageferry setup`: its arguments, and those that it keeps in the host's settings.
 
 mod args;
-pub mod emulator;
-pub mod relay;
+pub(crate) mod emulator;
+pub(crate) mod relay;
 mod saved;
 
 use anyhow::{Context, ensure};
-use pageferry_host::config;
 use pageferry_host::setup::{self, Layout, Report, Request};
 
-pub use self::args::{Args, RelayArgs, Target};
+pub(crate) use self::args::{Args, RelayArgs, Target};
 use crate::exit::Exit;
 
 /// Makes or takes back the changes, and prints them with what is left to do.
-pub fn run(target: Target) -> anyhow::Result<Exit> {
+pub(crate) fn run(target: Target) -> anyhow::Result<Exit> {
     let (Target::Libvirt(Args { common, .. }) | Target::Relay(RelayArgs { common, .. })) = &target;
     let layout = Layout::below(&common.root)?;
     let is_root = rustix::process::geteuid().is_root();
@@ -39,9 +38,8 @@ pub fn run(target: Target) -> anyhow::Result<Exit> {
 fn request<'a>(args: &'a Args, layout: &Layout) -> anyhow::Result<Request<'a>> {
     let security = args.security.load()?;
     let config = setup::configuration(&security, layout)?;
-    emulator::settings(&config, vec!["qemu".into()])
+    let guests = emulator::settings(&config, vec!["qemu".into()])
         .with_context(|| format!("cannot use {}", layout.config()))?;
-    let options = config::parse(&config).map_err(anyhow::Error::msg)?;
-    let relay = relay::plan_for_libvirt(&args.security, &options, layout)?;
+    let relay = relay::plan_for_libvirt(&args.security, guests.security, layout)?;
     Ok(Request { security, config, guests: &args.guest, emulators: &args.emulator, relay })
 }

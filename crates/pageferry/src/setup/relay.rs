@@ -13,7 +13,7 @@ use crate::relay::Options;
 use crate::security::SecurityArgs;
 
 /// The options in the file at `path`, or else in the host's settings if it has any.
-pub fn host_options(path: Option<&Path>) -> anyhow::Result<Options> {
+pub(crate) fn host_options(path: Option<&Path>) -> anyhow::Result<Options> {
     if let Some(path) = path {
         fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
     }
@@ -33,21 +33,18 @@ pub(super) fn plan(given: Options, layout: &Layout) -> anyhow::Result<Plan> {
 }
 
 /// The plan for a relay that covers libvirt's ports. Unless `security` is given or the relay has its
-/// own, it takes that of `guest_options`, which are those of `pageferry run`.
+/// own, it takes that of the `guests`.
 pub(super) fn plan_for_libvirt(
     security: &SecurityArgs,
-    guest_options: &[String],
+    guests: SecurityArgs,
     layout: &Layout,
 ) -> anyhow::Result<Plan> {
     let (_, saved) = read(Path::new(&layout.system(CONFIG)))?;
-    let is_security = |word: &&String| word.starts_with("--key=") || *word == "--insecure";
-    let mut given: Options = saved::parse("relay", guest_options.iter().filter(is_security))?;
-    if security.is_given() || saved.security.is_given() {
-        given.security = security.clone();
-    }
+    let is_chosen = security.is_given() || saved.security.is_given();
+    let security = if is_chosen { security.clone() } else { guests };
     let needed = read_libvirt_ports(layout)?;
-    given.ports = saved.ports.filter(|ports| ports.covers(needed)).or(Some(needed));
-    plan(given, layout)
+    let ports = saved.ports.filter(|ports| ports.covers(needed)).or(Some(needed));
+    plan(Options { security, ports, ..Options::default() }, layout)
 }
 
 /// The text of a settings file, which need not exist, and its options.

@@ -1,6 +1,5 @@
 //! `pageferry receive`.
 
-use std::fmt::{self, Display};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,17 +30,12 @@ pub(crate) struct Args {
     common: Common,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, derive_more::Display)]
+#[display("Received {} in {}.", human::size(*file_bytes), human::duration(*total))]
 struct Received {
     file_bytes: u64,
     #[serde(rename = "total_ms", serialize_with = "human::as_milliseconds")]
     total: Duration,
-}
-
-impl Display for Received {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Received {} in {}.", human::size(self.file_bytes), human::duration(self.total))
-    }
 }
 
 /// Takes one file from the first sender that calls.

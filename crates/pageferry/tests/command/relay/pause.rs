@@ -31,9 +31,7 @@ fn memory_that_compresses_does_not_make_qemu_pause_with_too_much_left() {
         let machine = Machine { blocks: vec![block], working_set: MIB / 16, ..small };
         let mut from = Qemu::source(&machine, &hosts.source.wrapper()).unwrap();
         if has_ack && from.monitor.version() < Version::new(8, 1) {
-            return pageferry::output::note(format_args!(
-                "this QEMU has no switchover-ack to test"
-            ));
+            return note("this QEMU has no switchover-ack to test");
         }
         let text = Vec::from_iter((0..1 << 20).map(|at: u32| (at >> 9).to_le_bytes()[0] | 1));
         (0..TEXT_MIB).for_each(|mib| from.ram.write((2 + mib) * MIB, &text).unwrap());

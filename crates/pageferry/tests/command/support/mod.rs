@@ -5,6 +5,7 @@ mod relay;
 mod sshd;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Command;
@@ -29,10 +30,14 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) fn lacks(what: &str, present: bool) -> bool {
     assert!(present || std::env::var("CI").as_deref() != Ok("true"), "this test needs {what}");
     if !present {
-        // Past the test harness, which hides the output of tests that pass.
-        pageferry::output::note(format_args!("skipped a test that needs {what}"));
+        note(&format!("skipped a test that needs {what}"));
     }
     !present
+}
+
+/// Prints past the test harness, which hides the output of tests that pass.
+pub(crate) fn note(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
 }
 
 /// A small machine whose guest keeps writing.
