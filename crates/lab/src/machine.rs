@@ -8,22 +8,26 @@ use serde::Serialize;
 use super::guest::{Guest, Pattern, WORKING_SET_START};
 
 /// The pages behind a guest's RAM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum, strum::Display)]
 pub enum Backing {
     /// Base pages of a memfd
     #[value(name = "4k", alias = "base")]
     #[serde(rename = "4k")]
+    #[strum(to_string = "base pages")]
     Base,
     /// Anonymous memory, with transparent huge pages where the kernel gives them
     #[serde(rename = "thp")]
+    #[strum(to_string = "transparent huge pages")]
     Thp,
     /// 2 MiB hugetlb pages
     #[value(name = "2m")]
     #[serde(rename = "2m")]
+    #[strum(to_string = "2 MiB hugetlb pages")]
     Huge2M,
     /// 1 GiB hugetlb pages
     #[value(name = "1g")]
     #[serde(rename = "1g")]
+    #[strum(to_string = "1 GiB hugetlb pages")]
     Huge1G,
 }
 
@@ -43,16 +47,6 @@ impl Backing {
             let pool = page.try_into().ok().and_then(PageSize::new).and_then(HugePool::of);
             pool.map_or(0, |pool| pool.available()) as u64 >= bytes.div_ceil(page)
         })
-    }
-
-    /// For a sentence such as "1 GiB on …".
-    pub fn description(self) -> &'static str {
-        match self {
-            Self::Base => "base pages",
-            Self::Thp => "transparent huge pages",
-            Self::Huge2M => "2 MiB hugetlb pages",
-            Self::Huge1G => "1 GiB hugetlb pages",
-        }
     }
 }
 

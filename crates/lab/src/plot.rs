@@ -23,10 +23,10 @@ const COLOURS: [RGBColor; 6] = [
 pub struct Panel {
     /// The caption above it.
     pub title: String,
-    /// The horizontal axis.
-    pub x: Axis,
-    /// The vertical axis.
-    pub y: Axis,
+    /// Of the horizontal and the vertical axis. They should name the units.
+    pub labels: [&'static str; 2],
+    /// Of both axes.
+    pub scale: Scale,
     /// What is drawn. More than one line gets a legend.
     pub lines: Vec<Line>,
 }
@@ -40,40 +40,36 @@ pub struct Line {
     pub points: Vec<(f64, f64)>,
 }
 
-/// An axis with its label, which should name the unit.
-#[derive(Clone, Debug)]
-pub struct Axis {
-    label: String,
-    logarithmic: bool,
+/// How values are placed along an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    /// From zero on.
+    Linear,
+    /// By powers of ten. Points at or below zero are left out.
+    Logarithmic,
 }
 
-impl Axis {
-    /// An axis that starts at zero.
-    pub fn linear(label: &str) -> Self {
-        Self { label: label.to_owned(), logarithmic: false }
+impl Scale {
+    fn place(self, value: f64) -> f64 {
+        if self == Self::Logarithmic { value.log10() } else { value }
     }
 
-    /// An axis of powers of ten. Points at or below zero are left out.
-    pub fn logarithmic(label: &str) -> Self {
-        Self { label: label.to_owned(), logarithmic: true }
-    }
-
-    fn place(&self, value: f64) -> f64 {
-        if self.logarithmic { value.log10() } else { value }
-    }
-
-    fn range(&self, places: impl Iterator<Item = f64> + Clone) -> std::ops::Range<f64> {
-        let low =
-            places.clone().reduce(f64::min).filter(|_| self.logarithmic).unwrap_or(0.0).floor();
+    fn range(self, places: impl Iterator<Item = f64> + Clone) -> std::ops::Range<f64> {
+        let low = places
+            .clone()
+            .reduce(f64::min)
+            .filter(|_| self == Self::Logarithmic)
+            .unwrap_or(0.0)
+            .floor();
         let high = places.fold(low, f64::max);
         low..if high > low { high + (high - low) * 0.03 } else { low + 1.0 }
     }
 
-    fn tick(&self, place: f64) -> String {
-        match self.logarithmic {
-            true if (place - place.round()).abs() > 1e-6 => String::new(),
-            true => format!("{}", 10f64.powf(place.round())),
-            false => format!("{}", (place * 1e6).round() / 1e6),
+    fn tick(self, place: f64) -> String {
+        match self {
+            Self::Logarithmic if (place - place.round()).abs() > 1e-6 => String::new(),
+            Self::Logarithmic => format!("{}", 10f64.powf(place.round())),
+            Self::Linear => format!("{}", (place * 1e6).round() / 1e6),
         }
     }
 }
@@ -95,9 +91,9 @@ pub fn save(path: &Path, panels: &[Panel]) -> anyhow::Result<()> {
 }
 
 fn draw(area: &DrawingArea<SVGBackend<'_>, Shift>, panel: &Panel) -> anyhow::Result<()> {
-    let Panel { title, x, y, lines } = panel;
+    let Panel { title, labels, scale, lines } = panel;
     let placed = |line: &Line| -> Vec<(f64, f64)> {
-        let places = line.points.iter().map(|point| (x.place(point.0), y.place(point.1)));
+        let places = line.points.iter().map(|point| (scale.place(point.0), scale.place(point.1)));
         places.filter(|place| place.0.is_finite() && place.1.is_finite()).collect()
     };
     let all: Vec<_> = lines.iter().flat_map(placed).collect();
@@ -107,17 +103,17 @@ fn draw(area: &DrawingArea<SVGBackend<'_>, Shift>, panel: &Panel) -> anyhow::Res
         .x_label_area_size(42)
         .y_label_area_size(70)
         .build_cartesian_2d(
-            x.range(all.iter().map(|at| at.0)),
-            y.range(all.iter().map(|at| at.1)),
+            scale.range(all.iter().map(|at| at.0)),
+            scale.range(all.iter().map(|at| at.1)),
         )?;
     chart
         .configure_mesh()
         .max_light_lines(0)
         .label_style(("sans-serif", 15))
-        .x_desc(&x.label)
-        .y_desc(&y.label)
-        .x_label_formatter(&|&place| x.tick(place))
-        .y_label_formatter(&|&place| y.tick(place))
+        .x_desc(labels[0])
+        .y_desc(labels[1])
+        .x_label_formatter(&|&place| scale.tick(place))
+        .y_label_formatter(&|&place| scale.tick(place))
         .draw()?;
     for (line, colour) in lines.iter().zip(COLOURS.iter().cycle()) {
         let pen = colour.stroke_width(2);

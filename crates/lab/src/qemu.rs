@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use nix::time::clock_getcpuclockid;
 use pageferry_qemu::interrupt::Interrupt;
+use pageferry_qemu::process::Owned;
 use pageferry_qemu::qmp::{self, Monitor};
 use pageferry_units::input::QmpAddress;
 use tempfile::TempDir;
@@ -33,20 +34,8 @@ pub struct Qemu {
     pub monitor: Monitor,
     /// The guest's memory.
     pub ram: Ram,
-    process: Process,
-}
-
-#[derive(Debug)]
-struct Process {
-    child: Child,
+    child: Owned,
     folder: TempDir,
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
 }
 
 impl Qemu {
@@ -102,19 +91,19 @@ impl Qemu {
             .stdout(Stdio::null())
             .stderr(File::create(folder.path().join("log"))?);
         tracing::info!("starting {command:?}");
-        let child = command
+        let mut child = command
             .spawn()
+            .map(Owned)
             .with_context(|| format!("cannot run {}", command.get_program().display()))?;
 
-        let mut process = Process { child, folder };
-        let mut monitor = process.connect()?;
-        let ram = Ram::open(process.child.id(), machine, &mut monitor)?;
-        Ok(Self { monitor, ram, process })
+        let mut monitor = connect(&mut child, folder.path())?;
+        let ram = Ram::open(child.0.id(), machine, &mut monitor)?;
+        Ok(Self { monitor, ram, child, folder })
     }
 
     /// The process id.
     pub fn pid(&self) -> u32 {
-        self.process.child.id()
+        self.child.0.id()
     }
 
     /// The socket of the monitor that we do not use.
@@ -124,12 +113,12 @@ impl Qemu {
 
     /// Its working directory, which is removed with it.
     pub fn folder(&self) -> &Path {
-        self.process.folder.path()
+        self.folder.path()
     }
 
     /// What it has written to standard error.
     pub fn log(&self) -> String {
-        self.process.log()
+        log_in(self.folder())
     }
 
     /// Such as `running`, `paused`, `inmigrate` or `postmigrate`.
@@ -158,30 +147,23 @@ impl Qemu {
     }
 }
 
-impl Process {
-    fn connect(&mut self) -> anyhow::Result<Monitor> {
-        let (address, deadline) =
-            (QmpAddress::Unix(self.folder.path().join("own")), Instant::now() + PATIENCE);
-        loop {
-            match Monitor::connect(&address, PATIENCE, &Interrupt::default()) {
-                Ok(monitor) => return Ok(monitor),
-                Err(error) if self.child.try_wait()?.is_some() || Instant::now() > deadline => {
-                    let log = self.log();
-                    bail!(
-                        "QEMU did not start: {}",
-                        if log.is_empty() { error.to_string() } else { log }
-                    );
-                }
-                Err(_) => std::thread::sleep(POLL),
+/// Waits for the monitor of the QEMU that runs in `folder`.
+fn connect(child: &mut Owned, folder: &Path) -> anyhow::Result<Monitor> {
+    let (address, deadline) = (QmpAddress::Unix(folder.join("own")), Instant::now() + PATIENCE);
+    loop {
+        match Monitor::connect(&address, PATIENCE, &Interrupt::default()) {
+            Ok(monitor) => return Ok(monitor),
+            Err(error) if child.0.try_wait()?.is_some() || Instant::now() > deadline => {
+                let log = Some(log_in(folder)).filter(|log| !log.is_empty());
+                bail!("QEMU did not start: {}", log.unwrap_or(error.to_string()));
             }
+            Err(_) => std::thread::sleep(POLL),
         }
     }
+}
 
-    fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default())
-            .trim()
-            .to_owned()
-    }
+fn log_in(folder: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(folder.join("log")).unwrap_or_default()).trim().to_owned()
 }
 
 /// Finds QEMU by name or path. The result is absolute, as QEMU runs in a folder of its own.

@@ -7,7 +7,7 @@ pub mod evacuate;
 pub mod interrupt;
 pub mod migrate;
 mod network;
-mod process;
+pub mod process;
 pub mod qmp;
 pub mod virsh;
 pub mod wrapper;

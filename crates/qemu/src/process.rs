@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 /// A child that is killed when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Owned(pub Child);
+pub struct Owned(pub Child);
 
 impl Drop for Owned {
     fn drop(&mut self) {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use pageferry_lab::plot::{self, Axis, Line, Panel};
+use pageferry_lab::plot::{self, Line, Panel, Scale};
 use pageferry_qemu::evacuate::printable;
 use pageferry_qemu::migrate::{Sample, Watcher};
 use pageferry_units::human;
@@ -100,7 +100,7 @@ pub(super) fn save_plot(path: &Path, samples: &[Sample]) -> anyhow::Result<()> {
             .chain(samples)
             .map(|at| (at.elapsed.as_secs_f64(), value(at) / MIB));
         let lines = vec![Line { name: title.to_owned(), points: points.collect() }];
-        Panel { title: title.to_owned(), x: Axis::linear("seconds"), y: Axis::linear(unit), lines }
+        Panel { title: title.to_owned(), labels: ["seconds", unit], scale: Scale::Linear, lines }
     };
     let remaining = panel("Remaining memory", "MiB", |sample| sample.remaining_bytes as f64);
     plot::save(path, &[remaining, panel("Throughput", "MiB/s", |sample| sample.bytes_per_second)])

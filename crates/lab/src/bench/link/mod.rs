@@ -9,7 +9,6 @@ mod round;
 mod tcp;
 mod ways;
 
-use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,9 +17,9 @@ use anyhow::Context;
 use pageferry_units::human;
 use pageferry_units::input::{self, UsageError};
 use pageferry_verbs::{Device, SoftConfig};
-use serde::Serialize;
 
-use self::report::{Bandwidth, Figures, Latency, Report};
+use self::report::Figures;
+pub use self::report::Report;
 use self::round::Round;
 use self::ways::{TcpSettings, Verb, Wait, Way};
 use super::device;
@@ -73,7 +72,7 @@ fn or_default<'a, T>(given: &'a [T], default: &'a [T]) -> &'a [T] {
 }
 
 /// Streams messages one way, and returns the rates.
-pub fn bandwidth(args: &Args) -> anyhow::Result<impl Serialize + Display> {
+pub fn bandwidth(args: &Args) -> anyhow::Result<Report> {
     let bench = Bench::new(args)?;
     let mut streams = vec![1, bench.lanes.max(1)];
     streams.dedup();
@@ -82,14 +81,14 @@ pub fn bandwidth(args: &Args) -> anyhow::Result<impl Serialize + Display> {
     });
     let ways: Vec<_> = bench.rdma_ways(&[Wait::Sleep]).chain(tcp).collect();
     let sizes = or_default(&args.sizes, &[64, 4 << 10, 64 << 10, 1 << 20]);
-    bench.compare::<Bandwidth>(&ways, sizes, WINDOW, |way, round| match way {
+    bench.compare(&ways, sizes, WINDOW, |way, round| match way {
         Way::Rdma { operation, wait } => rdma::stream(&bench.devices, operation, wait, round),
         Way::Tcp(settings) => tcp::stream(settings, round),
     })
 }
 
 /// Sends one message at a time there and back, and returns how long that takes.
-pub fn latency(args: &Args) -> anyhow::Result<impl Serialize + Display> {
+pub fn latency(args: &Args) -> anyhow::Result<Report> {
     const BOTH: &[Wait] = &[Wait::Poll, Wait::Sleep];
     let bench = Bench::new(args)?;
     let tcp = |&wait| Way::Tcp(TcpSettings { streams: 1, nodelay: true, wait });
@@ -102,7 +101,7 @@ pub fn latency(args: &Args) -> anyhow::Result<impl Serialize + Display> {
     }
     ways.extend(or_default(&args.wait, BOTH).iter().map(tcp));
     let sizes = or_default(&args.sizes, &[8, 4 << 10, 64 << 10]);
-    bench.compare::<Latency>(&ways, sizes, 0, |way, round| match way {
+    bench.compare(&ways, sizes, 0, |way, round| match way {
         Way::Rdma { operation, wait } => rdma::ping_pong(&bench.devices, operation, wait, round),
         Way::Tcp(settings) => tcp::ping_pong(settings, round),
     })
@@ -140,15 +139,21 @@ impl<'a> Bench<'a> {
         self.args.operations.iter().flat_map(ways)
     }
 
-    fn compare<F: Figures>(
+    fn compare(
         &self,
         ways: &[Way],
         sizes: &[usize],
         window: usize,
-        measure: impl Fn(Way, &Round<'_>) -> anyhow::Result<F>,
-    ) -> anyhow::Result<Report<F>> {
-        let congestion = tcp::congestion_control(self.ip)?;
-        let mut report = Report::new(self.devices[0].attributes(), self.lanes, congestion);
+        measure: impl Fn(Way, &Round<'_>) -> anyhow::Result<Figures>,
+    ) -> anyhow::Result<Report> {
+        let device = self.devices[0].attributes();
+        let mut report = Report {
+            device: device.name.clone(),
+            transport: device.transport.to_string(),
+            lanes: (!device.pins()).then_some(self.lanes),
+            tcp_congestion_control: tcp::congestion_control(self.ip)?,
+            rows: Vec::new(),
+        };
         for &size in sizes {
             // Every stream of TCP gets messages of its own.
             let streams = if window == 0 { 1 } else { self.lanes.max(1).into() };
@@ -162,7 +167,7 @@ impl<'a> Bench<'a> {
                     figures.push(measure(*way, &round).with_context(what)?);
                 }
             }
-            report.add(size, results);
+            report.rows.extend(report::rows(size, results));
         }
         Ok(report)
     }

@@ -10,7 +10,7 @@ use pageferry_verbs::{
     LocalSlice, Operation, QueuePair, QueuePairConfig, Region, Request, RequestFlags,
 };
 
-use super::report::{Bandwidth, Latency};
+use super::report::Figures;
 use super::round::{PATIENCE, Round};
 use super::ways::{Verb, Wait};
 
@@ -163,7 +163,7 @@ pub(super) fn stream(
     verb: Verb,
     wait: Wait,
     round: &Round,
-) -> anyhow::Result<Bandwidth> {
+) -> anyhow::Result<Figures> {
     let link = Link::new(devices, verb, wait, round)?;
     let (Link { client, server, .. }, size) = (&link, round.size);
     let receives = AtomicUsize::new(0);
@@ -210,7 +210,7 @@ pub(super) fn stream(
         }
         Ok(())
     })?;
-    let figures = Bandwidth::of(messages, size, began.elapsed());
+    let figures = Figures::of_stream(messages, size, began.elapsed());
     let target = if verb == Verb::Read { client } else { server };
     target.check_inbox(&round.content[..round.content.len().min(messages * size)])?;
     Ok(figures)
@@ -222,7 +222,7 @@ pub(super) fn ping_pong(
     verb: Verb,
     wait: Wait,
     round: &Round,
-) -> anyhow::Result<Latency> {
+) -> anyhow::Result<Figures> {
     let link = Link::new(devices, verb, wait, round)?;
     let (Link { client, server, outbox, .. }, size) = (&link, round.size);
     // Now and then a completion has to free the send queue.

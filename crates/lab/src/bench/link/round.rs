@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::report::Latency;
+use super::report::Figures;
 
 /// Only a round that has failed waits this long.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
@@ -27,7 +27,7 @@ impl Round<'_> {
     pub(super) fn time_trips(
         &self,
         mut trip: impl FnMut() -> anyhow::Result<()>,
-    ) -> anyhow::Result<Latency> {
+    ) -> anyhow::Result<Figures> {
         // The first one also waits for the other end's thread to start.
         trip()?;
         let (mut trips, mut last) = (Vec::new(), Instant::now());
@@ -38,6 +38,6 @@ impl Round<'_> {
             trips.push(now - last);
             last = now;
         }
-        Ok(Latency::of(trips))
+        Ok(Figures::of_trips(trips))
     }
 }

@@ -9,7 +9,7 @@ use anyhow::ensure;
 use pageferry_verbs::memory::{Allocation, Pages};
 use socket2::SockRef;
 
-use super::report::{Bandwidth, Latency};
+use super::report::Figures;
 use super::round::Round;
 use super::ways::{TcpSettings, Wait};
 
@@ -79,7 +79,7 @@ fn buffer(len: usize) -> anyhow::Result<Allocation> {
 }
 
 /// One call for each message at the sender, and as few as possible at the receiver.
-pub(super) fn stream(settings: TcpSettings, round: &Round) -> anyhow::Result<Bandwidth> {
+pub(super) fn stream(settings: TcpSettings, round: &Round) -> anyhow::Result<Figures> {
     let (size, streams) = (round.size, usize::from(settings.streams));
     let share = round.content.len() / size / streams * size;
     let content = &round.content[..share * streams];
@@ -104,7 +104,7 @@ pub(super) fn stream(settings: TcpSettings, round: &Round) -> anyhow::Result<Ban
             };
         ends.into_iter().map(join).collect::<io::Result<Vec<usize>>>()
     })?;
-    let figures = Bandwidth::of(ends.iter().sum::<usize>() / size, size, began.elapsed());
+    let figures = Figures::of_stream(ends.iter().sum::<usize>() / size, size, began.elapsed());
     for (index, received) in ends.into_iter().enumerate() {
         let filled = index * share..index * share + received.min(share);
         ensure!(inbox.as_mut_slice()[filled.clone()] == content[filled], "wrong bytes arrived");
@@ -132,7 +132,7 @@ fn receive_all(mut socket: Socket, into: &mut [u8]) -> io::Result<usize> {
     }
 }
 
-pub(super) fn ping_pong(settings: TcpSettings, round: &Round) -> anyhow::Result<Latency> {
+pub(super) fn ping_pong(settings: TcpSettings, round: &Round) -> anyhow::Result<Figures> {
     let [mut near, mut far] = connect(round.ip, settings)?.map(Socket);
     let (mut echo, mut bounced) = (vec![0; round.size], vec![0; round.size]);
     let figures = thread::scope(|scope| {

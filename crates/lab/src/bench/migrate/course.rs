@@ -101,15 +101,15 @@ fn backing(wanted: Option<Backing>, size: u64, guests: u64) -> anyhow::Result<Ba
     let all = size.saturating_mul(guests);
     let huge = size.is_multiple_of(2 * MIB) && Backing::Huge2M.has_room_for(all);
     let backing = wanted.unwrap_or(if huge { Backing::Huge2M } else { Backing::Thp });
-    let (needed, pages) = (human::size(all), backing.description());
+    let needed = human::size(all);
     if let Some(page) = backing.huge_page_size() {
         ensure!(
             size.is_multiple_of(page),
-            UsageError(format!("the guest's size must be a whole number of {pages}"))
+            UsageError(format!("the guest's size must be a whole number of {backing}"))
         );
         ensure!(
             backing.has_room_for(all),
-            "{guests} guests need {} free {pages}; add them to /sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages",
+            "{guests} guests need {} free {backing}; add them to /sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages",
             all / page,
             page >> 10
         );

@@ -96,7 +96,7 @@ impl Display for Standings {
         } else {
             format!("{} guests at once", self.at_once)
         };
-        write!(out, "{guests}: {} on {}", human::size(self.ram_bytes), self.backing.description())?;
+        write!(out, "{guests}: {} on {}", human::size(self.ram_bytes), self.backing)?;
         out.write_str(if self.cold { " not faulted in" } else { "" })?;
         match self.mix {
             Some(Mix { zero, files, random }) => {

@@ -2,12 +2,12 @@
 
 use std::fmt::{self, Display};
 
-use clap::ValueEnum;
 use serde::Serialize;
 
 /// A way to move a guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub(super) enum Way {
     /// QEMU's own migration over one TCP connection
     Tcp,
@@ -72,12 +72,6 @@ impl Way {
 
     fn is_limit(self) -> bool {
         matches!(self, Self::BareTcp | Self::Memcpy)
-    }
-}
-
-impl Display for Way {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.to_possible_value().unwrap_or_default().get_name())
     }
 }
 

@@ -143,14 +143,7 @@ impl Bench {
         match way {
             Way::Plain => {
                 let domain = self.plain.as_ref().context("the soft device has no plain library")?;
-                self.time(
-                    &batch,
-                    |_| {},
-                    |memory| match memory {
-                        Some(memory) => Ok(domain.register(memory, ACCESS)?),
-                        None => Ok(domain.allocate(size, ACCESS)?),
-                    },
-                )
+                self.time(&batch, |_| {}, |memory| Ok(domain.register(memory, size, ACCESS)?))
             }
             Way::Planned(policy) => {
                 let domain = self.domain.clone().with_policy(policy);
@@ -169,12 +162,12 @@ impl Bench {
         &self,
         batch: &[Option<Arc<Memory>>],
         inspect: impl FnOnce(&R),
-        register: impl Fn(&Option<Arc<Memory>>) -> anyhow::Result<R>,
+        register: impl Fn(Option<&Arc<Memory>>) -> anyhow::Result<R>,
     ) -> anyhow::Result<Sample> {
         let (count, mut regions) = (u32::try_from(batch.len())?, Vec::with_capacity(batch.len()));
         let began = Instant::now();
         for memory in batch {
-            regions.push(register(memory)?);
+            regions.push(register(memory.as_ref())?);
         }
         let register = began.elapsed() / count;
         inspect(&regions[0]);

@@ -7,7 +7,7 @@ mod report;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use pageferry_units::human;
 use pageferry_units::input::UsageError;
 use pageferry_verbs::memory::Pages;
@@ -65,31 +65,33 @@ pub fn run(args: Args) -> anyhow::Result<Report> {
     let sources = kinds.iter().flat_map(|&pages| [Source::Cold(pages), Source::Warm(pages)]);
 
     let bench = Bench::new(&device, args.address)?;
-    let mut report = Report::new(attributes);
+    let mut rows = Vec::new();
     for source in sources.chain([Source::Allocated]) {
         for &size in args.sizes.iter().filter(|&&size| source.suits(size)) {
             match source.check(size) {
-                Ok(()) => report.rows.extend(bench.compare(source, size, &ways, args.rounds)),
+                Ok(()) => rows.extend(bench.compare(source, size, &ways, args.rounds)),
                 Err(error) if !args.pages.is_empty() => return Err(error.into()),
                 Err(_) if matches!(source, Source::Warm(_)) => {}
                 Err(error) => tracing::warn!("skipping {}: {error}", human::size(size as u64)),
             }
         }
     }
-    Ok(report)
+    Ok(Report {
+        device: attributes.name.clone(),
+        transport: attributes.transport.to_string(),
+        rows,
+    })
 }
 
 /// Every byte gets touched, so a size that does not fit would wake the out-of-memory killer.
 fn check_room(sizes: &[usize]) -> anyhow::Result<()> {
     let host = rustix::system::sysinfo();
     let half = host.totalram.checked_mul(host.mem_unit.into()).context("too much memory")? / 2;
-    match sizes.iter().map(|&size| size as u64).find(|&size| size > half) {
-        Some(size) => {
-            let (size, half) = (human::size(size), human::size(half));
-            let advice =
-                format!("{size} is over half of this host's memory; give --sizes up to {half}");
-            Err(UsageError(advice).into())
-        }
-        None => Ok(()),
+    if let Some(size) = sizes.iter().map(|&size| size as u64).find(|&size| size > half) {
+        let (size, half) = (human::size(size), human::size(half));
+        bail!(UsageError(format!(
+            "{size} is over half of this host's memory; give --sizes up to {half}"
+        )));
     }
+    Ok(())
 }

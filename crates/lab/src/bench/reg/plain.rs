@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_void};
 use std::io;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use anyhow::Context;
 use pageferry_abi::{LibVerbs, ibv_context, ibv_mr, ibv_pd};
@@ -45,23 +46,19 @@ impl Domain {
         }
     }
 
-    pub(super) fn register(&self, memory: &Memory, access: Access) -> io::Result<Region<'_>> {
-        self.pin(memory.start().0 as *mut c_void, memory.len(), access, Vec::new())
-    }
-
-    pub(super) fn allocate(&self, len: usize, access: Access) -> io::Result<Region<'_>> {
-        // A vector's room comes straight from malloc, untouched.
-        let mut buffer = Vec::<u8>::with_capacity(len);
-        self.pin(buffer.as_mut_ptr().cast(), len, access, buffer)
-    }
-
-    fn pin(
+    /// Registers `memory`, or if there is none, `len` new bytes.
+    pub(super) fn register(
         &self,
-        start: *mut c_void,
+        memory: Option<&Arc<Memory>>,
         len: usize,
         access: Access,
-        buffer: Vec<u8>,
     ) -> io::Result<Region<'_>> {
+        // A vector's room comes straight from malloc, untouched.
+        let mut buffer = Vec::<u8>::with_capacity(if memory.is_some() { 0 } else { len });
+        let (start, len) = match memory {
+            Some(memory) => (memory.start().0 as *mut c_void, memory.len()),
+            None => (buffer.as_mut_ptr().cast(), len),
+        };
         let register = self.lib.ibv_reg_mr_iova2;
         // SAFETY: the domain is allocated, and pinning changes no byte.
         let mr = created(unsafe {

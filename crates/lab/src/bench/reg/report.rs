@@ -4,16 +4,15 @@ use std::fmt;
 use std::time::Duration;
 
 use pageferry_units::human::{self, table};
-use pageferry_verbs::DeviceAttributes;
 use serde::Serialize;
 
-use crate::plot::{Axis, Line, Panel};
+use crate::plot::{Line, Panel, Scale};
 
 /// The median times of each way, for each kind and size of memory.
 #[derive(Serialize)]
 pub struct Report {
-    device: String,
-    transport: String,
+    pub(super) device: String,
+    pub(super) transport: String,
     pub(super) rows: Vec<Row>,
 }
 
@@ -40,14 +39,6 @@ pub(super) struct Figures {
 }
 
 impl Report {
-    pub(super) fn new(device: &DeviceAttributes) -> Self {
-        Self {
-            device: device.name.clone(),
-            transport: device.transport.to_string(),
-            rows: Vec::new(),
-        }
-    }
-
     /// Whether any way worked.
     pub fn has_figures(&self) -> bool {
         self.rows.iter().any(|row| row.figures.is_some())
@@ -65,8 +56,8 @@ impl Report {
                 });
                 Panel {
                     title: format!("{}: {}", self.device, rows[0].memory),
-                    x: Axis::logarithmic("size, MiB"),
-                    y: Axis::logarithmic("time, ms"),
+                    labels: ["size, MiB", "time, ms"],
+                    scale: Scale::Logarithmic,
                     lines: lines.collect(),
                 }
             })
@@ -107,15 +98,9 @@ impl fmt::Display for Report {
         ];
         writeln!(f, "{} ({})\n", self.device, self.transport)?;
         writeln!(f, "{}", table(&header, self.rows.iter().map(Row::cells)))?;
-        for row in &self.rows {
-            if let Some(error) = &row.error {
-                write!(
-                    f,
-                    "\n{}, {}, {}: {error}",
-                    row.memory,
-                    human::size(row.size_bytes),
-                    row.way
-                )?;
+        for Row { memory, size_bytes, way, error, .. } in &self.rows {
+            if let Some(error) = error {
+                write!(f, "\n{memory}, {}, {way}: {error}", human::size(*size_bytes))?;
             }
         }
         Ok(())
