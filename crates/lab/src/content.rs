@@ -40,10 +40,29 @@ impl Content {
 
     /// Calls `write` with the offset and bytes of each run that is not zero, in a guest of `size` bytes.
     pub fn pour(&self, size: u64, write: impl Fn(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        match self {
-            Self::Mixed { mix, seed, file } => mix.generate(size, file, *seed, write),
-            Self::Image(image) => copy_data(image, size, write),
+        let (mix, seed, file) = match self {
+            Self::Mixed { mix, seed, file } => (mix, *seed, file),
+            Self::Image(image) => return copy_data(image, size, write),
+        };
+        let [zero, files, random] = [mix.zero, mix.files, mix.random].map(u32::from);
+        let (mut dice, mut noise, mut offset) =
+            (fastrand::Rng::with_seed(seed), vec![0; LONGEST_RUN], WORKING_SET_START);
+        while offset < size {
+            let run = (PAGE << dice.u32(0..10)).min(size - offset);
+            let length = usize::try_from(run).unwrap_or(LONGEST_RUN);
+            match dice.u32(0..zero + files + random) {
+                kind if kind < zero => {}
+                kind if kind < zero + files && length <= file.len() => {
+                    write(offset, &file[dice.usize(0..=file.len() - length)..][..length])?;
+                }
+                _ => {
+                    dice.fill(&mut noise[..length]);
+                    write(offset, &noise[..length])?;
+                }
+            }
+            offset += run;
         }
+        Ok(())
     }
 }
 
@@ -83,34 +102,6 @@ pub struct Mix {
 impl Mix {
     /// A third of each.
     pub const EVEN: Self = Self { zero: 1, files: 1, random: 1 };
-
-    fn generate(
-        self,
-        size: u64,
-        file: &[u8],
-        seed: u64,
-        write: impl Fn(u64, &[u8]) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let [zero, files, random] = [self.zero, self.files, self.random].map(u32::from);
-        let (mut dice, mut noise, mut offset) =
-            (fastrand::Rng::with_seed(seed), vec![0; LONGEST_RUN], WORKING_SET_START);
-        while offset < size {
-            let run = (PAGE << dice.u32(0..10)).min(size - offset);
-            let length = usize::try_from(run).unwrap_or(LONGEST_RUN);
-            match dice.u32(0..zero + files + random) {
-                kind if kind < zero => {}
-                kind if kind < zero + files && length <= file.len() => {
-                    write(offset, &file[dice.usize(0..=file.len() - length)..][..length])?;
-                }
-                _ => {
-                    dice.fill(&mut noise[..length]);
-                    write(offset, &noise[..length])?;
-                }
-            }
-            offset += run;
-        }
-        Ok(())
-    }
 }
 
 impl FromStr for Mix {

@@ -128,8 +128,7 @@ pub(super) fn run(
     }
     let call = Call::start(&guard.uri, &Vec::from_iter(words.iter().map(String::as_str)))?;
     let mut ending = watch(&call, &guest.uuid, (early != limit).then_some(limit), context);
-    ending.error =
-        call.finish(Duration::ZERO).map_or_else(|it| Some(it.to_string()), |it| it.error);
+    ending.error = call.finish(Duration::ZERO).map_or_else(|it| Some(it.to_string()), Result::err);
     Ok(ending)
 }
 

@@ -61,10 +61,6 @@ pub enum Transport {
 }
 
 fn reachable(text: &str) -> Result<Address, UsageError> {
-    let address: Address = text.parse()?;
-    if address.port == Some(0) {
-        Err(UsageError("both sides need a port other than 0".into()))
-    } else {
-        Ok(address)
-    }
+    let address = Some(text.parse::<Address>()?).filter(|address| address.port != Some(0));
+    address.ok_or_else(|| UsageError("both sides need a port other than 0".into()))
 }

@@ -22,12 +22,8 @@ pub(crate) struct Call {
     output: [File; 2],
 }
 
-/// What a `virsh` has printed.
-pub(crate) struct Answer {
-    pub text: String,
-    /// Its errors on one line; `None` if it succeeded.
-    pub error: Option<String>,
-}
+/// What a `virsh` has printed, or if it has failed, its errors on one line.
+pub(crate) type Answer = Result<String, String>;
 
 /// A `virsh` for the daemon at `uri`, whose output we can read.
 pub(super) fn virsh(uri: &str) -> Command {
@@ -77,6 +73,7 @@ impl Call {
         });
         let error = one_line(&String::from_utf8_lossy(&complaint?));
         let error = if error.is_empty() { status.to_string() } else { error };
-        Ok(Answer { text: String::from_utf8(text?)?, error: (!status.success()).then_some(error) })
+        let text = String::from_utf8(text?)?;
+        Ok(if status.success() { Ok(text) } else { Err(error) })
     }
 }

@@ -9,6 +9,7 @@ pub mod rpc;
 mod shell;
 pub mod uri;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -103,9 +104,9 @@ impl Virsh {
 
     /// Runs one command. Its arguments may be any text.
     pub(crate) fn run(&self, arguments: &[&str]) -> anyhow::Result<String> {
-        let Answer { text, error } = self.answer(arguments)?;
+        let answer = self.answer(arguments)?;
         tracing::trace!("{} has answered {arguments:?}", self.uri);
-        error.map_or(Ok(text), |it| Err(anyhow!("`virsh {}` failed: {it}", arguments[0])))
+        answer.map_err(|error| anyhow!("`virsh {}` failed: {error}", arguments[0]))
     }
 
     /// Whether the guest `uuid` is among those that `virsh list` selects with `flags`.
@@ -155,10 +156,8 @@ impl Virsh {
     pub fn guests(&self) -> anyhow::Result<Vec<Guest>> {
         let defined = self.run(&["list", "--uuid", "--all", "--persistent"])?;
         let running = self.run(&["list", "--uuid"])?;
-        let mut uuids: Vec<_> =
-            defined.split_whitespace().chain(running.split_whitespace()).collect();
-        uuids.sort_unstable();
-        uuids.dedup();
+        let uuids =
+            BTreeSet::from_iter(defined.split_whitespace().chain(running.split_whitespace()));
         let mut guests = Vec::new();
         for uuid in uuids {
             let read = |list: &str, flags: &[&str]| {

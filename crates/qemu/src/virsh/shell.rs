@@ -77,12 +77,10 @@ impl Shell {
                 .iter()
                 .any(|sign| complaint.contains(sign));
         let text = output.as_deref().and_then(|it| it.split(&format!("{mark}-")).nth(1));
-        let has_failed = text.is_none() || complaint.lines().any(|it| it.starts_with("error: "));
+        let has_failed = complaint.lines().any(|it| it.starts_with("error: "));
         let error = Some(one_line(complaint)).filter(|error| !error.is_empty());
-        Ok(Answer {
-            text: text.unwrap_or_default().into(),
-            error: has_failed.then(|| error.unwrap_or("virsh has ended".into())),
-        })
+        let error = error.unwrap_or("virsh has ended".into());
+        Ok(text.filter(|_| !has_failed).map(str::to_owned).ok_or(error))
     }
 
     /// `None` if virsh ends first.

@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use pageferry_qemu::interrupt::Interrupt;
@@ -15,20 +14,18 @@ use super::args::{Args, MIB, SMALLEST_GUEST, is_ram_size};
 use crate::{Backing, Block, Content, Link, Machine, Qemu, Shape};
 
 #[derive(Debug)]
-pub(super) struct Course {
+pub(super) struct Course<'a> {
+    pub args: &'a Args,
     pub machine: Machine,
     pub qemu_version: Version,
     pub content: Content,
     /// `None` for plain loopback.
     link: Option<Shape>,
-    pub max_downtime: Duration,
-    pub timeout: Duration,
-    pub key: Option<PathBuf>,
     pub interrupt: Interrupt,
 }
 
-impl Course {
-    pub(super) fn new(args: &Args) -> anyhow::Result<Self> {
+impl<'a> Course<'a> {
+    pub(super) fn new(args: &'a Args) -> anyhow::Result<Self> {
         let link = (args.link_rate.is_some() || args.round_trip.is_some()).then(|| Shape {
             bytes_per_second: args.link_rate,
             round_trip: args.round_trip.unwrap_or_default(),
@@ -66,9 +63,7 @@ impl Course {
                 None => sample.ram.mixed(args.mix, 1)?,
             },
             link,
-            max_downtime: args.max_downtime,
-            timeout: args.timeout,
-            key: args.key.clone(),
+            args,
             interrupt,
         })
     }

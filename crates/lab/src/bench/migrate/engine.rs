@@ -24,11 +24,11 @@ use crate::guest::{PAGE, TICKS_PER_SECOND};
 use crate::{Link, Timing, Unfinished};
 
 pub(super) fn run(course: &Course, track: Track<'_>) -> anyhow::Result<Lap> {
-    let security = device::security(course.key.as_deref())?;
+    let security = device::security(course.args.key.as_deref())?;
     let [here, there] = [(); 2]
         .map(|()| Device::soft(SoftConfig { security: security.clone(), ..SoftConfig::default() }));
     let (mut leaving, mut arriving) = (Migration::new(&here), Migration::new(&there));
-    leaving.max_downtime = course.max_downtime;
+    leaving.max_downtime = course.args.max_downtime;
     arriving.cancel = leaving.cancel.clone();
     let listener = there.listen((course::destination_host(), 0).into())?;
     let link = course.link_to(listener.local_addr())?;
@@ -48,8 +48,8 @@ pub(super) fn run(course: &Course, track: Track<'_>) -> anyhow::Result<Lap> {
             let began = Instant::now();
             let sent = leaving.send(address, &from, &mut { guest }, &mut { guest });
             cancel.cancel();
-            let in_time = sent.is_ok() || began.elapsed() < course.timeout;
-            ensure!(in_time, Unfinished(course.timeout));
+            let in_time = sent.is_ok() || began.elapsed() < course.args.timeout;
+            ensure!(in_time, Unfinished(course.args.timeout));
             Ok(sent.map(|report| Timing { total: report.total, blackout: report.blackout })?)
         })
     })
@@ -85,7 +85,7 @@ impl<'a> Guest<'a> {
             == Err(RecvTimeoutError::Timeout)
         {
             due += tick;
-            if course.interrupt.happened() || began.elapsed() > course.timeout {
+            if course.interrupt.happened() || began.elapsed() > course.args.timeout {
                 cancel.cancel();
             }
             let speed = self.speed.lock();

@@ -78,7 +78,7 @@ pub(super) fn run(
 
 fn soft_device(course: &Course) -> io::Result<Vec<OsString>> {
     let mut words = vec![std::env::current_exe()?.into(), "run".into(), "--device=soft".into()];
-    if let Some(key) = &course.key {
+    if let Some(key) = &course.args.key {
         words.extend(["--key".into(), std::path::absolute(key)?.into()]);
     }
     words.push("--".into());
@@ -92,7 +92,7 @@ struct Pair<'a> {
     address: SocketAddr,
     /// Where the source connects.
     entrance: SocketAddr,
-    course: &'a Course,
+    course: &'a Course<'a>,
 }
 
 impl Pair<'_> {
@@ -105,7 +105,7 @@ impl Pair<'_> {
         let scheme = if way.is_rdma() { "rdma" } else { "tcp" };
         let mut transfer = Transfer::new(format!("{scheme}:{address}"), &[]);
         transfer.via = Some(format!("{scheme}:{entrance}"));
-        transfer.parameters["downtime-limit"] = json!(course.max_downtime.as_millis());
+        transfer.parameters["downtime-limit"] = json!(course.args.max_downtime.as_millis());
         if way.is_multifd() {
             transfer.capabilities.push("multifd");
             transfer.parameters["multifd-channels"] = json!(channels);
@@ -125,7 +125,7 @@ impl Pair<'_> {
             way if way.is_tls() => transfer.parameters["tls-creds"] = json!("tls"),
             _ => {}
         }
-        transfer.run(source, destination, course.timeout, &course.interrupt)
+        transfer.run(source, destination, course.args.timeout, &course.interrupt)
     }
 
     /// Lets the guest run on the destination, and adds the time for that to `timing`.
@@ -139,19 +139,20 @@ impl Pair<'_> {
     }
 
     fn by_command(&self) -> anyhow::Result<Timing> {
-        let (began, downtime) = (Instant::now(), self.course.max_downtime.max(COMMAND_DOWNTIME));
+        let (began, downtime) =
+            (Instant::now(), self.course.args.max_downtime.max(COMMAND_DOWNTIME));
         let output = Command::new(std::env::current_exe()?)
             .args(["migrate", "--json", "--progress=none", "--no-throttle"])
             .args(["--from".into(), self.source.spare_monitor()])
             .args(["--to".into(), self.destination.spare_monitor()])
             .args([format!("--address={}", self.entrance), format!("--listen={}", self.address)])
             .arg(format!("--max-downtime={}ms", downtime.as_millis()))
-            .arg(format!("--timeout={}ms", self.course.timeout.as_millis()))
+            .arg(format!("--timeout={}ms", self.course.args.timeout.as_millis()))
             .output()?;
         let report: Value = serde_json::from_slice(&output.stdout)
             .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())?;
         // It gives up before the timeout when more passes would not help.
-        let gave_up = began.elapsed() >= self.course.timeout
+        let gave_up = began.elapsed() >= self.course.args.timeout
             || report["reason"].as_str().is_some_and(|why| why.contains("does not converge"));
         ensure!(!(gave_up && report["outcome"] == "stayed"), Unfinished(began.elapsed()));
         let time = |name: &str| {

@@ -20,7 +20,7 @@ pub(super) struct Relays {
 impl Relays {
     pub(super) fn to(destination: SocketAddr, course: &Course) -> anyhow::Result<Self> {
         let settings = Settings {
-            security: device::security(course.key.as_deref())?,
+            security: device::security(course.args.key.as_deref())?,
             device: DeviceChoice::Soft,
             port: DEFAULT_PORT,
             ports: Ports::new(destination.port(), destination.port()).unwrap_or(Ports::LIBVIRT),
