@@ -20,6 +20,11 @@ pub fn duration(span: Duration) -> String {
     scaled(span.as_nanos() as f64, 1000.0, &["ns", "µs", "ms", "s"])
 }
 
+/// [`duration`], for one that is given in milliseconds.
+pub fn span(milliseconds: f64) -> String {
+    duration(Duration::from_secs_f64(milliseconds / 1e3))
+}
+
 /// A duration as JSON reports give it: in milliseconds, to the microsecond.
 pub fn milliseconds(span: Duration) -> f64 {
     span.as_micros() as f64 / 1e3

@@ -1,9 +1,8 @@
 //! The findings, as JSON and as people read them.
 
 use std::fmt::{self, Display, Formatter};
-use std::time::Duration;
 
-use pageferry_units::human::{self, table};
+use pageferry_units::human::{self, span, table};
 use serde::Serialize;
 
 use super::advice::size;
@@ -20,10 +19,6 @@ pub struct Report {
     pub(super) ways: Ways,
     pub(super) process: Option<Examined>,
     pub(super) advice: Vec<String>,
-}
-
-fn time(milliseconds: f64) -> String {
-    human::duration(Duration::from_secs_f64(milliseconds / 1e3))
 }
 
 fn list(items: impl IntoIterator<Item = String>, joint: &str, if_none: &str) -> String {
@@ -113,7 +108,7 @@ impl Display for Examined {
         for (kind, rates) in [("base", &self.costs.base_pages), ("huge", &self.costs.huge_pages)] {
             let [pin, untouched, release] =
                 [rates.pin_ms_per_gib, rates.pin_untouched_ms_per_gib, rates.release_ms_per_gib]
-                    .map(time);
+                    .map(span);
             writeln!(
                 f,
                 "  {kind} pages: pin {pin} ({untouched} if untouched), release {release}, from {}",
@@ -134,8 +129,8 @@ fn row(mapping: &Mapping) -> Vec<String> {
         size(mapping.bytes),
         list(parts, " + ", "nothing") + if mapping.hugetlb { " (hugetlb)" } else { "" },
         format!("{} x {}", mapping.entries, size(mapping.entry_bytes)),
-        time(mapping.estimate.pin_ms),
-        time(mapping.estimate.release_ms),
+        span(mapping.estimate.pin_ms),
+        span(mapping.estimate.release_ms),
         mapping.plan.join("; else "),
     ]
 }

@@ -104,10 +104,10 @@ pub(super) fn run(
     let values = [
         ("domain", Some(guest.uuid.clone())),
         ("desturi", Some(hosts.destination.virsh.uri().into())),
-        ("migrateuri", Some(uri(step, hosts.address, memory_port.as_ref().map(|it| it.port)))),
+        ("migrateuri", Some(uri(step, hosts.address, memory_port.as_deref().copied()))),
         ("listen-address", listen.map(|address| address.to_string())),
         ("migrate-disks", Some(guest.disks.join(",")).filter(|list| !list.is_empty())),
-        ("disks-port", disk_port.as_ref().map(|lease| lease.port.to_string())),
+        ("disks-port", disk_port.as_deref().map(u16::to_string)),
         ("xml", live.as_ref().map(path)),
         ("persistent-xml", stored.as_ref().map(path)),
     ];

@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Context, bail};
 
+use super::attempt::Subject;
 use super::hosts::Hosts;
 use super::options::{Options, Sharing};
 use crate::virsh::parse_stats;
@@ -88,22 +89,17 @@ pub(super) fn to_copy(
 }
 
 /// What a first pass has to send: the memory that the guest has touched, and its copied disks.
-pub(super) fn bytes_in_use(
-    uuid: &str,
-    guest: &Definition,
-    copied: &[String],
-    hosts: &Hosts,
-) -> anyhow::Result<u64> {
-    let text = hosts.source.virsh.run(&["domstats", "--balloon", "--block", uuid])?;
+pub(super) fn bytes_in_use(guest: &Subject, hosts: &Hosts) -> anyhow::Result<u64> {
+    let text = hosts.source.virsh.run(&["domstats", "--balloon", "--block", &guest.uuid])?;
     let stats = parse_stats(&text);
     let number =
         |wanted: &str| stats.iter().find(|[_, name, _]| *name == wanted)?[2].parse::<u64>().ok();
-    let disks = stats.iter().filter(|[.., value]| copied.iter().any(|target| target == value));
+    let disks = stats.iter().filter(|[.., value]| guest.disks.iter().any(|target| target == value));
     let disks = disks.filter_map(|[_, name, _]| name.strip_suffix(".name"));
     let disk_bytes: u64 = disks.filter_map(|disk| number(&format!("{disk}.physical"))).sum();
     // Huge pages do not count as resident.
-    let touched_kib = number("balloon.rss").filter(|_| !guest.has_huge_pages);
-    Ok((touched_kib.unwrap_or(u64::MAX).min(guest.memory_kib) << 10) + disk_bytes)
+    let touched_kib = number("balloon.rss").filter(|_| !guest.live.has_huge_pages);
+    Ok((touched_kib.unwrap_or(u64::MAX).min(guest.live.memory_kib) << 10) + disk_bytes)
 }
 
 /// A warning for each file that the destination is unlikely to see.

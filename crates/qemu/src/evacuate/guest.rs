@@ -85,7 +85,7 @@ pub(super) fn foresee(
         }
         let steps = plan::steps(&guest.uuid, &guest.live, hosts, route);
         report.take(steps[0], route, &guest.disks);
-        let bytes = disks::bytes_in_use(&guest.uuid, &guest.live, &guest.disks, hosts)?;
+        let bytes = disks::bytes_in_use(&guest, hosts)?;
         let time =
             route.bytes_per_second.map(|rate| Duration::try_from_secs_f64(bytes as f64 / rate));
         report.transferred_bytes = Some(bytes);

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 
-use pageferry_units::human;
+use pageferry_units::human::{self, span};
 use serde::Serialize;
 
 use super::hosts::{Entry, Hosts};
@@ -11,7 +11,7 @@ use super::options::Options;
 use super::plan::{Arrival, Step};
 use super::route::Route;
 use super::verdict::Verdict;
-use crate::migrate::{Outcome, span};
+use crate::migrate::Outcome;
 
 /// Raised when a field is removed or changes its meaning.
 const SCHEMA: u32 = 1;

@@ -1,6 +1,7 @@
 //! Whether the relays would carry a migration, and on which ports.
 
 use std::collections::BTreeSet;
+use std::ops::Deref;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -71,20 +72,16 @@ pub(super) struct PortPool {
     turn: AtomicUsize,
 }
 
-/// A port that no other of our migrations uses until this is dropped.
-pub(super) struct Lease<'a> {
-    pool: &'a PortPool,
-    pub port: u16,
-}
-
 impl PortPool {
     /// It begins anywhere, as other hosts may be sending to the same destination.
     pub(super) fn new() -> Self {
         Self { taken: Mutex::default(), turn: usize::from(fastrand::u16(..)).into() }
     }
 
-    pub(super) fn take(&self, range: Ports) -> anyhow::Result<Lease<'_>> {
-        let mut taken = self.taken.lock().expect("no holder of the lock can panic");
+    /// A port that no other of our migrations uses until it is dropped.
+    pub(super) fn take(&self, range: Ports) -> anyhow::Result<impl Deref<Target = u16>> {
+        let lock = || self.taken.lock().expect("no holder of the lock can panic");
+        let mut taken = lock();
         let ports = range.first()..=range.last();
         let (count, turn) = (ports.len(), self.turn.fetch_add(1, Ordering::Relaxed));
         let mut round = ports.cycle().skip(turn % count).take(count);
@@ -92,12 +89,6 @@ impl PortPool {
             bail!("the ports {range} are too few: lower --at-once, or widen the relay's --ports")
         };
         taken.insert(port);
-        Ok(Lease { pool: self, port })
-    }
-}
-
-impl Drop for Lease<'_> {
-    fn drop(&mut self) {
-        self.pool.taken.lock().expect("no holder of the lock can panic").remove(&self.port);
+        Ok(scopeguard::guard(port, move |port| _ = lock().remove(&port)))
     }
 }

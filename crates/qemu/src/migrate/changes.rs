@@ -18,7 +18,7 @@ pub(super) struct Changes {
     /// What puts the source's and the destination's settings back, once they have been changed.
     undo: [Option<Settings>; 2],
     /// The port that the destination has locked.
-    port: Option<Port>,
+    pub port: Option<Port>,
     /// The destination has been told to listen there.
     listens: bool,
     /// The destination was told not to exit when it fails, so that it can be asked why.
@@ -26,15 +26,6 @@ pub(super) struct Changes {
 }
 
 impl Changes {
-    pub(super) fn lock_port(
-        &mut self,
-        destination: &mut Side<'_>,
-        route: &Route,
-    ) -> anyhow::Result<Port> {
-        let port = Port::lock(&mut destination.monitor, &route.listen, route.ports.clone())?;
-        Ok(*self.port.insert(port))
-    }
-
     /// Changes the settings of one side, and returns those that it had.
     pub(super) fn configure(
         &mut self,

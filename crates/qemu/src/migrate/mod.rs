@@ -31,7 +31,6 @@ mod workarounds;
 pub use agent::serve as serve_as_agent;
 pub use limits::downtime;
 pub use options::{Options, Transport};
-pub(crate) use report::span;
 pub use report::{Outcome, Report};
 pub use sample::{Sample, Watcher};
 pub use session::migrate;

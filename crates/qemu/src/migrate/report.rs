@@ -1,9 +1,8 @@
 //! How a migration ended, for people and as JSON. `docs/qemu.md` documents each field.
 
 use std::fmt::{self, Display};
-use std::time::Duration;
 
-use pageferry_units::human;
+use pageferry_units::human::{self, span};
 use serde::Serialize;
 
 use super::local::Wire;
@@ -114,10 +113,6 @@ impl Report {
             Outcome::InDoubt => "In doubt: this command cannot tell where the guest runs.".into(),
         }
     }
-}
-
-pub(crate) fn span(ms: f64) -> String {
-    human::duration(Duration::from_secs_f64(ms / 1e3))
 }
 
 impl Display for Report {

@@ -12,6 +12,7 @@ use super::driver::{Driver, Record};
 use super::handover::{Doubt, Ending};
 use super::limits::Limits;
 use super::options::Options;
+use super::port::Port;
 use super::report::{Outcome, Report};
 use super::route::{Route, Way};
 use super::sample::{Sample, Watcher};
@@ -136,7 +137,8 @@ impl Session<'_> {
                 preflight::check_device(side)?;
             }
         }
-        let port = changes.lock_port(destination, route)?;
+        let port = Port::lock(&mut destination.monitor, &route.listen, route.ports.clone())?;
+        changes.port = Some(port);
         let uris = route.endpoints(port.number).map(|address| route.uri(&address));
         report.uri = Some(uris[0].clone());
         path::check(source, destination, route, port)?;

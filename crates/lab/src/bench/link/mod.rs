@@ -82,7 +82,7 @@ pub fn bandwidth(args: &Args) -> anyhow::Result<Report> {
     let ways: Vec<_> = bench.rdma_ways(&[Wait::Sleep]).chain(tcp).collect();
     let sizes = or_default(&args.sizes, &[64, 4 << 10, 64 << 10, 1 << 20]);
     bench.compare(&ways, sizes, WINDOW, |way, round| match way {
-        Way::Rdma { operation, wait } => rdma::stream(&bench.devices, operation, wait, round),
+        Way::Rdma { operation, wait } => rdma::stream(operation, wait, round),
         Way::Tcp(settings) => tcp::stream(settings, round),
     })
 }
@@ -102,14 +102,13 @@ pub fn latency(args: &Args) -> anyhow::Result<Report> {
     ways.extend(or_default(&args.wait, BOTH).iter().map(tcp));
     let sizes = or_default(&args.sizes, &[8, 4 << 10, 64 << 10]);
     bench.compare(&ways, sizes, 0, |way, round| match way {
-        Way::Rdma { operation, wait } => rdma::ping_pong(&bench.devices, operation, wait, round),
+        Way::Rdma { operation, wait } => rdma::ping_pong(operation, wait, round),
         Way::Tcp(settings) => tcp::ping_pong(settings, round),
     })
 }
 
 struct Bench<'a> {
     args: &'a Args,
-    /// One for each end, so that they share no more than two programs would.
     devices: [Device; 2],
     lanes: u8,
     ip: IpAddr,
@@ -146,12 +145,13 @@ impl<'a> Bench<'a> {
         window: usize,
         measure: impl Fn(Way, &Round<'_>) -> anyhow::Result<Figures>,
     ) -> anyhow::Result<Report> {
-        let device = self.devices[0].attributes();
+        let (time, ip, devices) = (self.args.time, self.ip, &self.devices);
+        let device = devices[0].attributes();
         let mut report = Report {
             device: device.name.clone(),
             transport: device.transport.to_string(),
             lanes: (!device.pins()).then_some(self.lanes),
-            tcp_congestion_control: tcp::congestion_control(self.ip)?,
+            tcp_congestion_control: tcp::congestion_control(ip)?,
             rows: Vec::new(),
         };
         for &size in sizes {
@@ -159,7 +159,7 @@ impl<'a> Bench<'a> {
             let streams = if window == 0 { 1 } else { self.lanes.max(1).into() };
             let mut content = vec![0; (window / size).max(streams) * size];
             fastrand::Rng::with_seed(1).fill(&mut content);
-            let round = Round { content: &content, size, time: self.args.time, ip: self.ip };
+            let round = Round { content: &content, size, time, ip, devices };
             let mut results: Vec<_> = ways.iter().map(|&way| (way, Vec::new())).collect();
             for _ in 0..self.args.rounds {
                 for (way, figures) in &mut results {

@@ -115,8 +115,8 @@ struct Link {
 }
 
 impl Link {
-    fn new(devices: &[Device; 2], verb: Verb, wait: Wait, round: &Round) -> anyhow::Result<Self> {
-        let len = round.content.len();
+    fn new(verb: Verb, wait: Wait, round: &Round) -> anyhow::Result<Self> {
+        let (len, devices) = (round.content.len(), round.devices);
         let (client, server) =
             (End::new(&devices[0], wait, round)?, End::new(&devices[1], wait, round)?);
         let outbox = client.domain.allocate(len, Access::LOCAL_WRITE)?;
@@ -158,13 +158,8 @@ impl Link {
     }
 }
 
-pub(super) fn stream(
-    devices: &[Device; 2],
-    verb: Verb,
-    wait: Wait,
-    round: &Round,
-) -> anyhow::Result<Figures> {
-    let link = Link::new(devices, verb, wait, round)?;
+pub(super) fn stream(verb: Verb, wait: Wait, round: &Round) -> anyhow::Result<Figures> {
+    let link = Link::new(verb, wait, round)?;
     let (Link { client, server, .. }, size) = (&link, round.size);
     let receives = AtomicUsize::new(0);
     let post_receive = || {
@@ -175,8 +170,8 @@ pub(super) fn stream(
     };
     (0..DEPTH).try_for_each(|_| post_receive())?;
     // There a Send that finds no receive would end the connection.
-    let must_hold_back =
-        verb == Verb::Send && !devices[0].attributes().abilities.contains(Abilities::EARLY_SENDS);
+    let must_hold_back = verb == Verb::Send
+        && !round.devices[0].attributes().abilities.contains(Abilities::EARLY_SENDS);
     let group = (GROUP_BYTES / size).clamp(1, LONGEST_GROUP);
 
     let began = Instant::now();
@@ -217,13 +212,8 @@ pub(super) fn stream(
 }
 
 /// The server answers a Write or a Send with one of the same bytes. A Read is a round trip itself.
-pub(super) fn ping_pong(
-    devices: &[Device; 2],
-    verb: Verb,
-    wait: Wait,
-    round: &Round,
-) -> anyhow::Result<Figures> {
-    let link = Link::new(devices, verb, wait, round)?;
+pub(super) fn ping_pong(verb: Verb, wait: Wait, round: &Round) -> anyhow::Result<Figures> {
+    let link = Link::new(verb, wait, round)?;
     let (Link { client, server, outbox, .. }, size) = (&link, round.size);
     // Now and then a completion has to free the send queue.
     let signal = |mark: u8| usize::from(mark) % LONGEST_GROUP == 0;

@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use pageferry_verbs::Device;
+
 use super::report::Figures;
 
 /// Only a round that has failed waits this long.
@@ -15,6 +17,8 @@ pub(super) struct Round<'a> {
     pub(super) size: usize,
     pub(super) time: Duration,
     pub(super) ip: IpAddr,
+    /// One for each end, so that they share no more than two programs would.
+    pub(super) devices: &'a [Device; 2],
 }
 
 impl Round<'_> {
