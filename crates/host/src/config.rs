@@ -5,6 +5,8 @@
 //! key = /etc/pageferry/libvirt.key
 //! ```
 
+use anyhow::bail;
+
 const FORMAT: &str = "1";
 
 /// The file before its security has been chosen.
@@ -37,27 +39,25 @@ fn bare(value: &str) -> &str {
 }
 
 /// The options that `text` stands for, or what is wrong with it.
-pub fn parse(text: &str) -> Result<Vec<String>, String> {
+pub fn parse(text: &str) -> anyhow::Result<Vec<String>> {
     let mut settings =
         text.lines().zip(1..).filter_map(|(line, number)| Some((setting(line)?, number)));
     match settings.next() {
         Some(((name, Some(FORMAT)), _)) if name == "format" => {}
         Some(((name, Some(other)), _)) if name == "format" => {
-            return Err(format!(
-                "it has format {other:?}, and this pageferry reads format {FORMAT}"
-            ));
+            bail!("it has format {other:?}, and this pageferry reads format {FORMAT}");
         }
-        _ => return Err(format!("its first setting must be `format = {FORMAT}`")),
+        _ => bail!("its first setting must be `format = {FORMAT}`"),
     }
     let mut options = Vec::new();
     for ((name, value), number) in settings {
         let is_name = name.starts_with(|first: char| first.is_ascii_alphabetic());
         match value.filter(|_| is_name) {
-            None => return Err(format!("line {number} is not `name = value`")),
+            None => bail!("line {number} is not `name = value`"),
             Some(value) if name == "insecure" => match &*value.to_ascii_lowercase() {
                 "yes" | "true" | "on" | "1" => options.push("--insecure".into()),
                 "no" | "false" | "off" | "0" => {}
-                _ => return Err(format!("line {number}: insecure is yes or no")),
+                _ => bail!("line {number}: insecure is yes or no"),
             },
             Some(value) => options.push(format!("--{name}={value}")),
         }
@@ -101,7 +101,7 @@ mod tests {
             ("format = 1\n= x", "line 2"),
             ("format = 1\ninsecure = maybe", "yes or no"),
         ] {
-            assert!(parse(text).unwrap_err().contains(words), "{text:?}");
+            assert!(parse(text).unwrap_err().to_string().contains(words), "{text:?}");
         }
     }
 

@@ -103,7 +103,8 @@ pub enum Pattern {
 /// How busy the guest is.
 #[derive(Clone, Copy, Debug)]
 pub struct Guest {
-    writes_per_tick: u32,
+    /// Also how far the writes may be ahead of the number in the state page.
+    pub writes_per_tick: u32,
     pages: u32,
     /// The distance in pages from one write to the next.
     stride: u32,
@@ -167,10 +168,5 @@ impl Guest {
         let index = u32::try_from(address / 4 % u64::from(self.words)).ok()?;
         let number = word.wrapping_mul(INVERSE_FACTOR.wrapping_pow(index));
         (self.address_of_write(number) + 4 * u64::from(index) == address).then_some(number)
-    }
-
-    /// How far the writes may be ahead of the number in the state page.
-    pub fn writes_per_tick(&self) -> u32 {
-        self.writes_per_tick
     }
 }

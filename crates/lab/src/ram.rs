@@ -82,7 +82,7 @@ impl Ram {
     /// The same for a copy on which the guest has run on: exactly the writes that it has made since are allowed.
     pub fn pages_unlike_successor(&self, copy: &Self) -> io::Result<Vec<u64>> {
         let since = self.word(STATE_PAGE + 4)? + 1
-            ..=copy.word(STATE_PAGE + 4)? + self.guest.writes_per_tick();
+            ..=copy.word(STATE_PAGE + 4)? + self.guest.writes_per_tick;
         self.compare(copy, |offset, word| {
             offset / PAGE == STATE_PAGE / PAGE
                 || self.guest.write_of(offset, word).is_some_and(|number| since.contains(&number))

@@ -135,7 +135,7 @@ pub(crate) fn main() -> Exit {
     let cli = Cli::parse();
     start_logging().and_then(|()| cli.command.run()).unwrap_or_else(|error| {
         note(format_args!("pageferry: {error:#}"));
-        Exit::for_error(&error)
+        if error.is::<UsageError>() { Exit::Usage } else { Exit::Failed }
     })
 }
 

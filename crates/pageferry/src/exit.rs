@@ -2,7 +2,6 @@
 
 use pageferry_qemu::interrupt::Interrupt;
 use pageferry_qemu::migrate::Outcome;
-use pageferry_units::input::UsageError;
 
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,10 +27,5 @@ impl Exit {
             Outcome::Stayed => Self::Failed,
             Outcome::InDoubt => Self::InDoubt,
         }
-    }
-
-    /// The status for a command that ended with `error`.
-    pub(crate) fn for_error(error: &anyhow::Error) -> Self {
-        if error.is::<UsageError>() { Self::Usage } else { Self::Failed }
     }
 }

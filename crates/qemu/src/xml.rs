@@ -26,7 +26,8 @@ pub struct Definition {
     pub hard_limit_kib: Option<u64>,
     /// The files, block devices and volumes that only this guest writes to.
     pub writable_disks: Vec<Disk>,
-    has_virtio_mem: bool,
+    /// False with virtio-mem, which has to discard memory. QEMU then refuses `rdma:`.
+    pub suits_rdma: bool,
     has_swap_limit: bool,
     xml: String,
     emulator_element: Range<usize>,
@@ -120,7 +121,7 @@ impl Definition {
                 .map(|it| it.context("its <hard_limit> is no size"))
                 .transpose()?,
             writable_disks: all("disk").filter_map(writable_disk).collect(),
-            has_virtio_mem: all("memory").any(|it| it.attribute("model") == Some("virtio-mem")),
+            suits_rdma: all("memory").all(|it| it.attribute("model") != Some("virtio-mem")),
             has_swap_limit: find(domain, "memtune/swap_hard_limit").is_some(),
             xml: xml.into(),
             emulator_element: emulator.range(),
@@ -131,11 +132,6 @@ impl Definition {
     /// The text that it was parsed from.
     pub fn xml(&self) -> &str {
         &self.xml
-    }
-
-    /// False with virtio-mem, which has to discard memory. QEMU then refuses `rdma:`.
-    pub fn suits_rdma(&self) -> bool {
-        !self.has_virtio_mem
     }
 
     /// False if it has a `hard_limit`, or a limit on memory and swap, which ours would exceed.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use pageferry_qemu::virsh::{Guest, Virsh};
 use pageferry_qemu::wrapper;
 use pageferry_qemu::xml::Confinement;
@@ -48,7 +48,7 @@ pub fn install(request: Request<'_>, layout: &Layout, report: &mut Report) -> an
 
     let mut files = programs(layout)?;
     files.extend(key(&security, layout, &confinement)?);
-    let options = config::parse(&config).map_err(anyhow::Error::msg)?;
+    let options = config::parse(&config)?;
     files.push(Wanted::new(layout.config(), config, 0o644, &options.join(" ")));
     files.extend(emulators.iter().map(|emulator| {
         let purpose = format!("starts {emulator} under pageferry");
@@ -79,7 +79,7 @@ pub fn install(request: Request<'_>, layout: &Layout, report: &mut Report) -> an
         return Ok(());
     }
     for guest in guests.iter().filter_map(|guest| guest.defined.as_ref()) {
-        if emulators.contains(&guest.emulator) && guest.suits_rdma() {
+        if emulators.contains(&guest.emulator) && guest.suits_rdma {
             report.set_emulator(guest, &layout.wrapper(&guest.emulator))?;
         }
     }
@@ -106,9 +106,7 @@ pub fn configuration(security: &Security, layout: &Layout) -> anyhow::Result<Str
 
 fn chosen<'a>(guests: &'a [Guest], names: &[String]) -> anyhow::Result<Vec<&'a Guest>> {
     if let Some(name) = names.iter().find(|&name| guests.iter().all(|guest| guest.name != *name)) {
-        return Err(
-            UsageError(format!("there is no guest {name:?}; see `virsh list --all`")).into()
-        );
+        bail!(UsageError(format!("there is no guest {name:?}; see `virsh list --all`")));
     }
     Ok(guests.iter().filter(|guest| names.is_empty() || names.contains(&guest.name)).collect())
 }

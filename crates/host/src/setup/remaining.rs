@@ -52,7 +52,7 @@ fn runs_wrapped(guest: &Guest, layout: &Layout) -> bool {
 fn why_left_alone(guest: &Guest, layout: &Layout) -> Option<String> {
     let Guest { name, defined, running, .. } = guest;
     let next = defined.as_ref().or(running.as_ref())?;
-    if !next.suits_rdma() {
+    if !next.suits_rdma {
         Some(format!(
             "{name} was left alone: rdma:// cannot carry virtio-mem, so it moves through the relay."
         ))

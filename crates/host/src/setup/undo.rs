@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pageferry_qemu::virsh::{self, Virsh};
+use pageferry_qemu::virsh::Virsh;
 
 use super::files::Manifest;
 use super::layout::Layout;
@@ -12,7 +12,7 @@ use super::{relay, remaining};
 /// Takes back all that was set up.
 pub fn undo(layout: &Layout, report: &mut Report) -> anyhow::Result<()> {
     let mut manifest = Manifest::load(layout)?;
-    let guests = if virsh::is_installed() { Virsh::local().guests()? } else { Vec::new() };
+    let guests = if which::which("virsh").is_ok() { Virsh::local().guests()? } else { Vec::new() };
     for guest in &guests {
         if let Some(defined) = &guest.defined
             && let Some(emulator) = layout.wrapped(&defined.emulator)

@@ -34,6 +34,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<Exit> {
 
 /// The arguments with which a configuration runs `command`.
 pub(super) fn settings(text: &str, command: Vec<OsString>) -> anyhow::Result<crate::run::Args> {
-    let options = config::parse(text).map_err(anyhow::Error::msg)?.into_iter().map(OsString::from);
+    let options = config::parse(text)?.into_iter().map(OsString::from);
     saved::parse("run", options.chain(["--".into()]).chain(command))
 }

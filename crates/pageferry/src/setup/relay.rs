@@ -50,8 +50,7 @@ pub(super) fn plan_for_libvirt(
 /// The text of a settings file, which need not exist, and its options.
 fn read(path: &Path) -> anyhow::Result<(String, Options)> {
     let text = read_settings(path)?;
-    let options =
-        config::parse(&text).map_err(anyhow::Error::msg).and_then(|it| saved::parse("relay", it));
+    let options = config::parse(&text).and_then(|it| saved::parse("relay", it));
     Ok((text, options.with_context(|| format!("cannot use {}", path.display()))?))
 }
 

@@ -103,7 +103,7 @@ pub(super) fn run(
     let path = |file: &tempfile::NamedTempFile| file.path().display().to_string();
     let values = [
         ("domain", Some(guest.uuid.clone())),
-        ("desturi", Some(hosts.destination.virsh.uri().into())),
+        ("desturi", Some(hosts.destination.virsh.uri.clone())),
         ("migrateuri", Some(uri(step, hosts.address, memory_port.as_deref().copied()))),
         ("listen-address", listen.map(|address| address.to_string())),
         ("migrate-disks", Some(guest.disks.join(",")).filter(|list| !list.is_empty())),

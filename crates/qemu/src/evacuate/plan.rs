@@ -35,7 +35,7 @@ impl Arrival {
     pub(super) fn rewrite(self, guest: &Definition, live: &Definition) -> Option<String> {
         let emulator = own_emulator(guest);
         // The destination has only been asked for the wrapper of the emulator that runs.
-        let wraps = self != Self::Unwrapped && emulator == own_emulator(live) && guest.suits_rdma();
+        let wraps = self != Self::Unwrapped && emulator == own_emulator(live) && guest.suits_rdma;
         let folder = if wraps { wrapper::FOLDER } else { "" };
         let xml = guest.rewritten(&format!("{folder}{emulator}"), wraps && self == Self::Ready);
         (xml != guest.xml()).then_some(xml)
@@ -49,7 +49,7 @@ pub(super) fn steps(uuid: &str, guest: &Definition, hosts: &Hosts, route: &Route
     let wanted = if is_wrapped { wrapper } else { wrapper::invitation(&wrapper) };
     let mut steps = Vec::new();
     let mut add = |is_direct, arrival| steps.push(Step { is_direct, arrival });
-    if guest.suits_rdma() && hosts.destination.virsh.can_run(&wanted, guest.arch.as_deref()) {
+    if guest.suits_rdma && hosts.destination.virsh.can_run(&wanted, guest.arch.as_deref()) {
         if is_wrapped && can_go_direct(uuid, guest, hosts, route) {
             add(true, Arrival::Ready);
         }

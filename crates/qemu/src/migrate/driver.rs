@@ -10,7 +10,7 @@ use super::handover::{
     self, Answer, Destination, Doubt, Ending, Facts, Guest, Owner, Source, Step,
 };
 use super::limits::Limits;
-use super::sample::{Sample, Watcher};
+use super::sample::Sample;
 use super::side::Side;
 use super::workarounds;
 use crate::interrupt::Interrupt;
@@ -35,7 +35,6 @@ pub(super) struct Driver<'a, 'w> {
     destination: &'a mut Side<'w>,
     limits: Limits,
     interrupt: &'a Interrupt,
-    watcher: &'a dyn Watcher,
     facts: Facts,
     began: Instant,
     /// The latest moment at which the source's migration is known to have been ours.
@@ -72,7 +71,6 @@ impl<'a, 'w> Driver<'a, 'w> {
         destination: &'a mut Side<'w>,
         limits: Limits,
         interrupt: &'a Interrupt,
-        watcher: &'a dyn Watcher,
     ) -> Self {
         Self {
             wire_bytes_before: source.device_status().map_or(0, |status| status.sent.wire_bytes),
@@ -82,7 +80,6 @@ impl<'a, 'w> Driver<'a, 'w> {
             destination,
             limits,
             interrupt,
-            watcher,
             began: Instant::now(),
             ours_at: Instant::now(),
             ending_since: None,
@@ -338,7 +335,7 @@ impl<'a, 'w> Driver<'a, 'w> {
             status.and_then(|now| now.sent.wire_bytes.checked_sub(self.wire_bytes_before));
         let sample =
             Sample::after(&self.record.samples, elapsed, &self.source.seen.migration, wire_bytes);
-        self.watcher.sampled(&sample);
+        self.source.watcher.sampled(&sample);
         self.record.samples.push(sample);
     }
 }

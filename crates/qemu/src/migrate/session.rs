@@ -49,7 +49,6 @@ pub fn migrate(
     let mut session = Session {
         options,
         interrupt,
-        watcher,
         report,
         source,
         destination,
@@ -66,7 +65,6 @@ pub fn migrate(
 struct Session<'a> {
     options: &'a Options,
     interrupt: &'a Interrupt,
-    watcher: &'a dyn Watcher,
     report: Report,
     source: Side<'a>,
     destination: Side<'a>,
@@ -77,7 +75,7 @@ struct Session<'a> {
 impl Session<'_> {
     /// Fails only if no migration of ours has begun.
     fn run(&mut self) -> anyhow::Result<()> {
-        let Self { options, interrupt, watcher, .. } = *self;
+        let Self { options, interrupt, .. } = *self;
         preflight::check_source(&self.source)?;
         preflight::check_destination(&self.destination)?;
         preflight::check_disks(&mut self.source)?;
@@ -103,8 +101,7 @@ impl Session<'_> {
         self.source.watch(self.changes.watchdog_lines());
         self.source.yank_after = (route.way != Way::Rdma).then_some(options.stall_timeout);
         self.record =
-            Driver::new(&mut self.source, &mut self.destination, limits, interrupt, watcher)
-                .migrate(&uri);
+            Driver::new(&mut self.source, &mut self.destination, limits, interrupt).migrate(&uri);
         self.source.yank_after = None;
         self.source.watch(Vec::new());
         // The ordinary stream connects in the background.

@@ -62,7 +62,7 @@ pub(super) struct Side<'a> {
     /// When it takes this long over an answer, its migration's socket is shut down. QEMU writes the last of an
     /// ordinary stream with its monitor blocked and the guest paused, and has no timeout of its own.
     pub yank_after: Option<Duration>,
-    watcher: &'a dyn Watcher,
+    pub watcher: &'a dyn Watcher,
 }
 
 impl<'a> Side<'a> {

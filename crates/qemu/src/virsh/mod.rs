@@ -42,15 +42,10 @@ pub struct Guest {
 /// A libvirt daemon, on this host or another.
 #[derive(Debug)]
 pub struct Virsh {
-    uri: String,
+    pub(crate) uri: String,
     /// Those that are idle, if connections are kept. A command that waits holds up no other.
     shells: Option<Mutex<Vec<Shell>>>,
     _login: Option<TempDir>,
-}
-
-/// Whether `virsh` is on the path.
-pub fn is_installed() -> bool {
-    which::which("virsh").is_ok()
 }
 
 /// A file that only its owner can read, as a definition may hold passwords.
@@ -74,7 +69,7 @@ impl Virsh {
         Self { uri, shells: None, _login: None }
     }
 
-    /// The same, but connections are kept, and all that use [`Self::uri`] share one ssh login.
+    /// The same, but connections are kept, and all that use its `uri` share one ssh login.
     pub(crate) fn kept(uri: &str) -> Self {
         let plain = Self::new(uri).uri;
         let (shared, _login) = login::shared(&plain).unzip();
@@ -84,10 +79,6 @@ impl Virsh {
     /// This host's.
     pub fn local() -> Self {
         Self::new(Self::LOCAL)
-    }
-
-    pub(crate) fn uri(&self) -> &str {
-        &self.uri
     }
 
     fn answer(&self, arguments: &[&str]) -> anyhow::Result<Answer> {

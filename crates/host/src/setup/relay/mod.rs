@@ -50,7 +50,7 @@ impl Plan {
         if let Some(key) = key {
             add(KEY, fs::read(key)?, 0o600, "a copy of the key, for the relay");
         }
-        let options = config::parse(&text).map_err(anyhow::Error::msg)?;
+        let options = config::parse(&text)?;
         add(CONFIG, text.into(), 0o644, &options.join(" "));
         add(RULE, rule.to_string().into(), 0o644, "turns migrations to the relay");
         if systemd::is_running(layout) {

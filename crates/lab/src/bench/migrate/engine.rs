@@ -89,7 +89,7 @@ impl<'a> Guest<'a> {
                 cancel.cancel();
             }
             let speed = self.speed.lock();
-            for _ in 0..program.writes_per_tick().saturating_mul(speed.unwrap_or(0)) / 100 {
+            for _ in 0..program.writes_per_tick.saturating_mul(speed.unwrap_or(0)) / 100 {
                 number = number.wrapping_add(1);
                 let offset = program.address_of_write(number).try_into()?;
                 bytes.clear();
