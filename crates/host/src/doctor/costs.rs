@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use io_uring::IoUring;
 use pageferry_units::human;
 use pageferry_verbs::memory::{Memory, Pages};
 use pageferry_verbs::{Device, Policy, tuned};
+use rustix::io_uring::{IoringRegisterOp, io_uring_register, io_uring_setup, iovec};
 use serde::Serialize;
 
 use super::host::GUEST_ACCESS;
@@ -107,11 +107,15 @@ fn pin_and_release(
     }
     let Some(nic) = nic else {
         // The kernel pins an io_uring's buffers as it pins a region.
-        let ring = IoUring::new(1)?;
-        let buffer = libc::iovec { iov_base: memory.start().0 as *mut _, iov_len: memory.len() };
-        // SAFETY: `memory` outlives the ring, to which nothing is ever submitted.
-        let (_, pin) = timed(|| unsafe { ring.submitter().register_buffers(&[buffer]) })?;
-        return Ok((pin, timed(|| ring.submitter().unregister_buffers())?.1));
+        let buffer = iovec { iov_base: memory.start().0 as *mut _, iov_len: memory.len() };
+        let (add, remove) =
+            (IoringRegisterOp::RegisterBuffers, IoringRegisterOp::UnregisterBuffers);
+        // SAFETY: the list has one entry, and with no request the kernel touches no buffer.
+        return unsafe {
+            let ring = io_uring_setup(1, &mut Default::default())?;
+            let (_, pin) = timed(|| io_uring_register(&ring, add, (&raw const buffer).cast(), 1))?;
+            Ok((pin, timed(|| io_uring_register(&ring, remove, std::ptr::null(), 0))?.1))
+        };
     };
     let domain = nic.domain()?.with_policy(Policy::Pinned);
     let (region, pin) = timed(|| domain.register(memory.clone(), GUEST_ACCESS))?;
