@@ -69,11 +69,14 @@ impl Governor {
         self.link_rate = self.link_rate.max(per_second(period.wire_bytes));
         self.blocked_for =
             if blocked > elapsed * 3 / 4 { self.blocked_for + elapsed } else { Duration::ZERO };
-        let is_behind_proxy =
-            self.blocked_for >= LONGEST_RECEIVER_PAUSE && self.link_rate < SLOWEST_RECEIVER_RATE;
-        if blocked > elapsed / 8 && on_link > elapsed * 7 / 8 || is_behind_proxy {
-            // One slow period on a fast link is a late thread at the peer, not a slow link.
+        let is_full = blocked > elapsed / 8 && on_link > elapsed * 7 / 8;
+        let is_held = self.blocked_for >= LONGEST_RECEIVER_PAUSE;
+        if is_full || is_held {
+            // The rate falls by steps, as one slow period on a fast link is a late thread at the
+            // peer. But it must fall: empty buffers take the first bytes faster than the link.
             self.link_rate = per_second(period.wire_bytes).max(self.link_rate * 0.75);
+        }
+        if is_full || is_held && self.link_rate < SLOWEST_RECEIVER_RATE {
             self.was_ever_full = true;
             self.wants_differences = self.link_rate < SLOWEST_ZSTD_RATE;
             self.compressed_share = match self.link_rate {
@@ -158,6 +161,16 @@ mod tests {
             [(16, true), (0, false)]
         );
         assert_eq!(after(&[held(10_000_000); 4]), (0, false));
+    }
+
+    #[test]
+    fn the_burst_that_fills_the_buffers_does_not_hide_a_slow_link_behind_a_proxy() {
+        let held = |rate| Period { blocked: PERIOD, on_link: Duration::ZERO, ..full(rate) };
+        let mut periods = [held(10_000_000); 10];
+        periods[0] = held(50_000_000);
+        assert_eq!(after(&periods), (16, true));
+        periods[0] = held(1_000_000_000);
+        assert_eq!(after(&periods), (0, false), "a fast link's peer is only late");
     }
 
     #[test]
