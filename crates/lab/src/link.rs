@@ -50,7 +50,10 @@ impl Link {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         if shape.bytes_per_second.is_some() {
             // What waits for a slow link must wait at the sender, as it does on a real one.
-            socket2::SockRef::from(&listener).set_recv_buffer_size(4 * PACKET_LEN)?;
+            let socket = socket2::SockRef::from(&listener);
+            socket.set_recv_buffer_size(4 * PACKET_LEN)?;
+            // Loopback's segments of 64 KiB may not fit that window, and TCP then waits for 200 ms.
+            socket.set_tcp_mss(24 << 10)?;
         }
         let state = Arc::new(State { shape, ..State::default() });
         let link = Self { address: listener.local_addr()?, state: state.clone() };
@@ -149,5 +152,19 @@ impl Drop for Link {
         // Wakes the thread that accepts.
         let _ = TcpStream::connect(self.address);
         self.state.connections.lock().iter().for_each(shut);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn several_segments_fit_the_window_of_a_slow_link() {
+        let target = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let shape = Shape { bytes_per_second: Some(1 << 30), ..Shape::default() };
+        let link = Link::to(target.local_addr().unwrap(), shape).unwrap();
+        let stream = TcpStream::connect(link.address()).unwrap();
+        assert!(socket2::SockRef::from(&stream).tcp_mss().unwrap() <= 24 << 10);
     }
 }
