@@ -29,6 +29,8 @@ const WINDOW_AT_MOST: Duration = Duration::from_millis(103);
 const SAME_MOMENT: Duration = Duration::from_millis(1);
 /// How far the last pages may exceed the limit. The promise is 1.5; the rest is for our own errors.
 const TOLERANCE: f64 = 1.25;
+/// Seconds. QEMU's own part of a pause is about this long, so its estimate may be off by as much.
+const SHORTEST_PAUSE: f64 = 0.003;
 /// Seconds. What the sample is too coarse to show may take this long, even under a shorter limit.
 const UNSEEN_PAUSE: f64 = 0.010;
 /// And this many times as long at the rate of a link that has never been the limit.
@@ -79,8 +81,8 @@ pub(super) struct Pace {
     round_ends: VecDeque<RoundEnd>,
     /// Bytes that may be posted, as of that moment. It is negative after a long Write.
     allowance: (Instant, f64),
-    /// The last scan, and what it found.
-    scanned: Option<(Instant, Wanted)>,
+    /// The last scan with `resent_bytes` then, and what it found.
+    scanned: Option<(Instant, Wanted, u64)>,
     changes: Option<Changes>,
     /// The link's data and wire bytes at the last round, once the first pass has arrived.
     traffic_before: Option<(u64, u64)>,
@@ -223,13 +225,17 @@ impl Pace {
         if self.given_rate().is_some() {
             return true;
         }
-        let (rate, tolerated) = (self.link.bytes_per_second(), limit * TOLERANCE);
+        let rate = self.link.bytes_per_second();
+        let tolerated = (limit * TOLERANCE).max(SHORTEST_PAUSE);
         let is_unmeasured = !self.link.is_measured() && self.unsent_bytes > 0;
         if threshold / rate <= tolerated && !is_unmeasured {
             return true;
         }
         // Where the link's rate is a guess, data that the sample can see gets no benefit of the doubt.
         let is_guess = is_unmeasured || self.link.has_headroom() && self.unsent_bytes > 0;
+        // Pages that the last scan found dirty may have been sent since.
+        let stride_bytes = self.changes.unwrap_or_default().stride_bytes;
+        self.scanned.take_if(|(.., resent)| self.resent_bytes > *resent + stride_bytes);
         self.rescan(now, WINDOW / 10, is_guess, scan);
         let sure_rate = if is_unmeasured { CAUTIOUS_RATE } else { rate };
         if is_guess && self.unsent_data_bytes() / sure_rate > tolerated {
@@ -285,7 +291,8 @@ impl Pace {
 
     /// Scans, unless the last scan is young enough and counted `unsent` pages if those are wanted.
     fn rescan(&mut self, now: Instant, max_age: Duration, unsent: bool, mut scan: impl Scan) {
-        if self.scanned.is_some_and(|(at, last)| now - at < max_age && (last.unsent || !unsent)) {
+        if self.scanned.is_some_and(|(at, last, _)| now - at < max_age && (last.unsent || !unsent))
+        {
             return;
         }
         // Without differences, a page that is dirty and unchanged costs as much as any, and is not seen.
@@ -293,7 +300,7 @@ impl Pace {
         let link = self.link.latest;
         let wanted = Wanted { compressed: link.compresses, unsent };
         self.changes = (link.sends_differences || !link.compresses).then(|| scan(wanted)).flatten();
-        self.scanned = Some((now, wanted));
+        self.scanned = Some((now, wanted, self.resent_bytes));
     }
 
     fn dirty_bytes(&self) -> Dirty {

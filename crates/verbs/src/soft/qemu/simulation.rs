@@ -419,3 +419,38 @@ fn the_pace_adds_little_where_the_pause_is_safe() {
         assert!(f64::from(total_ms) < most_ms, "{what}: {total_ms} ms");
     }
 }
+
+/// A model whose first pass of 1 GiB has taken 105 ms, in which the link has carried `wire_share` of it.
+fn after_a_fast_pass(limit_ms: u32, wire_share: f64) -> Model {
+    let mut model = Model::new(&Case { limit_ms, ..MOSTLY_ZEROS });
+    (model.ms, model.pace.counted_bytes) = (105, 1 << 30);
+    model.reading.acked_bytes = whole(f64::from(1 << 30) * wire_share).into();
+    model.pace.link.update(model.now(), model.reading);
+    model.pending.clear();
+    model.tell_gauges();
+    model
+}
+
+fn dirty_mib(pages: u32) -> impl FnMut(Wanted) -> Option<Changes> {
+    let wire_bytes = pages as usize * 4096;
+    move |_| Some(Changes { pages, wire_bytes, stride_bytes: 1 << 20, unsent_pages: 0 })
+}
+
+#[test]
+fn no_round_is_held_for_less_than_qemu_adds_to_any_pause() {
+    for (limit_ms, may_end) in [(1, true), (10, false)] {
+        let mut model = after_a_fast_pass(limit_ms, 0.7);
+        // So much is dirty that QEMU may or may not pause the guest.
+        let scan = dirty_mib(limit_ms * 11);
+        assert_eq!(model.pace.may_end_round(model.now(), 0, scan), may_end, "{limit_ms} ms");
+    }
+}
+
+#[test]
+fn pages_that_have_been_sent_again_no_longer_count_as_dirty() {
+    let mut model = after_a_fast_pass(10, 0.1);
+    assert!(model.pace.may_end_round(model.now(), 0, dirty_mib(300)), "QEMU will go on");
+    assert!(model.pace.admit(model.now(), 300 << 20, true, |_| None));
+    model.ms += 3;
+    assert!(!model.pace.may_end_round(model.now(), 0, dirty_mib(80)), "QEMU would pause");
+}
