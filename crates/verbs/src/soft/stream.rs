@@ -45,7 +45,7 @@ impl Stream {
 
     /// Readies it for traffic.
     pub(super) fn tune(&self) -> Outcome {
-        self.avoid_pacing_nearby();
+        self.avoid_pacing_nearby(&self.socket);
         self.socket
             .set_tcp_notsent_lowat(UNSENT_BYTES.try_into().unwrap_or(u32::MAX))
             .map_err(Fault::socket)
@@ -53,11 +53,14 @@ impl Stream {
 
     /// BBR paces with a timer for each 64 KiB, which costs more than copying them, and gains nothing
     /// where the round trip is this short. Reno is the one algorithm that any user may choose.
-    fn avoid_pacing_nearby(&self) {
-        let paces = self.socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
+    ///
+    /// `socket` is this stream's, or one to the same peer. If it is not connected yet, all pacing is
+    /// avoided: the kernel goes on pacing a socket that has begun with BBR, at a higher rate.
+    pub(super) fn avoid_pacing_nearby(&self, socket: &Socket) {
+        let paces = socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
         if paces && self.info().is_nearby() {
             // If it is refused, the stream is only slower.
-            let _ = self.socket.set_tcp_congestion(b"reno");
+            let _ = socket.set_tcp_congestion(b"reno");
         }
     }
 

@@ -125,9 +125,8 @@ pub(super) async fn dial(
         (parts.terms.version, parts.terms.lanes, parts.secret) =
             (version, lanes.into(), invitation.secret);
         handshake.say(&first, &mut parts.outbound, hello).await?;
-        let local = inet(&first.socket().local_addr().map_err(Fault::socket)?);
         parts.streams =
-            all((0..lanes).map(|lane| join(handshake, local, peer, invitation.secret, lane)))
+            all((0..lanes).map(|lane| join(handshake, &first, peer, invitation.secret, lane)))
                 .await?;
         parts.lanes_share = share.filter(|_| lanes > 0);
         let Control::Welcome { stall_ms } = handshake.hear(&first, &mut parts.inbound).await?
@@ -193,19 +192,22 @@ async fn secure(handshake: &Handshake, mut stream: Stream) -> Outcome<Stream> {
 
 async fn join(
     handshake: &Handshake,
-    mut local: SocketAddr,
+    first: &Stream,
     peer: SocketAddr,
     secret: Secret,
     lane: u8,
 ) -> Outcome<Stream> {
+    let mut local = inet(&first.socket().local_addr().map_err(Fault::socket)?);
     local.set_port(0);
+    let socket = bound_socket(local).map_err(Fault::socket)?;
+    first.avoid_pacing_nearby(&socket);
     // Its peer did listen, so this must not read as if nobody did.
     let refused = |fault: Fault| match fault.error {
         ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
         _ => fault,
     };
-    let stream = connect(handshake, local, peer).await.map_err(refused)?;
-    let stream = secure(handshake, stream).await?;
+    start_connecting(handshake, &socket, peer).map_err(refused)?;
+    let stream = secure(handshake, reach(handshake, socket).await.map_err(refused)?).await?;
     handshake.send(&stream, &Join::encode(secret, lane)).await?;
     handshake.release(stream)
 }
