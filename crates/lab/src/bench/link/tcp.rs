@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use pageferry_verbs::memory::{Allocation, Pages};
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Type};
 
 use super::report::Figures;
 use super::round::Round;
@@ -18,12 +18,16 @@ const MAX_UNSENT: u32 = 512 << 10;
 
 fn connect(ip: IpAddr, settings: TcpSettings) -> io::Result<[TcpStream; 2]> {
     let listener = TcpListener::bind((ip, 0))?;
-    let ends = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
+    let address = listener.local_addr()?;
+    let caller = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // The soft device's lanes avoid BBR's pacing too, for which they must not begin with it.
+    if caller.tcp_congestion()?.starts_with(b"bbr") {
+        caller.set_tcp_congestion(b"reno")?;
+        SockRef::from(&listener).set_tcp_congestion(b"reno")?;
+    }
+    caller.connect(&address.into())?;
+    let ends = [caller.into(), listener.accept()?.0];
     for socket in ends.iter().map(SockRef::from) {
-        // The soft device avoids BBR's pacing within a site too.
-        if socket.tcp_congestion()?.starts_with(b"bbr") {
-            socket.set_tcp_congestion(b"reno")?;
-        }
         if settings.nodelay {
             socket.set_tcp_nodelay(true)?;
             socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
