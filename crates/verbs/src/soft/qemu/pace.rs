@@ -29,7 +29,8 @@ const WINDOW_AT_MOST: Duration = Duration::from_millis(103);
 const SAME_MOMENT: Duration = Duration::from_millis(1);
 /// How far the last pages may exceed the limit. The promise is 1.5; the rest is for our own errors.
 const TOLERANCE: f64 = 1.25;
-/// Seconds. QEMU's own part of a pause is about this long, so its estimate may be off by as much.
+/// Seconds. QEMU's own part of a pause is about this long, so no shorter limit can be promised, and
+/// what QEMU thinks will fit may take as long.
 const SHORTEST_PAUSE: f64 = 0.003;
 /// Seconds. What the sample is too coarse to show may take this long, even under a shorter limit.
 const UNSEEN_PAUSE: f64 = 0.010;

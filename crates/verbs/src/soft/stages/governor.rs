@@ -170,7 +170,9 @@ mod tests {
         periods[0] = held(50_000_000);
         assert_eq!(after(&periods), (16, true));
         periods[0] = held(1_000_000_000);
-        assert_eq!(after(&periods), (0, false), "a fast link's peer is only late");
+        assert_eq!(after(&periods), (0, false), "for 200 ms, a fast link's peer is only late");
+        let longer = [&periods[..], &periods[1..]].concat();
+        assert_eq!(after(&longer), (16, true), "but not for twice as long");
     }
 
     #[test]
