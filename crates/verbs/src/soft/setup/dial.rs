@@ -33,8 +33,7 @@ pub(super) fn start_connecting(
     }
 }
 
-async fn connect(handshake: &Handshake, local: SocketAddr, peer: SocketAddr) -> Outcome<Stream> {
-    let socket = bound_socket(local).map_err(Fault::socket)?;
+async fn connect(handshake: &Handshake, socket: Socket, peer: SocketAddr) -> Outcome<Stream> {
     start_connecting(handshake, &socket, peer)?;
     reach(handshake, socket).await
 }
@@ -44,17 +43,18 @@ pub(super) async fn from_anywhere(
     peer: SocketAddr,
     params: &Greeting,
 ) -> Outcome<(Parts, Greeting)> {
-    let first = connect(handshake, (Ipv4Addr::UNSPECIFIED, 0).into(), peer).await?;
+    let socket = bound_socket((Ipv4Addr::UNSPECIFIED, 0).into()).map_err(Fault::socket)?;
+    let first = connect(handshake, socket, peer).await?;
     dial(handshake, first, peer, params).await
 }
 
 /// A connection whose two ends are one: TCP hands a socket that dials itself all that it sends.
 pub(super) async fn itself(handshake: &Handshake) -> Outcome<Parts> {
     let socket = bound_socket((Ipv4Addr::LOCALHOST, 0).into()).map_err(Fault::socket)?;
-    start_connecting(handshake, &socket, inet(&socket.local_addr().map_err(Fault::socket)?))?;
+    let own_addr = inet(&socket.local_addr().map_err(Fault::socket)?);
     let mut parts = terms::parts(&handshake.device.config, true, false, true, MAX_READS);
     parts.terms.version = VERSION;
-    parts.streams.push(handshake.release(reach(handshake, socket).await?)?);
+    parts.streams.push(handshake.release(connect(handshake, socket, own_addr).await?)?);
     Ok(parts)
 }
 
@@ -73,7 +73,7 @@ pub(super) async fn reach_patiently(
         // Keeps our port from being given away meanwhile.
         let _reserved = bound_socket(local).map_err(Fault::socket)?;
         handshake.sleep(pause).await?;
-        reached = connect(handshake, local, peer).await;
+        reached = connect(handshake, bound_socket(local).map_err(Fault::socket)?, peer).await;
     }
     reached
 }
@@ -206,8 +206,8 @@ async fn join(
         ConnectionError::NobodyListens => ConnectionError::Abandoned.into(),
         _ => fault,
     };
-    start_connecting(handshake, &socket, peer).map_err(refused)?;
-    let stream = secure(handshake, reach(handshake, socket).await.map_err(refused)?).await?;
+    let stream = connect(handshake, socket, peer).await.map_err(refused)?;
+    let stream = secure(handshake, stream).await?;
     handshake.send(&stream, &Join::encode(secret, lane)).await?;
     handshake.release(stream)
 }
